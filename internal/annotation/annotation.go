@@ -1,0 +1,96 @@
+// Package annotation parses the gpuguard.io/ annotations.
+package annotation
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// Prefix starts the key of every annotation of gpuguard's.
+const Prefix = "gpuguard.io/"
+
+// maxValueLength keeps a bad value from flooding the error that quotes it.
+const maxValueLength = 4096
+
+// Set is what a workload asks of gpuguard.
+type Set struct {
+	Checkpoint Checkpoint
+	// GPUs is the grant of a container that CRI did not make: UUIDs or "all".
+	GPUs []string
+}
+
+var parsers = map[string]func(*Set, string) error{
+	"checkpoint-signal":     func(s *Set, v string) error { return s.Checkpoint.setSignal(v) },
+	"checkpoint-timeout":    func(s *Set, v string) error { return s.Checkpoint.setTimeout(v) },
+	"checkpoint-target":     func(s *Set, v string) error { return s.Checkpoint.setTarget(v) },
+	"checkpoint-containers": func(s *Set, v string) error { return s.Checkpoint.setContainers(v) },
+	"checkpoint-on":         func(s *Set, v string) error { return s.Checkpoint.setTriggers(v) },
+	"interrupted-exit-code": func(s *Set, v string) error { return s.Checkpoint.setExitCode(v) },
+	"nested": func(_ *Set, v string) error {
+		if v != "auto" && v != "off" {
+			return fmt.Errorf("%q is neither auto nor off", v)
+		}
+		return nil
+	},
+	"gpus": func(s *Set, v string) (err error) {
+		s.GPUs, err = splitList(v)
+		return err
+	},
+}
+
+// Defaults is the Set of a workload with no annotations.
+func Defaults() Set {
+	return Set{Checkpoint: Checkpoint{
+		Target:              Target{Mode: TargetAuto},
+		OnStop:              true,
+		OnNotice:            true,
+		InterruptedExitCode: 143,
+	}}
+}
+
+// Apply sets one annotation, named without the prefix.
+func (s *Set) Apply(name, value string) error {
+	parse, known := parsers[name]
+	if !known {
+		return fmt.Errorf("no such annotation; those under %s are %s", Prefix, strings.Join(slices.Sorted(maps.Keys(parsers)), ", "))
+	}
+	if len(value) > maxValueLength {
+		return fmt.Errorf("the value is longer than %d bytes", maxValueLength)
+	}
+	return parse(s, strings.TrimSpace(value))
+}
+
+// Parse lays a workload's annotations over the operator's defaults.
+func Parse(annotations map[string]string, defaults Set, isPod bool) (Set, error) {
+	set := defaults
+	for _, key := range slices.Sorted(maps.Keys(annotations)) {
+		name, ours := strings.CutPrefix(key, Prefix)
+		if !ours {
+			continue
+		}
+		err := set.Apply(name, annotations[key])
+		if name == "gpus" && isPod {
+			err = errors.New("a pod gets GPUs from Kubernetes only; set resources.limits[nvidia.com/gpu] instead")
+		}
+		if err != nil {
+			return Set{}, fmt.Errorf("annotation %s: %w", key, err)
+		}
+	}
+	return set, nil
+}
+
+func splitList(value string) ([]string, error) {
+	var items []string
+	for item := range strings.SplitSeq(value, ",") {
+		if item = strings.TrimSpace(item); item != "" {
+			items = append(items, item)
+		}
+	}
+	if len(items) == 0 {
+		return nil, errors.New("the list is empty")
+	}
+	return items, nil
+}

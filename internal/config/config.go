@@ -1,0 +1,156 @@
+// Package config holds the operator's settings.
+package config
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/units"
+)
+
+// Mode is how far one of the three jobs goes.
+type Mode string
+
+const (
+	// Enforce does the job.
+	Enforce Mode = "enforce"
+	// Audit reports what the job would do and changes nothing.
+	Audit Mode = "audit"
+	// Off leaves the job out.
+	Off Mode = "off"
+)
+
+// Config is the settings file. docs/reference.md describes each key.
+type Config struct {
+	Log        Log        `toml:"log"        json:"log"`
+	Containerd Containerd `toml:"containerd" json:"containerd"`
+	Kubelet    Kubelet    `toml:"kubelet"    json:"kubelet"`
+	Fence      Fence      `toml:"fence"      json:"fence"`
+	Reserve    Reserve    `toml:"reserve"    json:"reserve"`
+	Checkpoint Checkpoint `toml:"checkpoint" json:"checkpoint"`
+}
+
+// Log configures the services' logs. The shim follows containerd's level.
+type Log struct {
+	Level  string `toml:"level"  json:"level"`
+	Format string `toml:"format" json:"format"`
+}
+
+// Containerd says how to reach containerd and its registries.
+type Containerd struct {
+	Address            string `toml:"address"              json:"address"`
+	RegistryConfigPath string `toml:"registry_config_path" json:"registry_config_path"`
+}
+
+// Kubelet overrides what is otherwise read off the running kubelet.
+type Kubelet struct {
+	RootDir    string `toml:"root_dir"   json:"root_dir"`
+	Kubeconfig string `toml:"kubeconfig" json:"kubeconfig"`
+	NodeName   string `toml:"node_name"  json:"node_name"`
+}
+
+// Fence configures the GPU fence.
+type Fence struct {
+	Mode             Mode     `toml:"mode"              json:"mode"`
+	ExemptNamespaces []string `toml:"exempt_namespaces" json:"exempt_namespaces"`
+	CDISpecDirs      []string `toml:"cdi_spec_dirs"     json:"cdi_spec_dirs"`
+}
+
+// Reserve configures the gate.
+type Reserve struct {
+	Mode Mode `toml:"mode" json:"mode"`
+	// Floor replaces kubelet's thresholds for free bytes when it is set.
+	Floor  *units.Amount `toml:"floor,omitempty" json:"floor,omitempty"`
+	Margin units.Amount  `toml:"margin"          json:"margin"`
+}
+
+// Checkpoint configures the stop sequence.
+type Checkpoint struct {
+	Mode          Mode           `toml:"mode"            json:"mode"`
+	MaxHold       units.Duration `toml:"max_hold"        json:"max_hold"`
+	MaxHoldMemory units.Duration `toml:"max_hold_memory" json:"max_hold_memory"`
+	// Defaults maps annotation names, without their prefix, to strings or numbers.
+	Defaults map[string]any `toml:"defaults,omitempty" json:"defaults,omitempty"`
+}
+
+// Default returns the settings of a node with no file.
+func Default() Config {
+	return Config{
+		Log:        Log{Level: "info", Format: "text"},
+		Containerd: Containerd{Address: "/run/containerd/containerd.sock"},
+		Fence: Fence{
+			Mode:             Enforce,
+			ExemptNamespaces: []string{},
+			CDISpecDirs:      []string{"/etc/cdi", "/var/run/cdi"},
+		},
+		Reserve: Reserve{Mode: Enforce, Margin: units.Amount{Percent: 1}},
+		Checkpoint: Checkpoint{
+			Mode:          Enforce,
+			MaxHold:       units.Duration{Duration: 90 * time.Second},
+			MaxHoldMemory: units.Duration{Duration: 15 * time.Second},
+		},
+	}
+}
+
+// Annotations returns what a workload gets where it sets no annotation.
+func (c Checkpoint) Annotations() (annotation.Set, error) {
+	set := annotation.Defaults()
+	for name, value := range c.Defaults {
+		if name == "gpus" || name == "nested" {
+			return set, fmt.Errorf("checkpoint.defaults: %s is not a checkpoint annotation", name)
+		}
+		if err := set.Apply(name, fmt.Sprint(value)); err != nil {
+			return set, fmt.Errorf("checkpoint.defaults: %q: %w", name, err)
+		}
+	}
+	return set, nil
+}
+
+func (c Config) validate() error {
+	_, defaultsErr := c.Checkpoint.Annotations()
+	modes := []Mode{Enforce, Audit, Off}
+	for _, err := range []error{
+		oneOf("log.level", c.Log.Level, []string{"debug", "info", "warn", "error"}),
+		oneOf("log.format", c.Log.Format, []string{"text", "json"}),
+		oneOf("fence.mode", c.Fence.Mode, modes),
+		oneOf("reserve.mode", c.Reserve.Mode, modes),
+		oneOf("checkpoint.mode", c.Checkpoint.Mode, modes),
+		absolute("containerd.address", c.Containerd.Address),
+		absolute("containerd.registry_config_path", filepath.SplitList(c.Containerd.RegistryConfigPath)...),
+		absoluteIfSet("kubelet.root_dir", c.Kubelet.RootDir),
+		absoluteIfSet("kubelet.kubeconfig", c.Kubelet.Kubeconfig),
+		absolute("fence.cdi_spec_dirs", c.Fence.CDISpecDirs...),
+		defaultsErr,
+	} {
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func oneOf[T ~string](key string, value T, allowed []T) error {
+	if !slices.Contains(allowed, value) {
+		return fmt.Errorf("%s: %q is not one of %q", key, value, allowed)
+	}
+	return nil
+}
+
+func absolute(key string, paths ...string) error {
+	for _, path := range paths {
+		if !filepath.IsAbs(path) {
+			return fmt.Errorf("%s: %q is not an absolute path", key, path)
+		}
+	}
+	return nil
+}
+
+func absoluteIfSet(key, path string) error {
+	if path == "" {
+		return nil
+	}
+	return absolute(key, path)
+}

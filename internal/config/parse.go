@@ -1,0 +1,55 @@
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+// Parse reads a settings file's content. An error names the line at fault.
+func Parse(data []byte) (Config, error) {
+	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
+	cfg, err := decode(data)
+	if err == nil {
+		return cfg, nil
+	}
+	located, ok := errors.AsType[*toml.DecodeError](err)
+	if !ok {
+		return Config{}, locate(data, err)
+	}
+	line, _ := located.Position()
+	problem := strings.TrimPrefix(located.Error(), "toml: ")
+	if _, unknown := errors.AsType[*toml.StrictMissingError](err); unknown {
+		problem = fmt.Sprintf("unknown key %q", strings.Join(located.Key(), "."))
+	}
+	return Config{}, fmt.Errorf("line %d: %s", line, problem)
+}
+
+func decode(data []byte) (Config, error) {
+	cfg := Default()
+	if err := toml.NewDecoder(bytes.NewReader(data)).DisallowUnknownFields().Decode(&cfg); err != nil {
+		return Config{}, err
+	}
+	return cfg, cfg.validate()
+}
+
+// locate finds the line of a bad value, for which neither the decoder nor
+// validate keeps a position: it ends the shortest beginning of the file that
+// is well-formed and still refused.
+func locate(data []byte, err error) error {
+	number, end := 0, 0
+	for line := range bytes.Lines(data) {
+		number, end = number+1, end+len(line)
+		if text := bytes.TrimSpace(line); len(text) == 0 || text[0] == '#' {
+			continue
+		}
+		_, partErr := decode(data[:end])
+		if _, malformed := errors.AsType[*toml.DecodeError](partErr); partErr != nil && !malformed {
+			return fmt.Errorf("line %d: %w", number, partErr)
+		}
+	}
+	return err
+}

@@ -1,0 +1,103 @@
+package config
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"sync"
+
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/statefile"
+)
+
+const maxFileSize = 64 << 10
+
+// ReadFile returns the settings in a file, and the file's content.
+func ReadFile(path string) (Config, []byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return Config{}, nil, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if err != nil {
+		return Config{}, nil, err
+	}
+	if len(data) > maxFileSize {
+		return Config{}, nil, fmt.Errorf("%s: larger than the limit of %d KiB", path, maxFileSize>>10)
+	}
+	cfg, err := Parse(data)
+	if err != nil {
+		return Config{}, nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return cfg, data, nil
+}
+
+// Source yields the settings in force. It reads the file at each use, so an
+// edit needs no restart, and falls back on the last good copy, so a typo
+// stops nothing.
+type Source struct {
+	Path, LastGoodPath string
+
+	mu       sync.Mutex
+	reported string
+}
+
+// NodeSource returns the source that the shim and the services share.
+func NodeSource() *Source {
+	return &Source{Path: paths.Config, LastGoodPath: paths.LastGoodConfig}
+}
+
+// Peek returns the settings in force and, if the file is not where they come
+// from, what is wrong with it. It writes nothing.
+func (s *Source) Peek() (Config, error) {
+	cfg, _, err := s.read()
+	return cfg, err
+}
+
+// Current returns the settings in force, and keeps a copy of a good file. It
+// logs a fault once.
+func (s *Source) Current(ctx context.Context) Config {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	cfg, data, err := s.read()
+	message := "bad settings file: going on with the last good settings"
+	if err == nil {
+		err, message = s.remember(data), "cannot keep a copy of the settings"
+	}
+	if err == nil {
+		s.reported = ""
+	} else if err.Error() != s.reported {
+		s.reported = err.Error()
+		log.G(ctx).WithError(err).Error(message)
+	}
+	return cfg
+}
+
+func (s *Source) read() (Config, []byte, error) {
+	cfg, data, err := ReadFile(s.Path)
+	if err == nil {
+		return cfg, data, nil
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return Default(), nil, nil
+	}
+	if lastGood, _, copyErr := ReadFile(s.LastGoodPath); copyErr == nil {
+		return lastGood, nil, err
+	}
+	return Default(), nil, err
+}
+
+// remember treats an empty copy and a missing one alike: both mean defaults.
+func (s *Source) remember(data []byte) error {
+	if kept, _ := os.ReadFile(s.LastGoodPath); bytes.Equal(kept, data) {
+		return nil
+	}
+	return statefile.Write(s.LastGoodPath, data)
+}

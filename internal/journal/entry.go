@@ -1,0 +1,108 @@
+// Package journal is the node's record of why containers stopped and why
+// pulls were refused: JSON lines that any number of processes append.
+package journal
+
+import (
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/workload"
+)
+
+// Version is the format of an entry. Adding a field, a kind or a cause keeps it.
+const Version = 1
+
+// Kind is what happened.
+type Kind string
+
+const (
+	// KindNotice is a notice or a warning reaching a container.
+	KindNotice Kind = "notice"
+	// KindNoticeEnded is a notice being withdrawn or lapsing.
+	KindNoticeEnded Kind = "notice-ended"
+	// KindStop is containerd's request to stop, with the node's own evidence.
+	KindStop Kind = "stop"
+	// KindCause is the cause as Kubernetes states it.
+	KindCause Kind = "cause"
+	// KindSignal is the delivery of the checkpoint signal, or its lack of a catcher.
+	KindSignal Kind = "signal"
+	// KindDone is the job's word that it has saved.
+	KindDone Kind = "done"
+	// KindTimeout is the end of a job's time to save.
+	KindTimeout Kind = "timeout"
+	// KindHold is SIGKILL being held back.
+	KindHold Kind = "hold"
+	// KindKill is the delivery of SIGKILL.
+	KindKill Kind = "kill"
+	// KindOOM is a kill by the kernel for lack of memory.
+	KindOOM Kind = "oom"
+	// KindExit is the end of the container's main process.
+	KindExit Kind = "exit"
+	// KindPullRefused is the gate turning a pull down.
+	KindPullRefused Kind = "pull-refused"
+	// KindAudit is what a job in audit mode would have done.
+	KindAudit Kind = "audit"
+)
+
+// Cause is why it happened.
+type Cause string
+
+// The causes that gpuguard tells apart. [Cause.Sentence] explains each.
+const (
+	CauseUnknown        Cause = "unknown"
+	CauseDiskPressure   Cause = "disk-pressure"
+	CauseMemoryPressure Cause = "memory-pressure"
+	CauseStorageLimit   Cause = "storage-limit"
+	CauseDisruption     Cause = "disruption"
+	CauseDeletion       Cause = "deletion"
+	CauseNotice         Cause = "notice"
+	CauseOOM            Cause = "oom"
+	CauseOwnExit        Cause = "own-exit"
+	CauseImageTooLarge  Cause = "image-too-large"
+)
+
+var sentences = map[Cause]string{
+	CauseUnknown:        "the cause is unknown",
+	CauseDiskPressure:   "the node ran low on disk",
+	CauseMemoryPressure: "the node ran low on memory",
+	CauseStorageLimit:   "the pod went over its ephemeral-storage limit",
+	CauseDisruption:     "Kubernetes took the pod off the node",
+	CauseDeletion:       "the pod was deleted",
+	CauseNotice:         "the node had notice that it would go away",
+	CauseOOM:            "the kernel killed a process for lack of memory",
+	CauseOwnExit:        "the job ended by itself",
+	CauseImageTooLarge:  "its image did not fit on the node",
+}
+
+// Sentence puts the cause in words. One from a later release stands as it is.
+func (c Cause) Sentence() string {
+	if sentence, known := sentences[c]; known {
+		return sentence
+	}
+	return string(c)
+}
+
+// Process is a process that got the checkpoint signal, by its host PID.
+type Process struct {
+	PID  int    `json:"pid"`
+	Name string `json:"name"`
+}
+
+// Entry is one line of the journal.
+type Entry struct {
+	Version   int          `json:"version"`
+	Time      time.Time    `json:"time"`
+	Kind      Kind         `json:"kind"`
+	Pod       workload.Pod `json:"pod"`
+	Container string       `json:"container,omitempty"`
+	Cause     Cause        `json:"cause,omitempty"`
+	// Message says in words what the entry records, evidence included.
+	Message string `json:"message"`
+
+	// AskedSeconds is the time the workload asked for, GivenSeconds what it got.
+	AskedSeconds float64   `json:"askedSeconds,omitempty"`
+	GivenSeconds float64   `json:"givenSeconds,omitempty"`
+	Signalled    []Process `json:"signalled,omitempty"`
+	// ExitCode is the process's own; containerd was told ReportedExitCode.
+	ExitCode         *uint32 `json:"exitCode,omitempty"`
+	ReportedExitCode *uint32 `json:"reportedExitCode,omitempty"`
+}

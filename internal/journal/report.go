@@ -1,0 +1,79 @@
+package journal
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/workload"
+)
+
+// Report is the story of one pod.
+type Report struct {
+	Pod workload.Pod `json:"pod"`
+	// Time is that of the last entry.
+	Time  time.Time `json:"time"`
+	Cause Cause     `json:"cause"`
+	// Inferred is set when the cause rests on the node's state at the time of
+	// the stop, and Kubernetes has not stated one.
+	Inferred bool    `json:"inferred"`
+	Timeline []Entry `json:"timeline"`
+}
+
+// sameStop is how far apart the stops of a pod's containers, and Kubernetes'
+// word on them, can lie and still be taken for one event.
+const sameStop = 5 * time.Minute
+
+// Reports groups entries by pod, the most recent last. A pod that was made
+// again under the same name gets a report of its own.
+func Reports(entries []Entry) []Report {
+	timelines := map[workload.Pod][]Entry{}
+	for _, entry := range entries {
+		timelines[entry.Pod] = append(timelines[entry.Pod], entry)
+	}
+	reports := make([]Report, 0, len(timelines))
+	for pod, timeline := range timelines {
+		slices.SortStableFunc(timeline, func(a, b Entry) int { return a.Time.Compare(b.Time) })
+		decisive := decisiveEntry(timeline)
+		reports = append(reports, Report{
+			Pod:      pod,
+			Time:     timeline[len(timeline)-1].Time,
+			Cause:    decisive.Cause,
+			Inferred: decisive.Kind == KindStop && decisive.Cause != CauseUnknown,
+			Timeline: timeline,
+		})
+	}
+	slices.SortFunc(reports, func(a, b Report) int { return a.Time.Compare(b.Time) })
+	return reports
+}
+
+// decisiveEntry picks the entry that best explains the pod's latest trouble.
+func decisiveEntry(timeline []Entry) Entry {
+	decisive := Entry{Cause: CauseUnknown}
+	for _, entry := range timeline {
+		switch {
+		case entry.Kind == KindNoticeEnded && decisive.Kind == KindNotice:
+			decisive = Entry{Cause: CauseUnknown}
+		case entry.Cause == "":
+		case weight(entry) >= weight(decisive) || entry.Time.Sub(decisive.Time) > sameStop:
+			decisive = entry
+		}
+	}
+	return decisive
+}
+
+// weight ranks explanations that lie close in time. Deletion ranks low
+// because controllers and people delete pods that have already failed.
+func weight(entry Entry) int {
+	switch {
+	case entry.Kind == "":
+		return 0
+	case entry.Cause == CauseUnknown, entry.Cause == CauseOwnExit, entry.Cause == CauseImageTooLarge:
+		return 1
+	case entry.Kind == KindStop:
+		return 2
+	case entry.Cause == CauseDeletion:
+		return 3
+	default:
+		return 4
+	}
+}

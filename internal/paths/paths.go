@@ -1,0 +1,28 @@
+// Package paths names the places where gpuguard's processes meet. They are
+// fixed, because a shim outlives both upgrades and changes of settings.
+package paths
+
+const (
+	// Config is the operator's settings file.
+	Config = "/etc/gpuguard/config.toml"
+
+	// Run holds what must not survive a reboot.
+	Run = "/run/gpuguard"
+	// AgentSocket serves the agent's control service.
+	AgentSocket = Run + "/agent.sock"
+	// GateSocket is kubelet's imageServiceEndpoint.
+	GateSocket = Run + "/gate.sock"
+	// ShimSockets has one control socket for each pod that takes checkpoints.
+	ShimSockets = Run + "/shims"
+	// Notices has one file for each source of notices.
+	Notices = Run + "/notices"
+	// NodeFacts is what the services have learnt about kubelet.
+	NodeFacts = Run + "/node.json"
+
+	// State holds what survives a reboot.
+	State = "/var/lib/gpuguard"
+	// Journal is the directory of the record of stops and refusals.
+	Journal = State + "/journal"
+	// LastGoodConfig is a copy of the last settings file that was valid.
+	LastGoodConfig = State + "/last-good-config.toml"
+)

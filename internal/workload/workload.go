@@ -1,0 +1,74 @@
+// Package workload tells whose container an OCI spec describes.
+package workload
+
+import (
+	"strconv"
+	"time"
+)
+
+// The annotations that containerd's CRI plugin sets on every spec, after any
+// that it passes on from the pod. Its own constants are not importable.
+const (
+	containerTypeKey = "io.kubernetes.cri.container-type"
+	containerNameKey = "io.kubernetes.cri.container-name"
+	namespaceKey     = "io.kubernetes.cri.sandbox-namespace"
+	podNameKey       = "io.kubernetes.cri.sandbox-name"
+	podUIDKey        = "io.kubernetes.cri.sandbox-uid"
+)
+
+// graceKey is kubelet's, and arrives only through container_annotations.
+const graceKey = "io.kubernetes.pod.terminationGracePeriod"
+
+// defaultGrace is Kubernetes' default for terminationGracePeriodSeconds.
+const defaultGrace = 30 * time.Second
+
+// Pod names a pod. For a container that CRI did not make, it holds the
+// containerd namespace and the container's ID, and no UID.
+type Pod struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	UID       string `json:"uid,omitempty"`
+}
+
+func (p Pod) String() string { return p.Namespace + "/" + p.Name }
+
+// Role is the part that a container plays.
+type Role int
+
+const (
+	// Standalone is a container made by ctr, nerdctl or the like.
+	Standalone Role = iota
+	// Sandbox is a pod's pause container.
+	Sandbox
+	// Member is any other container of a pod.
+	Member
+)
+
+// Container identifies a container.
+type Container struct {
+	ID   string
+	Name string
+	Role Role
+	Pod  Pod
+	// Grace is the pod's terminationGracePeriodSeconds.
+	Grace time.Duration
+}
+
+// Identify reads a container's identity from its spec's annotations.
+func Identify(namespace, id string, annotations map[string]string) Container {
+	c := Container{ID: id, Name: id, Pod: Pod{Namespace: namespace, Name: id}, Grace: defaultGrace}
+	switch annotations[containerTypeKey] {
+	case "sandbox":
+		c.Role = Sandbox
+	case "container":
+		c.Role = Member
+	default:
+		return c
+	}
+	c.Name = annotations[containerNameKey]
+	c.Pod = Pod{Namespace: annotations[namespaceKey], Name: annotations[podNameKey], UID: annotations[podUIDKey]}
+	if seconds, err := strconv.ParseUint(annotations[graceKey], 10, 32); err == nil {
+		c.Grace = time.Duration(seconds) * time.Second
+	}
+	return c
+}
