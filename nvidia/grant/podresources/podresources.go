@@ -1,0 +1,71 @@
+// Package podresources asks kubelet's PodResources service for allocations.
+// It needs gRPC, so only the agent imports it.
+package podresources
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/util/wait"
+	podresourcesv1 "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"github.com/gpuguard/gpuguard/internal/workload"
+	"github.com/gpuguard/gpuguard/nvidia/grant"
+)
+
+// Allocations returns the devices of the one pod that has the given name.
+func Allocations(ctx context.Context, kubeletRoot string, pod workload.Pod) ([]grant.Allocation, error) {
+	socket := filepath.Join(kubeletRoot, "pod-resources", "kubelet.sock")
+	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+
+	var listing *podresourcesv1.ListPodResourcesResponse
+	// Kubelet has one rate limit for all its clients, and rejects at once past it.
+	backoff := wait.Backoff{Duration: 50 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5}
+	err = wait.ExponentialBackoffWithContext(ctx, backoff, func(ctx context.Context) (bool, error) {
+		// Get is not there before Kubernetes 1.34.
+		listing, err = podresourcesv1.NewPodResourcesListerClient(conn).List(ctx, &podresourcesv1.ListPodResourcesRequest{})
+		if status.Code(err) == codes.ResourceExhausted {
+			return false, nil
+		}
+		return true, err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list pod resources at %s: %w", socket, err)
+	}
+	return allocationsOf(listing.GetPodResources(), pod)
+}
+
+func allocationsOf(listing []*podresourcesv1.PodResources, pod workload.Pod) ([]grant.Allocation, error) {
+	var allocations []grant.Allocation
+	matches := 0
+	for _, listed := range listing {
+		if listed.GetNamespace() != pod.Namespace || listed.GetName() != pod.Name {
+			continue
+		}
+		matches++
+		for _, container := range listed.GetContainers() {
+			for _, devices := range container.GetDevices() {
+				allocations = append(allocations, grant.Allocation{
+					Container: container.GetName(),
+					Resource:  devices.GetResourceName(),
+					IDs:       devices.GetDeviceIds(),
+				})
+			}
+		}
+	}
+	// The service has no UIDs, so a pod cannot be told from its predecessor.
+	if matches != 1 {
+		return nil, fmt.Errorf("kubelet lists %d pods named %s", matches, pod)
+	}
+	return allocations, nil
+}
