@@ -1,0 +1,206 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/units"
+)
+
+const (
+	// holdWatch is how often the node is looked at during a hold.
+	holdWatch = 250 * time.Millisecond
+	// killRetry paces a signal that runc failed to send. containerd has been
+	// told that it was sent, so nobody else would try again.
+	killRetry    = time.Second
+	killAttempts = 5
+)
+
+// run carries out all that is due, and returns how many containers got the
+// checkpoint signal. The caller holds mu, as for everything in this file.
+func (s *Supervisor) run() (signalled int) {
+	return s.drain(func(action) bool { return false })
+}
+
+// runFor is run, except that it leaves one kind of signal for one job to the
+// caller, and reports whether that is due. A pod that takes no checkpoints thus
+// gets its signals within containerd's own calls, errors included.
+func (s *Supervisor) runFor(j *job, kind actionKind) (due bool) {
+	s.drain(func(a action) bool {
+		callers := a.job == j && a.kind == kind
+		due = due || callers
+		return callers
+	})
+	return due
+}
+
+func (s *Supervisor) drain(leftToCaller func(action) bool) (signalled int) {
+	for {
+		actions := s.machine.advance(time.Now())
+		if len(actions) == 0 {
+			s.schedule()
+			return signalled
+		}
+		for _, a := range actions {
+			if s.perform(s.containers[a.job.id], a, leftToCaller(a)) {
+				signalled++
+			}
+		}
+	}
+}
+
+// schedule sets the one timer. An idle shim has none.
+func (s *Supervisor) schedule() {
+	if s.timer != nil {
+		s.timer.Stop()
+	}
+	wake := s.machine.wake
+	if s.machine.holding() {
+		wake = earlier(wake, time.Now().Add(holdWatch))
+	}
+	if wake.IsZero() {
+		return
+	}
+	s.timer = time.AfterFunc(time.Until(wake), func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.machine.holding() {
+			s.watchHold()
+		}
+		s.run()
+	})
+}
+
+// watchHold shortens a hold that has begun to endanger the node.
+func (s *Supervisor) watchHold() {
+	facts := s.env.Facts()
+	switch p := measure(facts).compare(facts); {
+	case p.diskFull:
+		for _, j := range s.machine.jobs {
+			if j.stop != nil && j.stop.killHeld && !j.stop.killed {
+				s.record(s.containers[j.id], journal.Entry{Kind: journal.KindHold, Message: "ending the hold early: the disk is about to fill"})
+			}
+		}
+		s.machine.limitHold(time.Nanosecond)
+	case p.memory:
+		s.machine.limitHold(max(s.env.Settings().MaxHoldMemory.Duration, time.Nanosecond))
+	}
+}
+
+// perform reports whether the action sent a checkpoint signal.
+func (s *Supervisor) perform(c *container, a action, leftToCaller bool) bool {
+	now := time.Now()
+	switch a.kind {
+	case actSignal:
+		return s.signal(c, a)
+	case actAnnounce:
+		s.post(c, a)
+	case actRearm:
+		if c.mailbox != nil {
+			s.logFault(c, c.mailbox.clear())
+		}
+		s.record(c, journal.Entry{Kind: journal.KindNoticeEnded, Message: "the notice was withdrawn or has lapsed"})
+	case actTimeout:
+		s.record(c, timeoutEntry(a.job, now))
+	case actHold:
+		s.record(c, holdEntry(a, now))
+	case actForward:
+		if !leftToCaller {
+			go s.kill(c, a.job.stop.signal)
+		}
+	case actKill:
+		if s.env.Settings().Mode != config.Off {
+			s.record(c, killEntry(a.job, now))
+		}
+		if !leftToCaller {
+			go s.kill(c, syscall.SIGKILL)
+		}
+	}
+	return false
+}
+
+func (s *Supervisor) signal(c *container, a action) bool {
+	mode := s.env.Settings().Mode
+	if mode == config.Off || c.group == nil {
+		return false
+	}
+	if a.notice != nil {
+		s.record(c, noticeEntry(*a.notice))
+	}
+	t, err := readTree(*c.group, c.pid)
+	s.logFault(c, err)
+	chosen := t.choose(c.policy.Target, c.policy.Signal)
+	if mode == config.Audit {
+		s.record(c, auditEntry(a.job, chosen))
+		return false
+	}
+	// What was written before the signal is no answer to it.
+	s.readMailbox(c)
+	writeLogLine(c.logPath, logLine(s.post(c, a), c.policy.Signal, len(chosen) > 0, time.Now()))
+	reached, err := signalAll(*c.group, chosen, c.policy.Signal)
+	s.logFault(c, err)
+	s.record(c, signalEntry(a, reached, time.Now()))
+	if len(reached) == 0 {
+		return false
+	}
+	// An init wrapper would hand the stop signal to the same process.
+	reachedMain := t.main.isInitWrapper() || slices.ContainsFunc(reached, func(p process) bool { return p.pid == c.pid })
+	s.machine.signalled(time.Now(), a, reachedMain)
+	return true
+}
+
+// post writes notice.json, and returns what it says.
+func (s *Supervisor) post(c *container, a action) message {
+	msg := message{Kind: "stop", Source: "containerd", Cause: c.pressure.cause(), Reason: "the container is being stopped", Deadline: a.deadline}
+	if n := a.notice; n != nil {
+		msg.Kind, msg.Source, msg.Cause, msg.Reason = "notice", n.Source, journal.CauseNotice, n.Reason
+		if n.IsWarning() {
+			msg.Kind = "warning"
+		}
+	} else if msg.Cause != journal.CauseUnknown {
+		msg.Reason = msg.Cause.Sentence()
+	}
+	if c.mailbox != nil {
+		s.logFault(c, c.mailbox.post(msg))
+	}
+	return msg
+}
+
+// logLine quotes the reason, which anyone may have written.
+func logLine(msg message, signal syscall.Signal, caught bool, now time.Time) string {
+	line := fmt.Sprintf("gpuguard: %s: %q", msg.Kind, msg.Reason)
+	switch {
+	case !caught:
+		return line + "; no process catches " + signalName(signal)
+	case msg.Deadline.IsZero():
+		return line + "; sending " + signalName(signal)
+	default:
+		return line + "; sending " + signalName(signal) + " with " + units.Seconds(max(msg.Deadline.Sub(now), 0)) + " to save"
+	}
+}
+
+// kill runs without mu: the stock service waits for runc.
+func (s *Supervisor) kill(c *container, signal syscall.Signal) {
+	var err error
+	for range killAttempts {
+		if err = s.env.Kill(s.ctx, c.ID, signal); err == nil || errors.Is(err, errdefs.ErrNotFound) {
+			return
+		}
+		time.Sleep(killRetry)
+	}
+	s.logFault(c, fmt.Errorf("send %s: %w", signalName(signal), err))
+}
+
+func (s *Supervisor) logFault(c *container, err error) {
+	if err != nil {
+		log.G(s.ctx).WithError(err).WithField("id", c.ID).Error("fault in the stop sequence")
+	}
+}

@@ -1,0 +1,57 @@
+package checkpoint
+
+import (
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+)
+
+// Deletion is what the API server says of a stopping pod.
+type Deletion int
+
+const (
+	// DeletionUnknown means that no answer came in time.
+	DeletionUnknown Deletion = iota
+	// DeletionRequested means that the pod is being deleted, or is gone.
+	DeletionRequested
+	// DeletionNotRequested means that kubelet is acting on its own.
+	DeletionNotRequested
+)
+
+// requestMargin ends a hold before kubelet's call to stop the container times out.
+const requestMargin = 5 * time.Second
+
+// holdFacts is what decides whether SIGKILL may be held. To the shim, an
+// eviction and "kubectl delete --force" are the same two calls.
+type holdFacts struct {
+	settings       config.Checkpoint
+	requestTimeout time.Duration
+	grace          time.Duration
+	pressure       pressure
+	deletion       Deletion
+}
+
+// limit returns the longest hold, counted from the stop, or 0 for none.
+func (f holdFacts) limit() time.Duration {
+	// A storage-limit eviction leaves no trace on the node, only its short grace.
+	evicted := f.pressure.disk || f.pressure.memory || f.deletion == DeletionNotRequested && f.grace <= evictionGrace
+	if !evicted || f.deletion == DeletionRequested {
+		return 0
+	}
+	limit := min(f.settings.MaxHold.Duration, f.grace+f.requestTimeout-requestMargin)
+	if f.pressure.memory {
+		limit = min(limit, f.settings.MaxHoldMemory.Duration)
+	}
+	return max(limit, 0)
+}
+
+// realGrace recovers the grace period from the time left on containerd's call,
+// whose deadline is kubelet's: the grace plus its request timeout. Other
+// callers use other margins, and get the fallback.
+func realGrace(left, requestTimeout, fallback time.Duration) time.Duration {
+	// Kubelet counts whole seconds, and the call has been under way for a moment.
+	if grace := (left - requestTimeout + time.Second - 1).Truncate(time.Second); grace > 0 {
+		return grace
+	}
+	return fallback
+}

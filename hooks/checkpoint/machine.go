@@ -1,0 +1,108 @@
+package checkpoint
+
+import (
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/gpuguard/gpuguard/hooks/notice"
+	"github.com/gpuguard/gpuguard/internal/annotation"
+)
+
+const (
+	// evictionGrace is all that kubelet gives on a hard eviction.
+	evictionGrace = 2 * time.Second
+	// episodeGap is the quiet after which a stop is a new one. Kubelet stops a
+	// sidecar only once the containers before it have exited.
+	episodeGap = 10 * time.Second
+)
+
+// machine is the stop sequence of one pod. It does no I/O and reads no clock:
+// the methods in this file take in events, and advance says what is to be done.
+type machine struct {
+	jobs    []*job
+	notices []notice.Notice
+	episode episode
+	// wake is when advance next has something to do, and zero if never.
+	wake time.Time
+}
+
+func (m *machine) start(id string, policy annotation.Checkpoint, podGrace time.Duration) *job {
+	j := &job{id: id, policy: policy, podGrace: podGrace, triedNotices: map[noticeKey]bool{}}
+	m.jobs = append(m.jobs, j)
+	return j
+}
+
+func (m *machine) exit(now time.Time, j *job) {
+	m.jobs = slices.DeleteFunc(m.jobs, func(other *job) bool { return other == j })
+	if j.stop != nil {
+		m.episode.lastExit = now
+	}
+}
+
+// requestStop takes in a container's first stop request.
+func (m *machine) requestStop(j *job, request stop) {
+	stopping := slices.ContainsFunc(m.jobs, func(other *job) bool { return other.stop != nil })
+	if !stopping && request.at.Sub(m.episode.lastExit) > episodeGap {
+		m.episode = episode{start: request.at}
+	}
+	j.stop = &request
+	m.limitHold(request.hold)
+}
+
+// requestKill takes in containerd's SIGKILL. One that no stop came before has no grace to extend.
+func (m *machine) requestKill(now time.Time, j *job) {
+	if j.stop == nil {
+		m.requestStop(j, stop{signal: syscall.SIGKILL, at: now, assessed: true, forwardedAt: now})
+		j.triedStop = true
+	}
+	j.stop.killAsked = true
+}
+
+// assess settles whether a stop may be held, and for how long.
+func (m *machine) assess(j *job, hold time.Duration) {
+	j.stop.hold, j.stop.assessed = hold, true
+	m.limitHold(hold)
+}
+
+// limitHold shortens the pod's hold to the given length, counted from its start.
+func (m *machine) limitHold(limit time.Duration) {
+	if limit > 0 && (m.episode.limit == 0 || limit < m.episode.limit) {
+		m.episode.limit = limit
+	}
+}
+
+// signalled takes in the outcome of an actSignal that reached some process.
+func (m *machine) signalled(now time.Time, a action, reachedMain bool) {
+	if a.notice != nil && a.notice.IsWarning() {
+		return
+	}
+	j := a.job
+	j.phase, j.signalledAt, j.notice = saving, now, a.notice
+	j.mainSignalled, j.announced = reachedMain, a.deadline
+}
+
+// done takes in a write to the job's FIFO, and reports whether it ended a save.
+func (m *machine) done(j *job, finished bool) bool {
+	j.finished = j.finished || finished
+	if j.phase != saving {
+		return false
+	}
+	j.phase = settled
+	return true
+}
+
+func (m *machine) anySaving() bool {
+	return slices.ContainsFunc(m.jobs, func(j *job) bool { return j.phase == saving })
+}
+
+// holding reports whether any container lives on past its grace period.
+func (m *machine) holding() bool {
+	return slices.ContainsFunc(m.jobs, func(j *job) bool { return j.stop != nil && j.stop.killHeld && !j.stop.killed })
+}
+
+// repeatsSignal reports whether the stop signal would be the checkpoint signal
+// a second time, which is fatal to a handler that removes itself.
+func (j *job) repeatsSignal(signal syscall.Signal) bool {
+	return j.phase != armed && j.mainSignalled && signal == j.policy.Signal
+}

@@ -1,0 +1,141 @@
+package checkpoint
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/statefile"
+)
+
+const (
+	// mailboxMount is where a job finds its mailbox.
+	mailboxMount = "/run/gpuguard"
+	messageName  = "notice.json"
+	doneName     = "done"
+
+	messageVersion = 1
+	// pipeCapacity is Linux's default, so that one read empties the FIFO.
+	pipeCapacity = 64 << 10
+)
+
+// message is notice.json.
+type message struct {
+	Version int `json:"version"`
+	// Kind is "stop", "notice" or "warning".
+	Kind     string        `json:"kind"`
+	Source   string        `json:"source"`
+	Cause    journal.Cause `json:"cause"`
+	Reason   string        `json:"reason"`
+	Deadline time.Time     `json:"deadline,omitzero"`
+}
+
+// mailbox is the directory through which the shim and one container talk. It
+// lies in the bundle, which containerd removes however the container ends.
+type mailbox struct {
+	dir  string
+	fifo *os.File
+	conn syscall.RawConn
+}
+
+func openMailbox(bundle string) (*mailbox, error) {
+	dir := filepath.Join(bundle, "gpuguard")
+	fifoPath := filepath.Join(dir, doneName)
+	// The job may run as any user, whatever the shim's umask.
+	err := errors.Join(os.Mkdir(dir, 0o700), os.Chmod(dir, 0o755), unix.Mkfifo(fifoPath, 0o600), os.Chmod(fifoPath, 0o622))
+	if err != nil {
+		return nil, err
+	}
+	// Being a writer too, the shim never reads end-of-file.
+	fifo, err := os.OpenFile(fifoPath, os.O_RDWR|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := fifo.SyscallConn()
+	if err != nil {
+		return nil, errors.Join(err, fifo.Close())
+	}
+	return &mailbox{dir: dir, fifo: fifo, conn: conn}, nil
+}
+
+// canMountMailbox refuses where a volume is in the way: runc cannot make a
+// mount point on a read-only one, and a shared one would carry the mount to
+// the host, over gpuguard's own directory.
+func canMountMailbox(spec *specs.Spec) bool {
+	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool {
+		dest := path.Join("/", m.Destination)
+		return (dest == "/run" || dest == "/var/run") && (slices.Contains(m.Options, "ro") || slices.Contains(m.Options, "rshared"))
+	})
+}
+
+// mount is read-only, which does not keep the job from writing to a FIFO.
+func (m *mailbox) mount() specs.Mount {
+	return specs.Mount{
+		Destination: mailboxMount,
+		Type:        "bind",
+		Source:      m.dir,
+		Options:     []string{"rbind", "rprivate", "ro", "nosuid", "nodev", "noexec"},
+	}
+}
+
+func (m *mailbox) post(msg message) error {
+	msg.Version, msg.Deadline = messageVersion, msg.Deadline.UTC()
+	data, err := json.Marshal(msg)
+	if err != nil {
+		return err
+	}
+	return statefile.Replace(filepath.Join(m.dir, messageName), append(data, '\n'), 0o644)
+}
+
+func (m *mailbox) clear() error {
+	if err := os.Remove(filepath.Join(m.dir, messageName)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// await blocks until the job has written, and reports false once the mailbox
+// is closed. It reads nothing: take does, under the supervisor's lock, so that
+// a word written just before an exit is never in transit when the exit is judged.
+func (m *mailbox) await() bool {
+	return m.conn.Read(func(fd uintptr) bool {
+		pending, err := unix.IoctlGetInt(int(fd), unix.TIOCINQ)
+		return err == nil && pending > 0
+	}) == nil
+}
+
+// take empties the FIFO without blocking.
+func (m *mailbox) take() (wrote, finished bool) {
+	buffer := make([]byte, pipeCapacity)
+	n := 0
+	_ = m.conn.Control(func(fd uintptr) { n, _ = unix.Read(int(fd), buffer) })
+	if n <= 0 {
+		return false, false
+	}
+	return true, slices.ContainsFunc(bytes.Fields(buffer[:n]), func(word []byte) bool { return string(word) == "finished" })
+}
+
+// writeLogLine puts a line in the container's log. It drops the line rather
+// than wait for a full pipe, and leaves other kinds of log alone.
+func writeLogLine(fifoPath, line string) {
+	if info, err := os.Stat(fifoPath); err != nil || info.Mode().Type() != fs.ModeNamedPipe {
+		return
+	}
+	fd, err := unix.Open(fifoPath, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	_, _ = unix.Write(fd, []byte(line+"\n"))
+	_ = unix.Close(fd)
+}

@@ -1,0 +1,120 @@
+package checkpoint
+
+import (
+	"syscall"
+	"time"
+
+	"github.com/gpuguard/gpuguard/hooks/notice"
+	"github.com/gpuguard/gpuguard/internal/annotation"
+)
+
+// phase is where a container stands with its checkpoint.
+type phase int
+
+const (
+	// armed has not had the signal, or has had it for a notice that ended.
+	armed phase = iota
+	// saving has had the signal and still has time.
+	saving
+	// settled has said that it is done, or has run out of time.
+	settled
+)
+
+// job is the machine's state for one running container.
+type job struct {
+	id string
+	// policy has no signal for a container that has not opted in.
+	policy annotation.Checkpoint
+	// podGrace is the pod's terminationGracePeriodSeconds.
+	podGrace time.Duration
+
+	phase       phase
+	signalledAt time.Time
+	// notice is the one that the job was signalled for, if it was for one.
+	notice *notice.Notice
+	// triedStop and triedNotices hold the occasions already used, so that a
+	// job with no catcher is looked at once for each.
+	triedStop    bool
+	triedNotices map[noticeKey]bool
+	// mainSignalled is set when the stop signal's receiver has had the
+	// checkpoint signal, directly or in its stead.
+	mainSignalled bool
+	announced     time.Time
+	// finished is the job's word that its work is complete.
+	finished bool
+
+	stop *stop
+}
+
+type noticeKey struct {
+	source string
+	raised int64
+}
+
+// stop is a request to stop a container.
+type stop struct {
+	signal syscall.Signal
+	at     time.Time
+	// grace is the time until containerd asks for SIGKILL.
+	grace time.Duration
+	// heeded is false where the stop signal would be dropped, so that waiting
+	// after it gains nothing.
+	heeded bool
+	// hold is the longest that SIGKILL may be held, and 0 where it may not.
+	// It is provisional until assessed is set.
+	hold     time.Duration
+	assessed bool
+
+	forwardedAt                 time.Time
+	killAsked, killHeld, killed bool
+}
+
+// episode is one stop of the pod, which reaches the shim a container at a time.
+type episode struct {
+	start, lastExit time.Time
+	// limit is the length of the pod's one hold. It never grows.
+	limit time.Duration
+	// hadSaver is set once some container has been saving during the stop.
+	hadSaver bool
+}
+
+// timeout is the time that the job asked for.
+func (j *job) timeout() time.Duration {
+	if j.policy.Timeout > 0 {
+		return j.policy.Timeout
+	}
+	return j.podGrace
+}
+
+// interrupted reports whether an exit now would leave the job's work unfinished.
+func (j *job) interrupted() bool { return j.phase != armed && !j.finished }
+
+// actionKind is an effect that the machine asks for.
+type actionKind int
+
+const (
+	// actSignal tells the job and sends the checkpoint signal. The outcome
+	// goes back to the machine through signalled.
+	actSignal actionKind = iota
+	// actAnnounce updates the deadline that the job was told.
+	actAnnounce
+	// actRearm takes back what the job was told.
+	actRearm
+	// actTimeout notes that the job's time is up.
+	actTimeout
+	// actForward sends the stop signal.
+	actForward
+	// actHold notes that SIGKILL is being held.
+	actHold
+	// actKill sends SIGKILL.
+	actKill
+)
+
+type action struct {
+	kind actionKind
+	job  *job
+	// notice is the occasion of actSignal or actAnnounce, and nil for a stop.
+	notice *notice.Notice
+	// deadline is the time until which the job can count on running.
+	deadline time.Time
+}

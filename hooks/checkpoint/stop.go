@@ -1,0 +1,122 @@
+package checkpoint
+
+import (
+	"context"
+	"syscall"
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/workload"
+)
+
+// assessTimeout ends the agent's time to answer well inside an eviction's grace.
+const assessTimeout = time.Second
+
+// Kill takes in a signal for a container's main process, and returns at once.
+// It reports whether the caller is to deliver the signal now; if not, the
+// supervisor does when the time has come.
+func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal) (deliver bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.containers[id]
+	if c == nil || c.job == nil || c.exitCode != nil {
+		return true
+	}
+	deadline, hasDeadline := ctx.Deadline()
+	switch j := c.job; {
+	case signal == syscall.SIGKILL && j.stop != nil && j.stop.killed:
+		return true
+	case signal == syscall.SIGKILL:
+		s.machine.requestKill(time.Now(), j)
+		return s.runFor(j, actKill)
+	case signal != syscall.SIGTERM && (!hasDeadline || c.Role == workload.Standalone):
+		// An image's STOPSIGNAL can be any signal, but CRI's stop has a
+		// deadline, and a plain "ctr task kill" has none.
+		return true
+	case j.stop != nil:
+		// containerd repeats a stop after its own restart.
+		return !j.stop.forwardedAt.IsZero() && !j.repeatsSignal(signal)
+	default:
+		s.beginStop(c, signal, time.Until(deadline))
+		return s.runFor(j, actForward)
+	}
+}
+
+func (s *Supervisor) beginStop(c *container, signal syscall.Signal, left time.Duration) {
+	settings, facts := s.env.Settings(), s.env.Facts()
+	c.pressure = measure(facts).compare(facts)
+	hold := holdFacts{
+		settings:       settings,
+		requestTimeout: facts.RequestTimeout.Duration,
+		grace:          realGrace(max(left, 0), facts.RequestTimeout.Duration, c.Grace),
+		pressure:       c.pressure,
+	}
+	main, _ := readProcess(c.pid)
+	request := stop{signal: signal, at: time.Now(), grace: hold.grace, heeded: main.heeds(signal)}
+	mayHold := settings.Mode == config.Enforce && c.Role == workload.Member
+	if request.assessed = !mayHold; mayHold {
+		request.hold = hold.limit()
+	}
+	s.machine.requestStop(c.job, request)
+	if settings.Mode == config.Off {
+		return
+	}
+	s.record(c, stopEntry(c.job, c.pressure))
+	if c.Role != workload.Member {
+		return
+	}
+	// The signal does not wait for this.
+	s.reports.Go(func() {
+		ctx, cancel := context.WithTimeout(s.ctx, assessTimeout)
+		defer cancel()
+		hold.deletion = s.env.ReportStop(ctx, c.Pod)
+		if mayHold {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.machine.assess(c.job, hold.limit())
+			s.run()
+		}
+	})
+}
+
+// OOMKilled notes that the kernel has killed one of a container's processes.
+func (s *Supervisor) OOMKilled(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.containers[id]; c != nil && !c.oomKill && s.env.Settings().Mode != config.Off {
+		c.oomKill = true
+		s.record(c, oomEntry())
+	}
+}
+
+// Exited takes in the exit of a container's main process, and returns the code
+// to report. Every way that containerd learns of the exit goes through here,
+// and the first decides for all.
+func (s *Supervisor) Exited(id string, code uint32) uint32 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.containers[id]
+	if c == nil {
+		return code
+	}
+	if c.exitCode != nil {
+		return *c.exitCode
+	}
+	reported := code
+	c.exitCode = &reported
+	// A quick container exits before its start has been reported.
+	j := &job{}
+	if c.job != nil {
+		j = c.job
+		s.readMailbox(c)
+		s.machine.exit(time.Now(), j)
+	}
+	if code == 0 && j.interrupted() {
+		reported = c.policy.InterruptedExitCode
+	}
+	if s.env.Settings().Mode != config.Off {
+		s.record(c, exitEntry(j, time.Now(), code, reported))
+	}
+	s.run()
+	return reported
+}

@@ -1,0 +1,117 @@
+package checkpoint
+
+import (
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/gpuguard/gpuguard/internal/annotation"
+)
+
+// process is one process of a container.
+type process struct {
+	pid, parent int
+	// name is the kernel's, cut to 15 bytes.
+	name string
+	args []string
+	// caught has bit n-1 set if the process has a handler for signal n.
+	caught uint64
+}
+
+var (
+	// initWrappers pass signals on, some of them to a whole process group.
+	initWrappers = []string{"tini", "tini-static", "docker-init", "dumb-init", "catatonit", "s6-svscan", "s6-supervise"}
+	// containerTools catch every signal, as Go programs do, and save nothing.
+	containerTools = []string{"dockerd", "docker", "docker-proxy", "containerd", "containerd-shim", "runc", "rootlesskit", "buildkitd"}
+	shells         = []string{"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox"}
+)
+
+func (p process) catches(signal syscall.Signal) bool { return p.caught&(1<<(signal-1)) != 0 }
+
+func (p process) isInitWrapper() bool { return slices.Contains(initWrappers, p.name) }
+
+// handles reports whether a process would make use of a signal itself.
+func (p process) handles(signal syscall.Signal) bool {
+	return p.catches(signal) && !p.isInitWrapper() && !slices.Contains(containerTools, p.name)
+}
+
+// heeds reports whether a signal to a container's main process has any effect.
+// Init wrappers wait for signals without a handler.
+func (p process) heeds(signal syscall.Signal) bool { return p.catches(signal) || p.isInitWrapper() }
+
+// isShell also knows a script by its interpreter, since the kernel names it after its file.
+func (p process) isShell() bool {
+	return slices.Contains(shells, p.name) || len(p.args) > 0 && slices.Contains(shells, path.Base(p.args[0]))
+}
+
+// matches looks at the program's name and at those of the files in its arguments.
+func (p process) matches(pattern string) bool {
+	return slices.ContainsFunc(append([]string{p.name}, p.args...), func(word string) bool {
+		matched, _ := path.Match(pattern, path.Base(word))
+		return matched && !strings.HasPrefix(word, "-")
+	})
+}
+
+// tree is the processes of one container.
+type tree struct {
+	processes []process
+	// main is the container's first process. Its parent is the shim.
+	main process
+}
+
+// choose returns the processes that get the checkpoint signal. It never picks
+// one that the signal would kill.
+func (t tree) choose(target annotation.Target, signal syscall.Signal) []process {
+	switch target.Mode {
+	case annotation.TargetMain:
+		if t.main.heeds(signal) {
+			return []process{t.main}
+		}
+		return nil
+	case annotation.TargetHandlers:
+		return t.filter(func(p process) bool { return p.handles(signal) })
+	case annotation.TargetName:
+		return t.topmost(t.roots(), func(p process) bool { return p.catches(signal) && p.matches(target.Pattern) })
+	default:
+		return t.topmost(t.roots(), func(p process) bool { return p.handles(signal) })
+	}
+}
+
+// roots has the main process, and orphans that went to the pod's pause
+// process. It leaves out execs, which are the shim's other children.
+func (t tree) roots() []process {
+	inside := map[int]bool{}
+	for _, p := range t.processes {
+		inside[p.pid] = true
+	}
+	return t.filter(func(p process) bool { return p.pid == t.main.pid || !inside[p.parent] && p.parent != t.main.parent })
+}
+
+// topmost stops at the first wanted process on each branch, which spares the
+// workers that inherited a trainer's handler. A shell counts only if nothing
+// below it does: it defers its trap until its foreground child has ended.
+func (t tree) topmost(level []process, wanted func(process) bool) []process {
+	var chosen []process
+	for _, p := range level {
+		var below []process
+		if !wanted(p) || p.isShell() {
+			below = t.topmost(t.filter(func(child process) bool { return child.parent == p.pid }), wanted)
+		}
+		if len(below) == 0 && wanted(p) {
+			below = []process{p}
+		}
+		chosen = append(chosen, below...)
+	}
+	return chosen
+}
+
+func (t tree) filter(keep func(process) bool) []process {
+	var kept []process
+	for _, p := range t.processes {
+		if keep(p) {
+			kept = append(kept, p)
+		}
+	}
+	return kept
+}

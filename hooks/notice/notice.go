@@ -1,0 +1,92 @@
+// Package notice keeps the announcements that the node is going away.
+package notice
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/statefile"
+)
+
+const (
+	// Lead is how near its deadline a notice becomes imminent. Acting on a
+	// farther one would waste time that jobs can still work in.
+	Lead = 5 * time.Minute
+	// MaxReasonLength is the most bytes that a reason may have.
+	MaxReasonLength = 512
+
+	// overdue is how long past its deadline a notice stands: deadlines are
+	// approximate, but a node that is still up by then has been spared.
+	overdue = 2 * time.Minute
+	// warningLife is how long a warning stands.
+	warningLife = 10 * time.Minute
+)
+
+// Notice announces that the node will go away. Without a deadline it is a
+// warning: advice that it may.
+type Notice struct {
+	// Source has at most one notice at a time.
+	Source   string    `json:"source"`
+	Reason   string    `json:"reason"`
+	Raised   time.Time `json:"raised"`
+	Deadline time.Time `json:"deadline,omitzero"`
+}
+
+// IsWarning reports whether the notice has no deadline.
+func (n Notice) IsWarning() bool { return n.Deadline.IsZero() }
+
+// Ends returns the time at which the notice lapses unless it is withdrawn first.
+func (n Notice) Ends() time.Time {
+	if n.IsWarning() {
+		return n.Raised.Add(warningLife)
+	}
+	return n.Deadline.Add(overdue)
+}
+
+// Imminent reports whether the node is about to go away.
+func (n Notice) Imminent(now time.Time) bool {
+	return !n.IsWarning() && !now.Before(n.Deadline.Add(-Lead)) && now.Before(n.Ends())
+}
+
+// Board is the directory of notices. Files rather than a service hold them, so
+// that they reach the shims whether or not the agent is running.
+type Board string
+
+// Post puts up a notice in place of its source's last one.
+func (b Board) Post(n Notice) error {
+	if len(n.Reason) > MaxReasonLength {
+		return fmt.Errorf("the reason is longer than %d bytes", MaxReasonLength)
+	}
+	return statefile.Save(b.path(n.Source), n)
+}
+
+// Withdraw takes down a source's notice, and reports whether there was one.
+func (b Board) Withdraw(source string) (bool, error) {
+	err := os.Remove(b.path(source))
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// List returns the notices that can be read, lapsed ones too, beside the
+// faults of those that cannot.
+func (b Board) List() ([]Notice, error) {
+	names, err := filepath.Glob(b.path("*"))
+	var notices []Notice
+	for _, name := range names {
+		n, loadErr := statefile.Load[Notice](name)
+		if loadErr == nil {
+			notices = append(notices, n)
+		} else if !errors.Is(loadErr, fs.ErrNotExist) {
+			err = errors.Join(err, loadErr)
+		}
+	}
+	return notices, err
+}
+
+func (b Board) path(source string) string { return filepath.Join(string(b), source+".json") }

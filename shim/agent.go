@@ -1,0 +1,47 @@
+package shim
+
+import (
+	"context"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+
+	"github.com/gpuguard/gpuguard/hooks/checkpoint"
+	"github.com/gpuguard/gpuguard/internal/api/v1"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/workload"
+	"github.com/gpuguard/gpuguard/nvidia/grant"
+)
+
+const podDevicesTimeout = 5 * time.Second
+
+func askPodDevices(ctx context.Context, pod workload.Pod) ([]grant.Allocation, error) {
+	ctx, cancel := context.WithTimeout(ctx, podDevicesTimeout)
+	defer cancel()
+	reply, err := api.Call(ctx, paths.AgentSocket, func(client *ttrpc.Client) (*api.PodDevicesResponse, error) {
+		return api.NewAgentClient(client).PodDevices(ctx, api.NewPod(pod))
+	})
+	var allocations []grant.Allocation
+	for _, a := range reply.GetAllocations() {
+		allocations = append(allocations, grant.Allocation{Container: a.GetContainer(), Resource: a.GetResource(), IDs: a.GetIds()})
+	}
+	return allocations, err
+}
+
+func reportStop(ctx context.Context, pod workload.Pod) checkpoint.Deletion {
+	reply, err := api.Call(ctx, paths.AgentSocket, func(client *ttrpc.Client) (*api.PodStoppingResponse, error) {
+		return api.NewAgentClient(client).PodStopping(ctx, api.NewPod(pod))
+	})
+	if err != nil {
+		log.G(ctx).WithError(err).Debug("no word from the agent on the stop")
+	}
+	switch reply.GetDeletion() {
+	case api.PodStoppingResponse_DELETION_REQUESTED:
+		return checkpoint.DeletionRequested
+	case api.PodStoppingResponse_DELETION_NOT_REQUESTED:
+		return checkpoint.DeletionNotRequested
+	default:
+		return checkpoint.DeletionUnknown
+	}
+}

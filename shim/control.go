@@ -1,0 +1,73 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+
+	"github.com/gpuguard/gpuguard/hooks/checkpoint"
+	"github.com/gpuguard/gpuguard/internal/api/v1"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/socket"
+)
+
+// controlServer is the shim's end of the control protocol. Only a shim with a
+// container that takes checkpoints pays for one.
+type controlServer struct {
+	ctx        context.Context
+	supervisor *checkpoint.Supervisor
+
+	mu     sync.Mutex
+	server *ttrpc.Server
+}
+
+// serve starts the server unless it runs. Without it the pod hears no notices
+// but still saves on a stop, so a failure is not the container's.
+func (c *controlServer) serve() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.server != nil {
+		return
+	}
+	if err := c.listen(); err != nil {
+		log.G(c.ctx).WithError(err).Error("this pod will hear no notices")
+	}
+}
+
+func (c *controlServer) listen() error {
+	server, err := ttrpc.NewServer()
+	if err != nil {
+		return err
+	}
+	// A container's ID would not fit in a socket's name.
+	listener, err := socket.Listen(c.ctx, filepath.Join(paths.ShimSockets, fmt.Sprintf("%d.sock", os.Getpid())))
+	if err != nil {
+		return err
+	}
+	api.RegisterShimService(server, c)
+	c.server = server
+	go func() {
+		if err := server.Serve(c.ctx, listener); !errors.Is(err, ttrpc.ErrServerClosed) {
+			log.G(c.ctx).WithError(err).Error("this pod will hear no more notices")
+		}
+	}()
+	return nil
+}
+
+func (c *controlServer) close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.server != nil {
+		_ = c.server.Close()
+	}
+}
+
+func (c *controlServer) ReadNotices(context.Context, *api.ReadNoticesRequest) (*api.ReadNoticesResponse, error) {
+	return &api.ReadNoticesResponse{Signalled: uint32(c.supervisor.ReadNotices())}, nil
+}

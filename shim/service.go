@@ -1,0 +1,175 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"syscall"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
+	"github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/containerd/v2/pkg/shutdown"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/gpuguard/gpuguard/hooks/checkpoint"
+	"github.com/gpuguard/gpuguard/internal/cgroup"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/nvidia"
+)
+
+// service overrides some calls of the stock task service, and passes on the rest.
+type service struct {
+	taskapi.TTRPCTaskService
+
+	settings   *config.Source
+	supervisor *checkpoint.Supervisor
+	control    *controlServer
+
+	mu sync.Mutex
+	// podGuard is shared by the containers of the one pod that a shim serves.
+	podGuard   *nvidia.Guard
+	containers map[string]*container
+}
+
+// container is what Create leaves for later calls.
+type container struct {
+	guard    *nvidia.Guard
+	editExec nvidia.ProcessEdit
+	// pid is 0 for a container that Start will restore from a checkpoint.
+	pid int
+	// halfReleased is guarded by service.mu.
+	halfReleased bool
+}
+
+func newService(ctx context.Context, lifetime shutdown.Service) *service {
+	s := &service{settings: config.NodeSource(), containers: map[string]*container{}}
+	records := &journal.Queue{Journal: paths.Journal}
+	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
+		Settings:   func() config.Checkpoint { return s.settings.Current(ctx).Checkpoint },
+		Facts:      func() node.Facts { return node.Load(paths.NodeFacts) },
+		Notices:    paths.Notices,
+		Record:     func(entry journal.Entry) { records.Add(ctx, entry) },
+		Kill:       s.killNow,
+		ReportStop: reportStop,
+	})
+	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor}
+	lifetime.RegisterCallback(func(ctx context.Context) error {
+		s.control.close()
+		s.supervisor.Wait()
+		return records.Flush(ctx)
+	})
+	return s
+}
+
+func (s *service) container(id string) *container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.containers[id]
+}
+
+// Start sets the fence before any of the container's own code runs. If that
+// fails, containerd deletes the task as after any failed start.
+func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.StartResponse, error) {
+	c := s.container(r.GetID())
+	if c == nil || r.GetExecID() != "" {
+		return s.TTRPCTaskService.Start(ctx, r)
+	}
+	// Ask now: once it runs, a privileged process may move itself.
+	group := groupOf(c.pid)
+	if err := c.guard.Enforce(group); err != nil {
+		return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
+	}
+	started, err := s.TTRPCTaskService.Start(ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	if group == nil {
+		group = groupOf(int(started.GetPid()))
+	}
+	s.supervisor.Started(r.GetID(), int(started.GetPid()), group)
+	return started, nil
+}
+
+func groupOf(pid int) *cgroup.Group {
+	group, err := cgroup.Of(pid)
+	if err != nil {
+		return nil
+	}
+	return &group
+}
+
+// Exec gives the new process the container's view of its GPUs.
+func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emptypb.Empty, error) {
+	if c := s.container(r.GetID()); c != nil && c.editExec != nil && r.GetSpec() != nil {
+		edited, _, err := editJSON(r.GetSpec().GetValue(), c.editExec)
+		if err != nil {
+			return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: the exec's process: %w", err))
+		}
+		r.Spec.Value = edited
+	}
+	return s.TTRPCTaskService.Exec(ctx, r)
+}
+
+// Kill starts the stop sequence. A kill of all processes is containerd's
+// clean-up after an exit, or an operator's last resort, and is never delayed.
+func (s *service) Kill(ctx context.Context, r *taskapi.KillRequest) (*emptypb.Empty, error) {
+	if r.GetExecID() != "" || r.GetAll() || s.supervisor.Kill(ctx, r.GetID(), syscall.Signal(r.GetSignal())) {
+		return s.TTRPCTaskService.Kill(ctx, r)
+	}
+	return &emptypb.Empty{}, nil
+}
+
+func (s *service) killNow(ctx context.Context, id string, signal syscall.Signal) error {
+	_, err := s.TTRPCTaskService.Kill(ctx, &taskapi.KillRequest{ID: id, Signal: uint32(signal)})
+	return errgrpc.ToNative(err)
+}
+
+// Wait reports an interrupted job's exit code, as State, Delete and the events do.
+func (s *service) Wait(ctx context.Context, r *taskapi.WaitRequest) (*taskapi.WaitResponse, error) {
+	exit, err := s.TTRPCTaskService.Wait(ctx, r)
+	if err == nil && r.GetExecID() == "" {
+		exit.ExitStatus = s.supervisor.Exited(r.GetID(), exit.GetExitStatus())
+	}
+	return exit, err
+}
+
+// State reports an interrupted job's exit code.
+func (s *service) State(ctx context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
+	state, err := s.TTRPCTaskService.State(ctx, r)
+	// runc can call a container stopped before the shim has its exit status.
+	if err == nil && r.GetExecID() == "" && state.GetStatus() == task.Status_STOPPED && state.GetExitedAt().GetSeconds() > 0 {
+		state.ExitStatus = s.supervisor.Exited(r.GetID(), state.GetExitStatus())
+	}
+	return state, err
+}
+
+// Delete reports an interrupted job's exit code, and forgets the container.
+func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
+	deleted, err := s.TTRPCTaskService.Delete(ctx, r)
+	if err != nil || r.GetExecID() != "" {
+		return deleted, err
+	}
+	deleted.ExitStatus = s.supervisor.Exited(r.GetID(), deleted.GetExitStatus())
+	s.release(r.GetID())
+	return deleted, nil
+}
+
+// release is called for the reply to Delete and for its event. They leave in
+// either order and both need the exit code, so the second forgets the container.
+func (s *service) release(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.containers[id]
+	switch {
+	case c == nil:
+	case !c.halfReleased:
+		c.halfReleased = true
+	default:
+		delete(s.containers, id)
+		s.supervisor.Remove(id)
+	}
+}
