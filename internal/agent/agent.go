@@ -1,0 +1,101 @@
+// Package agent is the node service that stands between the shims and
+// Kubernetes. Pods start, are fenced and get their signal without it.
+package agent
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/gpuguard/gpuguard/internal/api/v1"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/socket"
+	"github.com/gpuguard/gpuguard/nvidia/grant/podresources"
+)
+
+var errNoKubeconfig = errors.New("kubelet's kubeconfig is not known; set kubelet.kubeconfig")
+
+type agent struct {
+	// ctx outlives the calls that start work in the background.
+	ctx      context.Context
+	settings *config.Source
+
+	mu      sync.Mutex
+	kubelet kubelet.Kubelet
+	client  *kubeapi.Client
+	// claimed holds when each recent task of claim was taken.
+	claimed map[string]time.Time
+}
+
+// Run serves until ctx ends.
+func Run(ctx context.Context, settings *config.Source) error {
+	listener, err := socket.Listen(ctx, paths.AgentSocket)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	server, err := ttrpc.NewServer()
+	if err != nil {
+		return err
+	}
+	tasks, ctx := errgroup.WithContext(ctx)
+	a := &agent{ctx: ctx, settings: settings, claimed: map[string]time.Time{}}
+	api.RegisterAgentService(server, a)
+
+	complete := a.learn(ctx)
+	tasks.Go(func() error { return a.keepLearning(ctx, complete) })
+	tasks.Go(func() error { return a.publishEvents(ctx) })
+	tasks.Go(func() error { return a.keepCordon(ctx) })
+	tasks.Go(func() error {
+		context.AfterFunc(ctx, func() { _ = server.Close() })
+		log.G(ctx).WithField("socket", paths.AgentSocket).Info("the agent is serving")
+		if err := server.Serve(ctx, listener); ctx.Err() == nil {
+			return err
+		}
+		return nil
+	})
+	return tasks.Wait()
+}
+
+// kube returns the API client, which is made at first need: kubelet may start
+// after the agent, and write its kubeconfig later still.
+func (a *agent) kube() (*kubeapi.Client, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.client != nil {
+		return a.client, nil
+	}
+	if a.kubelet.Kubeconfig == "" {
+		return nil, errNoKubeconfig
+	}
+	client, err := kubeapi.New(a.kubelet.Kubeconfig, a.kubelet.NodeName)
+	if err == nil {
+		a.client = client
+	}
+	return client, err
+}
+
+func (a *agent) PodDevices(ctx context.Context, pod *api.Pod) (*api.PodDevicesResponse, error) {
+	a.mu.Lock()
+	root := a.kubelet.Facts.KubeletRoot
+	a.mu.Unlock()
+	allocations, err := podresources.Allocations(ctx, root, pod.Workload())
+	if err != nil {
+		return nil, err
+	}
+	reply := &api.PodDevicesResponse{}
+	for _, allocation := range allocations {
+		reply.Allocations = append(reply.Allocations, &api.PodDevicesResponse_Allocation{
+			Container: allocation.Container, Resource: allocation.Resource, Ids: allocation.IDs,
+		})
+	}
+	return reply, nil
+}

@@ -1,0 +1,79 @@
+package agent
+
+import (
+	"context"
+
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+// publishEvents sends what a pod's owner should know off the node as soon as
+// it is in the journal, since a spot machine takes its disk with it.
+func (a *agent) publishEvents(ctx context.Context) error {
+	changed, err := watchDir(ctx, paths.Journal)
+	if err != nil {
+		return err
+	}
+	tail, err := journal.Journal(paths.Journal).Tail()
+	if err != nil {
+		return err
+	}
+	defer tail.Close()
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-changed:
+		}
+		entries, err := tail.Next()
+		if err != nil {
+			log.G(ctx).WithError(err).Error("cannot read the journal")
+		}
+		for _, entry := range entries {
+			if event, worthIt := eventFor(entry); worthIt {
+				a.emit(ctx, event)
+			}
+		}
+	}
+}
+
+func (a *agent) emit(ctx context.Context, event kubeapi.Event) {
+	logger := log.G(ctx).WithFields(log.Fields{"pod": event.Pod.String(), "reason": event.Reason})
+	logger.Info(event.Message)
+	client, err := a.kube()
+	if err == nil {
+		err = client.Emit(ctx, event)
+	}
+	if err != nil {
+		logger.WithError(err).Warn("cannot send the Event")
+	}
+}
+
+// eventFor leaves out ordinary stops, and what kubelet reports itself.
+func eventFor(entry journal.Entry) (kubeapi.Event, bool) {
+	event := kubeapi.Event{Pod: entry.Pod, Time: entry.Time, Message: entry.Message}
+	switch entry.Kind {
+	case journal.KindStop:
+		if entry.Cause != journal.CauseUnknown {
+			event.Reason, event.Warning, event.Message = "StoppingUnderPressure", true, entry.Cause.Sentence()+": "+entry.Message
+		}
+	case journal.KindNotice:
+		event.Reason, event.Warning = "NodeNotice", true
+	case journal.KindSignal:
+		event.Reason, event.Warning = "CheckpointSignal", len(entry.Signalled) == 0
+	case journal.KindHold:
+		event.Reason = "CheckpointHold"
+	case journal.KindDone:
+		event.Reason = "CheckpointDone"
+	case journal.KindTimeout:
+		event.Reason, event.Warning = "CheckpointTimeout", true
+	default:
+	}
+	if entry.Container != "" {
+		event.Message = "Container " + entry.Container + ": " + event.Message
+	}
+	return event, event.Reason != "" && entry.Pod.UID != ""
+}

@@ -1,0 +1,81 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"time"
+
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/statefile"
+	"github.com/gpuguard/gpuguard/storage/imagestore"
+)
+
+const (
+	// relearnPeriod is how soon the shims follow a kubelet with new settings.
+	relearnPeriod     = 30 * time.Second
+	containerdTimeout = 2 * time.Second
+)
+
+// keepLearning looks again sooner while kubelet or containerd is yet to start.
+func (a *agent) keepLearning(ctx context.Context, complete bool) error {
+	for pause := time.Second; ; pause = min(2*pause, relearnPeriod) {
+		if complete {
+			pause = relearnPeriod
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(pause):
+			complete = a.learn(ctx)
+		}
+	}
+}
+
+// learn publishes kubelet's set-up for the shims, and reports whether it found all of it.
+func (a *agent) learn(ctx context.Context) bool {
+	settings := a.settings.Current(ctx)
+	found, kubeletErr := kubelet.Discover(settings.Kubelet)
+	imageRoot, containerdErr := askImageRoot(ctx, settings.Containerd.Address)
+	err := errors.Join(kubeletErr, containerdErr)
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	first := a.kubelet.NodeName == ""
+	// A kubelet that is restarting has not changed its settings yet.
+	if errors.Is(kubeletErr, kubelet.ErrNotRunning) && !first && settings.Kubelet.Kubeconfig == "" {
+		found = a.kubelet
+	}
+	if found.Facts.ImageRoot = imageRoot; containerdErr != nil {
+		found.Facts.ImageRoot = node.Load(paths.NodeFacts).ImageRoot
+	}
+	if reflect.DeepEqual(found, a.kubelet) {
+		return err == nil
+	}
+	logger := log.G(ctx).WithFields(log.Fields{"node": found.NodeName, "thresholds": found.Facts.Thresholds})
+	if err != nil {
+		logger.WithError(err).Warn("assuming upstream's defaults for what is not known of the node")
+	} else {
+		logger.Info("read kubelet's settings")
+	}
+	a.kubelet, a.client = found, nil
+	if err := statefile.Save(paths.NodeFacts, found.Facts); err != nil {
+		logger.WithError(err).Error("the shims will assume upstream's defaults")
+	}
+	return err == nil
+}
+
+func askImageRoot(ctx context.Context, socket string) (string, error) {
+	conn, err := imagestore.Dial(socket)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, containerdTimeout)
+	defer cancel()
+	return imagestore.SnapshotRoot(ctx, conn)
+}

@@ -1,0 +1,101 @@
+// Package cli is the gpuguard command.
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"strings"
+	"unicode"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/version"
+)
+
+// New returns the root command.
+func New() *cli.Command {
+	return newRoot(places{
+		settings:    config.NodeSource(),
+		journal:     paths.Journal,
+		notices:     paths.Notices,
+		shimSockets: paths.ShimSockets,
+	})
+}
+
+// places is where the commands find the node's files.
+type places struct {
+	settings                      *config.Source
+	journal, notices, shimSockets string
+}
+
+func newRoot(at places) *cli.Command {
+	root := &cli.Command{
+		Name:    "gpuguard",
+		Usage:   "make a shared GPU node safe for the jobs on it",
+		Version: version.Version,
+		Commands: []*cli.Command{
+			agentCommand(at), gateCommand(at), whyCommand(at), notifyCommand(at), configCommand(at),
+		},
+		// main reports every error, once.
+		ExitErrHandler: func(context.Context, *cli.Command, error) {},
+	}
+	quietUsage(root)
+	return root
+}
+
+// quietUsage keeps a bad flag's message from being lost above a page of help.
+func quietUsage(command *cli.Command) {
+	command.OnUsageError = func(_ context.Context, command *cli.Command, err error, _ bool) error {
+		return fmt.Errorf("%w; see %s --help", err, command.FullName())
+	}
+	for _, sub := range command.Commands {
+		quietUsage(sub)
+	}
+}
+
+func atMostArgs(n int) cli.BeforeFunc {
+	return func(ctx context.Context, command *cli.Command) (context.Context, error) {
+		if command.NArg() > n {
+			return ctx, fmt.Errorf("unexpected argument %q; see %s --help", command.Args().Get(n), command.FullName())
+		}
+		return ctx, nil
+	}
+}
+
+func outputFlag() cli.Flag {
+	return &cli.StringFlag{
+		Name: "output", Aliases: []string{"o"}, Value: "text", Usage: "`FORMAT`: text or json",
+		Validator: func(format string) error {
+			if format != "text" && format != "json" {
+				return fmt.Errorf("%q is neither text nor json", format)
+			}
+			return nil
+		},
+	}
+}
+
+// report prints value as JSON if that was asked for, and otherwise calls text.
+func report(command *cli.Command, value any, text func(io.Writer) error) error {
+	out := command.Root().Writer
+	if command.String("output") != "json" {
+		return text(out)
+	}
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+// printable keeps text that came from a pod from driving the terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text)
+}

@@ -1,0 +1,118 @@
+// Package kubeapi makes the agent's few calls to the API server, all of which
+// kubelet's own credentials allow.
+package kubeapi
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/gpuguard/gpuguard/internal/version"
+	"github.com/gpuguard/gpuguard/internal/workload"
+)
+
+// cordonMark is on a node that gpuguard cordoned. It is kept there and not on
+// disk so that it is set together with the cordon, and outlasts a reboot.
+const cordonMark = "gpuguard.io/cordoned"
+
+// Client speaks for one node.
+type Client struct {
+	rest *rest.RESTClient
+	node string
+}
+
+// New returns a client of the core API group alone. The generated clientset
+// would link every other group into the gate too.
+func New(kubeconfig, node string) (*Client, error) {
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(&clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}, nil)
+	raw, err := loader.RawConfig()
+	if err != nil {
+		return nil, err
+	}
+	// Unlike the loader, this never falls back on another server.
+	cfg, err := clientcmd.NewDefaultClientConfig(raw, nil).ClientConfig()
+	if err != nil {
+		return nil, err
+	}
+	scheme := runtime.NewScheme()
+	if err := corev1.AddToScheme(scheme); err != nil {
+		return nil, err
+	}
+	cfg.APIPath, cfg.GroupVersion = "/api", &corev1.SchemeGroupVersion
+	cfg.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	cfg.UserAgent, cfg.Timeout = "gpuguard/"+version.Version, 10*time.Second
+	// Kubelet's own defaults: a drain stops every pod at once.
+	cfg.QPS, cfg.Burst = 50, 100
+	client, err := rest.RESTClientFor(cfg)
+	return &Client{rest: client, node: node}, err
+}
+
+// Pod returns the pod that now has the given name.
+func (c *Client) Pod(ctx context.Context, pod workload.Pod) (*corev1.Pod, error) {
+	result := &corev1.Pod{}
+	return result, c.rest.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).Do(ctx).Into(result)
+}
+
+// Event is what [Client.Emit] shows in "kubectl describe pod".
+type Event struct {
+	Pod     workload.Pod
+	Time    time.Time
+	Warning bool
+	Reason  string
+	Message string
+}
+
+// Emit creates an Event.
+func (c *Client) Emit(ctx context.Context, e Event) error {
+	event := &corev1.Event{
+		ObjectMeta:     metav1.ObjectMeta{GenerateName: "gpuguard-", Namespace: e.Pod.Namespace},
+		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: e.Pod.Namespace, Name: e.Pod.Name, UID: types.UID(e.Pod.UID)},
+		Source:         corev1.EventSource{Component: "gpuguard", Host: c.node},
+		Type:           corev1.EventTypeNormal,
+		Reason:         e.Reason,
+		Message:        e.Message,
+		FirstTimestamp: metav1.NewTime(e.Time),
+		LastTimestamp:  metav1.NewTime(e.Time),
+		Count:          1,
+	}
+	if e.Warning {
+		event.Type = corev1.EventTypeWarning
+	}
+	return c.rest.Post().Namespace(e.Pod.Namespace).Resource("events").Body(event).Do(ctx).Error()
+}
+
+// SetCordon cordons the node, or lifts a cordon that it set itself. It reports
+// whether it changed anything.
+func (c *Client) SetCordon(ctx context.Context, cordon bool) (bool, error) {
+	current := &corev1.Node{}
+	if err := c.rest.Get().Resource("nodes").Name(c.node).Do(ctx).Into(current); err != nil {
+		return false, err
+	}
+	_, ours := current.Annotations[cordonMark]
+	if cordon && current.Spec.Unschedulable || !cordon && !ours {
+		return false, nil
+	}
+	// A null removes the mark.
+	var mark *string
+	if cordon {
+		mark = new("true")
+	}
+	patch, err := json.Marshal(map[string]any{
+		// The version makes the patch fail if someone else has cordoned since.
+		"metadata": map[string]any{"resourceVersion": current.ResourceVersion, "annotations": map[string]*string{cordonMark: mark}},
+		"spec":     map[string]bool{"unschedulable": cordon},
+	})
+	if err != nil {
+		return false, err
+	}
+	err = c.rest.Patch(types.MergePatchType).Resource("nodes").Name(c.node).Body(patch).Do(ctx).Error()
+	return err == nil, err
+}

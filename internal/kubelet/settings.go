@@ -1,0 +1,96 @@
+package kubelet
+
+import (
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/api/resource"
+	"sigs.k8s.io/yaml"
+
+	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/units"
+)
+
+// settings is the part of a KubeletConfiguration that gpuguard needs.
+type settings struct {
+	EvictionHard                 map[string]string `json:"evictionHard"`
+	EvictionSoft                 map[string]string `json:"evictionSoft"`
+	MergeDefaultEvictionSettings bool              `json:"mergeDefaultEvictionSettings"`
+	RuntimeRequestTimeout        units.Duration    `json:"runtimeRequestTimeout"`
+}
+
+// readSettings loads the main file and then the drop-ins, as kubelet does.
+// Decoding into the same value merges their maps.
+func readSettings(file, dropInDir string) (settings, error) {
+	var s settings
+	if file != "" {
+		if err := s.read(file); err != nil {
+			return s, err
+		}
+	}
+	// Any hard threshold in the main file drops the defaults of all the others.
+	if s.EvictionHard == nil || s.MergeDefaultEvictionSettings {
+		merged := map[string]string{}
+		for _, threshold := range node.Defaults().Thresholds {
+			merged[string(threshold.Signal)] = threshold.Level.String()
+		}
+		maps.Copy(merged, s.EvictionHard)
+		s.EvictionHard = merged
+	}
+	if dropInDir == "" {
+		return s, nil
+	}
+	err := filepath.WalkDir(dropInDir, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() || filepath.Ext(path) != ".conf" {
+			return err
+		}
+		return s.read(path)
+	})
+	return s, err
+}
+
+func (s *settings) read(path string) error {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	if err := yaml.Unmarshal(data, s); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+// thresholds lists hard and soft ones alike: kubelet reports pressure at the
+// first sight of either.
+func (s settings) thresholds() ([]node.Threshold, error) {
+	var thresholds []node.Threshold
+	for _, set := range []map[string]string{s.EvictionHard, s.EvictionSoft} {
+		for _, signal := range slices.Sorted(maps.Keys(set)) {
+			level, err := parseLevel(set[signal])
+			if err != nil {
+				return nil, fmt.Errorf("kubelet's threshold for %s: %w", signal, err)
+			}
+			if level != (units.Amount{}) {
+				thresholds = append(thresholds, node.Threshold{Signal: node.Signal(signal), Level: level})
+			}
+		}
+	}
+	return thresholds, nil
+}
+
+// parseLevel returns zero for a threshold that is switched off.
+func parseLevel(text string) (units.Amount, error) {
+	if text == "" || text == "100%" {
+		return units.Amount{}, nil
+	}
+	if strings.HasSuffix(text, "%") {
+		return units.ParseAmount(text)
+	}
+	quantity, err := resource.ParseQuantity(text)
+	return units.Amount{Absolute: quantity.Value()}, err
+}
