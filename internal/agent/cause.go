@@ -58,10 +58,11 @@ func judge(pod workload.Pod, current *corev1.Pod) verdict {
 	}
 	if status := current.Status; status.Reason != "" {
 		v.cause, v.message = journal.CauseDisruption, statement(status.Reason, status.Message)
-		for _, known := range evictionCauses {
-			if status.Reason == "Evicted" && strings.Contains(status.Message, known.phrase) {
-				v.cause = known.cause
-			}
+	}
+	// An evicted pod whose containers exit 0 has the condition and no reason.
+	for _, known := range evictionCauses {
+		if strings.Contains(v.message, known.phrase) {
+			v.cause = known.cause
 		}
 	}
 	v.final = v.cause != "" || current.Status.Phase == corev1.PodSucceeded || current.Status.Phase == corev1.PodFailed

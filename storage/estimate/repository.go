@@ -17,6 +17,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/reference"
 	distribution "github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/gpuguard/gpuguard/internal/version"
 )
 
 // maxDocumentSize bounds an index, a manifest or a config.
@@ -156,6 +158,7 @@ func get(ctx context.Context, host docker.RegistryHost, address, span string) (*
 	if host.Header != nil {
 		request.Header = host.Header.Clone()
 	}
+	request.Header.Set("User-Agent", "gpuguard/"+version.Version)
 	request.Header.Set("Range", "bytes="+span)
 	if err := host.Authorizer.Authorize(ctx, request); err != nil {
 		return nil, err

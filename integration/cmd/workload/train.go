@@ -1,0 +1,63 @@
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+)
+
+// train is a job that saves on SIGUSR1 or SIGTERM. It keeps a trace, one
+// "<unix nanoseconds> <word> [detail]" a line, that outlives its container.
+func train(args []string) error {
+	flags := flag.NewFlagSet("train", flag.ExitOnError)
+	tracePath := flags.String("trace", "", "the file to append the trace to")
+	saveTime := flags.Duration("save", 0, "how long a save takes")
+	answer := flags.String("answer", "", "what to write to the done FIFO after a save")
+	stay := flags.Bool("stay", false, "go on after a save, until SIGTERM")
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(*tracePath, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	trace := func(text string) { fmt.Fprintln(file, time.Now().UnixNano(), text) }
+
+	signals := make(chan os.Signal, 8)
+	signal.Notify(signals, syscall.SIGUSR1, syscall.SIGTERM)
+	trace("ready")
+	var saved <-chan time.Time
+	var heartbeat <-chan time.Time
+	for hasSaved := false; ; {
+		select {
+		case received := <-signals:
+			trace("signal " + received.String())
+			if hasSaved && received == syscall.SIGTERM {
+				return nil
+			}
+			if notice, err := os.ReadFile("/run/gpuguard/notice.json"); err == nil {
+				trace("notice " + string(notice[:len(notice)-1]))
+			}
+			if saved == nil {
+				saved, heartbeat = time.After(*saveTime), time.Tick(50*time.Millisecond)
+			}
+		case <-heartbeat:
+			trace("saving")
+		case <-saved:
+			trace("saved")
+			saved, heartbeat, hasSaved = nil, nil, true
+			if *answer != "" {
+				if err := os.WriteFile("/run/gpuguard/done", []byte(*answer+"\n"), 0); err != nil {
+					return err
+				}
+			}
+			if !*stay {
+				return nil
+			}
+		}
+	}
+}

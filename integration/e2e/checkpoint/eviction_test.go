@@ -1,0 +1,145 @@
+package checkpoint
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/gpuguard/gpuguard/integration/incident"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/journal"
+)
+
+const (
+	usr1 = "user defined signal 1"
+	term = "terminated"
+	// pastGrace is a save that an eviction's 2 s cut short.
+	pastGrace = 4 * time.Second
+	// forever is a save that no test waits for.
+	forever = time.Hour
+)
+
+func startJobs(t *testing.T, n *node.Node, pod *corev1.Pod, jobs ...incident.Job) {
+	t.Helper()
+	n.DeleteLater(t, pod)
+	require.NoError(t, incident.StartJobs(t.Context(), n, pod, jobs...))
+}
+
+// why waits for the entries of the given kinds, and returns the pod's report.
+func why(t *testing.T, pod *corev1.Pod, kinds ...journal.Kind) journal.Report {
+	t.Helper()
+	report, err := incident.WaitReport(t.Context(), pod.Name, kinds...)
+	require.NoError(t, err)
+	return report
+}
+
+func kinds(report journal.Report) (all []journal.Kind) {
+	for _, entry := range report.Timeline {
+		all = append(all, entry.Kind)
+	}
+	return all
+}
+
+func TestEvictionIncident(t *testing.T) {
+	n := suite.Node(t)
+	stock, err := incident.Eviction(t.Context(), n, node.Stock)
+	require.NoError(t, err)
+	require.True(t, node.Evicted(stock.Pod))
+	require.False(t, stock.Saved, "the fault, on the stock runtime")
+	require.Positive(t, stock.TimeGiven)
+
+	guarded, err := incident.Eviction(t.Context(), n, node.Guarded)
+	require.NoError(t, err)
+	t.Logf("the job got %s on stock and %s on gpuguard:\n%s", stock.TimeGiven, guarded.TimeGiven, guarded.Why)
+	assert.True(t, node.Evicted(guarded.Pod))
+	assert.True(t, guarded.Saved)
+	assert.Equal(t, corev1.PodFailed, guarded.Pod.Status.Phase)
+	for _, text := range []string{
+		"default/train-gpuguard: the node ran low on disk\n",
+		"2 s of grace (the pod asks for 120 s)",
+		"imagefs.available<15%",
+		`sent SIGUSR1 to "workload"`,
+		"holding SIGKILL",
+		"reported as 143",
+		"The node was low on resource: ephemeral-storage",
+	} {
+		assert.Contains(t, guarded.Why, text)
+	}
+	for _, text := range []string{"the node ran low on disk", "sent SIGUSR1", "holding SIGKILL"} {
+		_, err := n.WaitEvent(t.Context(), guarded.Pod, text)
+		assert.NoError(t, err)
+	}
+}
+
+// The node's own evidence is enough for the hold, and the uploader outlives the save.
+func TestEvictionWithTheAgentDown(t *testing.T) {
+	n := suite.Node(t)
+	n.RelieveLater(t)
+	n.Agent.KillFor(t)
+	trainer, uploader := incident.Job("alone-trainer"), incident.Job("alone-uploader")
+	pod := incident.JobPod("alone", node.Guarded,
+		node.Container("uploader", uploader.Command(pastGrace)...), node.Container("trainer", trainer.Command(pastGrace)...))
+	pod.Annotations["gpuguard.io/checkpoint-containers"] = "trainer"
+	startJobs(t, n, pod, trainer, uploader)
+	require.NoError(t, n.LeaveFree(incident.PressureShare))
+	require.NoError(t, n.WaitEnded(t.Context(), pod))
+
+	require.True(t, trainer.Saved())
+	require.Equal(t, []string{term}, uploader.Signals())
+	assert.True(t, uploader.Marks("signal")[0].Time.After(trainer.Marks("saved")[0].Time), "the uploader is stopped after the save")
+	assert.True(t, uploader.Saved())
+	assert.Contains(t, trainer.Marks("notice")[0].Detail, `"cause":"disk-pressure"`)
+	report := why(t, pod, journal.KindExit)
+	assert.Equal(t, journal.CauseDiskPressure, report.Cause)
+	assert.True(t, report.Inferred)
+}
+
+// overLimit returns a pod that kubelet evicts once its emptyDir is written to.
+func overLimit(job incident.Job, save time.Duration) *corev1.Pod {
+	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(save)...))
+	node.Mount(pod, "/scratch", corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse("1Mi"))}})
+	return pod
+}
+
+func overflow(t *testing.T, pod *corev1.Pod) {
+	t.Helper()
+	node.Must(t, node.In(pod, "trainer"), "dd", "if=/dev/zero", "of=/scratch/fill", "bs=1M", "count=2")
+}
+
+// Only the agent can tell these from a forced deletion.
+func TestStorageLimitEvictionIsHeldUpToTheCap(t *testing.T) {
+	n := suite.Node(t)
+	node.Configure(t, "[checkpoint]\nmax_hold = 10")
+	quick, stuck := incident.Job("limit-quick"), incident.Job("limit-stuck")
+	quickPod, stuckPod := overLimit(quick, pastGrace), overLimit(stuck, forever)
+	startJobs(t, n, quickPod, quick)
+	startJobs(t, n, stuckPod, stuck)
+	overflow(t, quickPod)
+	overflow(t, stuckPod)
+
+	assert.Equal(t, journal.CauseStorageLimit, why(t, quickPod, journal.KindHold, journal.KindExit, journal.KindCause).Cause)
+	assert.True(t, quick.Saved())
+
+	why(t, stuckPod, journal.KindHold, journal.KindTimeout, journal.KindKill, journal.KindExit)
+	assert.False(t, stuck.Saved())
+	assert.Equal(t, []string{usr1, term}, stuck.Signals())
+}
+
+func TestAHoldEndsWhenTheDiskIsAboutToFill(t *testing.T) {
+	n := suite.Node(t)
+	n.RelieveLater(t)
+	job := incident.Job("filling")
+	pod := overLimit(job, forever)
+	startJobs(t, n, pod, job)
+	overflow(t, pod)
+	why(t, pod, journal.KindHold)
+	require.NoError(t, n.LeaveFree(0.005))
+
+	why(t, pod, journal.KindKill, journal.KindExit)
+	require.NoError(t, n.RemoveBallast())
+	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", pod.Name), "ending the hold early: the disk is about to fill")
+}

@@ -1,0 +1,129 @@
+package checkpoint
+
+import (
+	"context"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuguard/gpuguard/integration/incident"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+)
+
+func notify(t *testing.T, flags ...string) string {
+	t.Helper()
+	t.Cleanup(func() {
+		_, err := node.Run(context.WithoutCancel(t.Context()), "gpuguard", "notify", "--cancel")
+		assert.NoError(t, err)
+	})
+	return node.Must(t, node.Run, append([]string{"gpuguard", "notify"}, flags...)...)
+}
+
+func waitCordon(t *testing.T, n *node.Node, cordoned bool) {
+	t.Helper()
+	require.NoError(t, n.WaitNode(t.Context(), "change its cordon", func(current *corev1.Node) bool { return current.Spec.Unschedulable == cordoned }))
+}
+
+func TestAnInterruptedJobDoesNotSucceed(t *testing.T) {
+	n := suite.Node(t)
+	cases := []struct {
+		job      incident.Job
+		flags    []string
+		exitCode string
+		want     int32
+	}{
+		{job: "interrupted", want: 143},
+		{job: "own-code", exitCode: "75", want: 75},
+		{job: "kept", exitCode: "keep", want: 0},
+		{job: "finished", flags: []string{"-answer", "finished"}, want: 0},
+	}
+	var pods []*corev1.Pod
+	for _, c := range cases {
+		pod := incident.JobPod(string(c.job), node.Guarded, node.Container("trainer", c.job.Command(0, c.flags...)...))
+		if c.exitCode != "" {
+			pod.Annotations["gpuguard.io/interrupted-exit-code"] = c.exitCode
+		}
+		startJobs(t, n, pod, c.job)
+		pods = append(pods, pod)
+	}
+	assert.Contains(t, notify(t, "--reason", "spot reclaim\n\x1b[2J", "--in", "60s"), "Containers signalled: 4")
+
+	for i, pod := range pods {
+		require.NoError(t, n.WaitEnded(t.Context(), pod))
+		assert.Equal(t, cases[i].want, pod.Status.ContainerStatuses[0].State.Terminated.ExitCode, pod.Name)
+		assert.Equal(t, cases[i].want == 0, pod.Status.Phase == corev1.PodSucceeded, pod.Name)
+	}
+	assert.Regexp(t, `^gpuguard: notice: "spot reclaim\\n\\x1b\[2J"; sending SIGUSR1 with [\d.]+ s to save\n$`, node.Must(t, node.Run, "kubectl", "logs", "interrupted"))
+	assert.Contains(t, cases[0].job.Marks("notice")[0].Detail, `"source":"notify"`)
+	assert.Equal(t, journal.CauseNotice, why(t, pods[0], journal.KindExit).Cause)
+	_, err := n.WaitEvent(t.Context(), pods[0], "spot reclaim")
+	require.NoError(t, err)
+}
+
+func TestANoticeSignalsOnceUntilItIsWithdrawn(t *testing.T) {
+	n := suite.Node(t)
+	job, bystander := incident.Job("rearmed"), incident.Job("bystander")
+	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-answer", "ok")...))
+	other := incident.JobPod(string(bystander), node.Guarded, node.Container("trainer", bystander.Command(0)...))
+	other.Annotations["gpuguard.io/checkpoint-on"] = "stop"
+	startJobs(t, n, pod, job)
+	startJobs(t, n, other, bystander)
+
+	assert.Contains(t, notify(t, "--reason", "advice", "--warning"), "signalled: 0")
+	assert.Contains(t, notify(t, "--reason", "maintenance", "--in", "2h"), "signalled: 0")
+	assert.Contains(t, notify(t, "--reason", "reclaim", "--in", "90"), "signalled: 1")
+	assert.Contains(t, notify(t, "--reason", "reclaim again", "--in", "80"), "signalled: 0")
+	why(t, pod, journal.KindDone)
+	waitCordon(t, n, true)
+	late := incident.JobPod("late", node.Guarded, node.Container("main"))
+	assert.Contains(t, n.RefusePod(t, late, "gpuguard:"), `not starting on a node that goes away at`)
+	require.NoError(t, n.Delete(t.Context(), late))
+
+	assert.Contains(t, notify(t, "--cancel"), "withdrawn")
+	waitCordon(t, n, false)
+	node.Must(t, node.In(pod, "trainer"), "test", "!", "-e", "/run/gpuguard/notice.json")
+	assert.Contains(t, notify(t, "--reason", "for real", "--in", "60s"), "signalled: 1")
+	require.NoError(t, n.Delete(t.Context(), pod))
+	assert.Equal(t, []string{usr1, usr1, term}, job.Signals(), "the stop after a notice brings no third checkpoint signal")
+	assert.Empty(t, bystander.Signals())
+}
+
+func TestTheAgentLiftsOnlyItsOwnCordon(t *testing.T) {
+	n := suite.Node(t)
+	waitCordon(t, n, false)
+	client, err := kubeapi.New(node.KubeletKubeconfig, node.Name)
+	require.NoError(t, err)
+	n.Agent.KillFor(t)
+	node.Must(t, node.Run, "kubectl", "cordon", node.Name)
+	for _, cordon := range []bool{true, false} {
+		changed, err := client.SetCordon(t.Context(), cordon)
+		require.NoError(t, err)
+		assert.False(t, changed)
+	}
+	waitCordon(t, n, true)
+
+	// Its own it lifts also when the notice has gone meanwhile, as in a reboot.
+	node.Must(t, node.Run, "kubectl", "uncordon", node.Name)
+	_, err = client.SetCordon(t.Context(), true)
+	require.NoError(t, err)
+	waitCordon(t, n, true)
+	require.NoError(t, n.Agent.Start(t.Context()))
+	waitCordon(t, n, false)
+}
+
+func TestANoticeNeedsNoAgent(t *testing.T) {
+	n := suite.Node(t)
+	n.Agent.KillFor(t)
+	node.Configure(t, "[checkpoint.defaults]\ncheckpoint-signal = 10\ncheckpoint-on = 'warning'")
+	job := incident.Job("by-default")
+	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
+	pod.Annotations = nil
+	startJobs(t, n, pod, job)
+
+	assert.Contains(t, notify(t, "--reason", "rebalance", "--warning"), "signalled: 1")
+	require.NoError(t, job.Wait(t.Context(), "saved"))
+}

@@ -1,0 +1,12 @@
+// Package fence tests the GPU fence under kubelet, on simulated GPUs.
+package fence
+
+import (
+	"testing"
+
+	"github.com/gpuguard/gpuguard/integration/node"
+)
+
+var suite node.Suite
+
+func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }

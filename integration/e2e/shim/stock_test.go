@@ -1,0 +1,164 @@
+package shim
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/incident"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/journal"
+)
+
+// onEachRuntime holds the stock shim to the same expectations, which shows that they are stock's.
+func onEachRuntime(t *testing.T, test func(*testing.T, *node.Node, node.Runtime)) {
+	t.Helper()
+	n := suite.Node(t)
+	for _, runtime := range []node.Runtime{node.Stock, node.Guarded, node.GuardedByType} {
+		t.Run(string(runtime), func(t *testing.T) { test(t, n, runtime) })
+	}
+}
+
+func containerID(pod *corev1.Pod) string {
+	return pod.Status.ContainerStatuses[0].ContainerID[len("containerd://"):]
+}
+
+func TestExecLogsAndStats(t *testing.T) {
+	onEachRuntime(t, func(t *testing.T, n *node.Node, runtime node.Runtime) {
+		pod := node.Pod("plain", runtime, node.Container("main", "sh", "-c", "echo out; sleep 0.2; echo err >&2; exec workload pause"))
+		n.RunPods(t, pod)
+		in := node.In(pod, "main")
+
+		assert.Equal(t, "base\n", node.Must(t, in, "sh", "-c", "echo $IMAGE"))
+		_, err := in(t.Context(), "sh", "-c", "exit 7")
+		require.ErrorContains(t, err, "exit code 7")
+		assert.Equal(t, "in\n", node.Must(t, node.Run, "sh", "-c", "echo in | kubectl exec -i plain -- cat"))
+		require.NoError(t, node.Eventually(t.Context(), node.Patience, "the log", func() error {
+			if log := node.Must(t, node.Run, "kubectl", "logs", pod.Name); log != "out\nerr\n" {
+				return fmt.Errorf("it is %q", log)
+			}
+			return nil
+		}))
+
+		stats, err := n.Runtime.ContainerStats(t.Context(), &cri.ContainerStatsRequest{ContainerId: containerID(pod)})
+		require.NoError(t, err)
+		assert.Positive(t, stats.GetStats().GetMemory().GetWorkingSetBytes().GetValue())
+		assert.Positive(t, stats.GetStats().GetCpu().GetUsageCoreNanoSeconds().GetValue())
+
+		// An exec that overruns is killed, and the container is not.
+		_, err = n.Runtime.ExecSync(t.Context(), &cri.ExecSyncRequest{ContainerId: containerID(pod), Cmd: []string{"sleep", "1000"}, Timeout: 1})
+		require.ErrorContains(t, err, "timeout")
+		assert.NotContains(t, node.Must(t, in, "ps"), "sleep 1000")
+	})
+	suite.Node(t).RequireNoLeftovers(t)
+}
+
+func TestAPlainPodSeesNothingOfGpuguard(t *testing.T) {
+	n := suite.Node(t)
+	const survey = `env | grep -v ^HOSTNAME | sort; cut -d' ' -f2,3 /proc/mounts; ls /dev /run; grep -E '^(Cap|Sig[BIC]|NoNew)' /proc/1/status`
+	stock, guarded := node.Pod("a", node.Stock, node.Container("main", "sleep", "1000")), node.Pod("b", node.Guarded, node.Container("main", "sleep", "1000"))
+	for _, pod := range []*corev1.Pod{stock, guarded} {
+		pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
+	}
+	n.RunPods(t, stock, guarded)
+	assert.Equal(t, node.Must(t, node.In(stock, "main"), "sh", "-c", survey), node.Must(t, node.In(guarded, "main"), "sh", "-c", survey))
+}
+
+func TestExitsAndOOMKills(t *testing.T) {
+	onEachRuntime(t, func(t *testing.T, n *node.Node, runtime node.Runtime) {
+		// The pause lets the shim set its watch on the cgroup first.
+		hog := node.Container("hog", "sh", "-c", "sleep 1; exec workload hog")
+		hog.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("32Mi")}
+		pod := node.Pod("ends-"+string(runtime), runtime, node.Container("fails", "sh", "-c", "exit 3"), hog, node.Container("succeeds", "true"))
+		n.DeleteLater(t, pod)
+		require.NoError(t, n.Create(t.Context(), pod))
+		require.NoError(t, n.WaitEnded(t.Context(), pod))
+
+		endings := map[string]string{}
+		for _, status := range pod.Status.ContainerStatuses {
+			endings[status.Name] = fmt.Sprint(status.State.Terminated.Reason, " ", status.State.Terminated.ExitCode)
+		}
+		assert.Equal(t, map[string]string{"fails": "Error 3", "hog": "OOMKilled 137", "succeeds": "Completed 0"}, endings)
+		if runtime != node.Stock {
+			report, err := incident.WaitReport(t.Context(), pod.Name, journal.KindOOM)
+			require.NoError(t, err)
+			assert.Equal(t, journal.CauseOOM, report.Cause)
+		}
+	})
+}
+
+func TestPodsOutliveContainerd(t *testing.T) {
+	n := suite.Node(t)
+	var pods []*corev1.Pod
+	for _, runtime := range []node.Runtime{node.Stock, node.Guarded, node.GuardedByType} {
+		pods = append(pods, node.Pod("survivor-"+string(runtime), runtime, node.Container("main", "sh", "-c", "until [ -e /tmp/go ]; do sleep 0.2; done; echo after; exit 5")))
+	}
+	n.RunPods(t, pods...)
+	n.Containerd.Stop(syscall.SIGKILL)
+	require.NoError(t, n.Containerd.Start(t.Context()))
+
+	for _, pod := range pods {
+		_, err := n.Runtime.ExecSync(t.Context(), &cri.ExecSyncRequest{ContainerId: containerID(pod), Cmd: []string{"sh", "-c", "(sleep 1; touch /tmp/go) >/dev/null 2>&1 &"}})
+		require.NoError(t, err)
+	}
+	for _, pod := range pods {
+		require.NoError(t, n.WaitEnded(t.Context(), pod))
+		assert.EqualValues(t, 5, pod.Status.ContainerStatuses[0].State.Terminated.ExitCode)
+		assert.Equal(t, "after\n", node.Must(t, node.Run, "kubectl", "logs", pod.Name))
+	}
+}
+
+func TestOptionsReachRuncUnderItsOwnRuntimeType(t *testing.T) {
+	n := suite.Node(t)
+	pod := node.Pod("by-type", node.GuardedByType, node.Container("main"))
+	n.RunPods(t, pod)
+	assert.DirExists(t, node.ByTypeRuncRoot+"/k8s.io/"+containerID(pod))
+
+	// containerd learns these from the shim's -info.
+	status, err := n.Runtime.Status(t.Context(), &cri.StatusRequest{})
+	require.NoError(t, err)
+	features := map[node.Runtime]string{}
+	for _, handler := range status.GetRuntimeHandlers() {
+		features[node.Runtime(handler.GetName())] = handler.GetFeatures().String()
+	}
+	require.NotEmpty(t, features[node.Stock])
+	assert.Equal(t, features[node.Stock], features[node.Guarded])
+	assert.Equal(t, features[node.Stock], features[node.GuardedByType])
+}
+
+func TestAKilledShimLeavesNoContainer(t *testing.T) {
+	n := suite.Node(t)
+	n.RequireNoLeftovers(t)
+	pod := node.Pod("orphan", node.Guarded, node.Container("main", "workload", "pause", "orphan-marker"))
+	pod.Annotations["gpuguard.io/checkpoint-signal"] = "SIGUSR1"
+	n.RunPods(t, pod)
+	shims := node.Processes(node.ShimPath())
+	require.Len(t, shims, 1, "one shim for the whole pod")
+	require.NoError(t, syscall.Kill(shims[0], syscall.SIGKILL))
+
+	require.NoError(t, n.WaitEnded(t.Context(), pod))
+	assert.Empty(t, node.Processes("orphan-marker"))
+	n.RequireNoLeftovers(t)
+}
+
+func TestCtr(t *testing.T) {
+	n := suite.Node(t)
+	_, err := n.Images.PullImage(t.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image("base")}})
+	require.NoError(t, err)
+	run := func(flags ...string) []string {
+		command := []string{"ctr", "--namespace=k8s.io", "run", "--rm", "--runtime=io.containerd.gpuguard.v2", "--privileged", "--snapshotter=overlayfs"}
+		return append(append(command, flags...), node.Image("base"), fmt.Sprint("ctr-", os.Getpid()), "workload", "probe", "/dev")
+	}
+	assert.Contains(t, node.Must(t, node.Run, run()...), `"OpenedAfterMknod":null`)
+	assert.Contains(t, node.Must(t, node.Run, run("--annotation=gpuguard.io/gpus="+node.GPUs[0].UUID)...), `"Opened":[2],"OpenedAfterMknod":[2]`)
+	_, err = node.Run(t.Context(), run("--annotation=gpuguard.io/gpus=GPU-elsewhere")...)
+	require.ErrorContains(t, err, "the driver lists no GPU-elsewhere")
+	n.RequireNoLeftovers(t)
+}

@@ -1,0 +1,99 @@
+package incident
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuguard/gpuguard/integration/node"
+)
+
+// traceDir stands for a network volume: it is off the node's disk, and outlives the pods.
+const traceDir = "/run/traces"
+
+// Job is a container that saves when it gets SIGUSR1 or SIGTERM, and keeps a trace.
+type Job string
+
+// Command returns the job's command line. See "workload train" for the flags.
+func (j Job) Command(save time.Duration, flags ...string) []string {
+	return append([]string{"workload", "train", "-trace", j.path(), "-save", save.String()}, flags...)
+}
+
+func (j Job) path() string { return filepath.Join(traceDir, string(j)) }
+
+// JobPod returns a pod of jobs that has opted in to SIGUSR1 and asks for 120 s of grace.
+func JobPod(name string, runtime node.Runtime, containers ...corev1.Container) *corev1.Pod {
+	pod := node.Pod(name, runtime, containers...)
+	pod.Spec.TerminationGracePeriodSeconds = new(int64(120))
+	pod.Annotations["gpuguard.io/checkpoint-signal"] = "SIGUSR1"
+	node.Mount(pod, traceDir, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: traceDir}})
+	return pod
+}
+
+// StartJobs starts a pod and waits until its jobs have their handlers.
+func StartJobs(ctx context.Context, n *node.Node, pod *corev1.Pod, jobs ...Job) error {
+	// A job may run as any user.
+	if err := errors.Join(os.MkdirAll(traceDir, 0o777), os.Chmod(traceDir, 0o777), n.Start(ctx, pod)); err != nil {
+		return err
+	}
+	for _, job := range jobs {
+		if err := job.Wait(ctx, "ready"); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Mark is a line of a trace.
+type Mark struct {
+	Time   time.Time
+	Detail string
+}
+
+// Marks returns the lines that start with a word: ready, signal, notice, saving or saved.
+func (j Job) Marks(word string) (marks []Mark) {
+	trace, _ := os.ReadFile(j.path())
+	for line := range strings.Lines(string(trace)) {
+		if fields := append(strings.SplitN(strings.TrimSpace(line), " ", 3), "", ""); fields[1] == word {
+			nanoseconds, _ := strconv.ParseInt(fields[0], 10, 64)
+			marks = append(marks, Mark{time.Unix(0, nanoseconds), fields[2]})
+		}
+	}
+	return marks
+}
+
+// Wait waits for a line with the word.
+func (j Job) Wait(ctx context.Context, word string) error {
+	return node.Eventually(ctx, node.Patience, "job "+string(j)+" to be "+word, func() error {
+		if len(j.Marks(word)) == 0 {
+			return errors.New("its trace does not say so")
+		}
+		return nil
+	})
+}
+
+// Signals returns the names of the signals that the job got, in order.
+func (j Job) Signals() (names []string) {
+	for _, mark := range j.Marks("signal") {
+		names = append(names, mark.Detail)
+	}
+	return names
+}
+
+// Saved reports whether a save was completed.
+func (j Job) Saved() bool { return len(j.Marks("saved")) > 0 }
+
+// TimeGiven returns how long the job ran, saving, after its first signal.
+func (j Job) TimeGiven() time.Duration {
+	signals, after := j.Marks("signal"), append(j.Marks("saving"), j.Marks("saved")...)
+	if len(signals) == 0 || len(after) == 0 {
+		return 0
+	}
+	return after[len(after)-1].Time.Sub(signals[0].Time)
+}

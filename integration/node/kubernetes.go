@@ -1,0 +1,178 @@
+package node
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"syscall"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/util/keyutil"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+const (
+	// adminKubeconfig is where kubectl looks, since workDir is HOME.
+	adminKubeconfig = workDir + "/.kube/config"
+	// KubeletKubeconfig has the credentials of the node itself.
+	KubeletKubeconfig = workDir + "/kubelet.kubeconfig"
+	kubeletConfigPath = workDir + "/kubelet.yaml"
+)
+
+const kubeconfig = `apiVersion: v1
+kind: Config
+clusters: [{name: test, cluster: {server: "https://` + address + `:6443", certificate-authority: ` + workDir + `/pki/apiserver.crt}}]
+users: [{name: user, user: {token: %q}}]
+contexts: [{name: test, context: {cluster: test, user: user}}]
+current-context: test
+`
+
+// The thresholds are upstream's for the disk. The one for memory is left out,
+// since that is the machine's and not the node's.
+const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: unix://` + containerdSocket + `
+imageServiceEndpoint: unix://%s
+cgroupDriver: cgroupfs
+failSwapOn: false
+failCgroupV1: false
+makeIPTablesUtilChains: false
+oomScoreAdj: 0
+maxOpenFiles: 1024
+volumePluginDir: /var/lib/kubelet/volume-plugins
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+nodeStatusUpdateFrequency: 1s
+evictionPressureTransitionPeriod: 1s
+evictionHard: {nodefs.available: 10%%, imagefs.available: 15%%, nodefs.inodesFree: 5%%, imagefs.inodesFree: 5%%}
+`
+
+// startControlPlane runs the API server with the Node authorizer, so that the
+// agent has no more rights than kubelet's credentials give in production. Pods
+// name their node, and so need no scheduler.
+func (n *Node) startControlPlane(ctx context.Context) error {
+	key, err := keyutil.MakeEllipticPrivateKeyPEM()
+	adminToken, kubeletToken := rand.Text(), rand.Text()
+	err = errors.Join(err,
+		WriteFile(workDir+"/accounts.key", string(key)),
+		WriteFile(workDir+"/tokens.csv", fmt.Sprintf("%s,admin,1,system:masters\n%s,system:node:%s,2,system:nodes\n", adminToken, kubeletToken, Name)),
+		WriteFile(adminKubeconfig, fmt.Sprintf(kubeconfig, adminToken)),
+		WriteFile(KubeletKubeconfig, fmt.Sprintf(kubeconfig, kubeletToken)),
+	)
+	if err != nil {
+		return err
+	}
+	etcd := &Daemon{name: "etcd", args: []string{"etcd", "--data-dir=etcd", "--logger=zap", "--log-level=error"}, ready: accepts("tcp", "127.0.0.1:2379")}
+	if err := etcd.Start(ctx); err != nil {
+		return err
+	}
+	server := &Daemon{name: "kube-apiserver", ready: n.connect, args: []string{
+		"kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir=pki", "--token-auth-file=tokens.csv",
+		"--bind-address=" + address, "--advertise-address=" + address, "--service-cluster-ip-range=10.202.0.0/24",
+		"--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key", "--service-account-issuer=https://kubernetes.test",
+		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+		"--allow-privileged", "--kubelet-preferred-address-types=InternalIP",
+		// The cache wants progress reports that Debian's etcd does not give.
+		"--watch-cache=false",
+	}}
+	if err := server.Start(ctx); err != nil {
+		return err
+	}
+	others := ""
+	for _, runtime := range []Runtime{Stock, GuardedByType} {
+		others += fmt.Sprintf("---\n{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: %s}, handler: %[1]s}\n", runtime)
+	}
+	if err := WriteFile(workDir+"/classes.yaml", others); err != nil {
+		return err
+	}
+	_, err = Run(ctx, "kubectl", "create", "--validate=false", "-f", filepath.Join(sourceDir(), "packaging/runtimeclass.yaml"), "-f", workDir+"/classes.yaml")
+	return err
+}
+
+// connect fails until the API server has written its certificate and is ready.
+func (n *Node) connect(ctx context.Context) error {
+	cfg, err := clientcmd.BuildConfigFromFlags("", adminKubeconfig)
+	if err != nil {
+		return err
+	}
+	cfg.QPS, cfg.WarningHandler = -1, rest.NoWarnings{}
+	if n.API, err = typedcorev1.NewForConfig(cfg); err != nil {
+		return err
+	}
+	if err := n.API.RESTClient().Get().AbsPath("/readyz").Do(ctx).Error(); err != nil {
+		return err
+	}
+	_, err = n.API.Namespaces().Get(ctx, metav1.NamespaceDefault, metav1.GetOptions{})
+	return err
+}
+
+// StartKubelet starts kubelet afresh: with containerd as its image service for
+// [Stock], and otherwise with the gate.
+func (n *Node) StartKubelet(ctx context.Context, images Runtime) error {
+	endpoint := paths.GateSocket
+	if images == Stock {
+		endpoint = containerdSocket
+	}
+	if n.Kubelet != nil {
+		n.Kubelet.Stop(syscall.SIGTERM)
+		n.plugin.server.Stop()
+	}
+	if err := WriteFile(kubeletConfigPath, fmt.Sprintf(kubeletConfig, endpoint)); err != nil {
+		return err
+	}
+	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", "/var/lib/kubelet/pod-resources/kubelet.sock"), args: []string{
+		"kubelet", "--config=" + kubeletConfigPath, "--kubeconfig", KubeletKubeconfig, "--node-ip=" + address, "--housekeeping-interval=2s",
+	}}
+	if err := n.Kubelet.Start(ctx); err != nil {
+		return err
+	}
+	// The plugins' socket comes only after kubelet has cleared the directory.
+	if err := Eventually(ctx, Patience, "kubelet's plugin socket", func() error { return accepts("unix", pluginapi.KubeletSocket)(ctx) }); err != nil {
+		return err
+	}
+	var err error
+	if n.plugin, err = startDevicePlugin(ctx); err != nil {
+		return err
+	}
+	return n.WaitNode(ctx, "be ready with its GPUs", func(node *corev1.Node) bool {
+		gpus := node.Status.Allocatable[GPUResource]
+		return HasCondition(node, corev1.NodeReady) && gpus.Value() == int64(len(GPUs))
+	})
+}
+
+// WaitNode waits until the Node object passes a check.
+func (n *Node) WaitNode(ctx context.Context, what string, check func(*corev1.Node) bool) error {
+	return Eventually(ctx, Patience, "the node to "+what, func() error {
+		node, err := n.API.Nodes().Get(ctx, Name, metav1.GetOptions{})
+		if err == nil && !check(node) {
+			return fmt.Errorf("its conditions are %v", node.Status.Conditions)
+		}
+		return err
+	})
+}
+
+// Relieve empties the disk, and waits until kubelet takes pods again.
+func (n *Node) Relieve(ctx context.Context) error {
+	if err := errors.Join(n.RemoveBallast(), n.RemoveImages(ctx)); err != nil {
+		return err
+	}
+	return n.WaitNode(ctx, "leave disk pressure", func(node *corev1.Node) bool { return !HasCondition(node, corev1.NodeDiskPressure) })
+}
+
+// HasCondition reports whether one of a node's conditions is true.
+func HasCondition(node *corev1.Node, kind corev1.NodeConditionType) bool {
+	for _, condition := range node.Status.Conditions {
+		if condition.Type == kind {
+			return condition.Status == corev1.ConditionTrue
+		}
+	}
+	return false
+}

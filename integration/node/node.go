@@ -1,0 +1,103 @@
+package node
+
+import (
+	"context"
+	"net"
+	"strings"
+	"sync"
+
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/registry"
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+const (
+	// Name is the node's name.
+	Name = "gpu-node"
+	// address is on a link that exists only in the node's network namespace.
+	address = "10.200.0.1"
+)
+
+// Runtime is a containerd handler, and the RuntimeClass of the same name.
+type Runtime string
+
+const (
+	// Stock is containerd's own runc shim.
+	Stock Runtime = "runc"
+	// Guarded is gpuguard, registered as the README says.
+	Guarded Runtime = "gpuguard"
+	// GuardedByType is gpuguard under its own runtime type.
+	GuardedByType Runtime = "gpuguard-by-type"
+)
+
+// Node is a running test node.
+type Node struct {
+	Registry *registry.Registry
+	// Runtime and Images are containerd's CRI services.
+	Runtime cri.RuntimeServiceClient
+	Images  cri.ImageServiceClient
+
+	Containerd, Agent, Gate *Daemon
+
+	// API and Kubelet are nil on a node without Kubernetes.
+	API     typedcorev1.CoreV1Interface
+	Kubelet *Daemon
+
+	baseLayer  registry.Layer
+	pushDocker func() error
+	plugin     *devicePlugin
+}
+
+func start(ctx context.Context, kind Kind) (*Node, error) {
+	n := &Node{
+		Agent: &Daemon{name: "agent", args: []string{"gpuguard", "agent"}, ready: accepts("unix", paths.AgentSocket)},
+		Gate:  &Daemon{name: "gate", args: []string{"gpuguard", "gate"}, ready: accepts("unix", paths.GateSocket)},
+	}
+	n.pushDocker = sync.OnceValue(n.pushDockerImage)
+	steps := []func(context.Context) error{
+		setUpNetwork,
+		simulateGPUs,
+		n.startRegistry,
+		func(ctx context.Context) error { return n.startContainerd(ctx, kind) },
+		n.Gate.Start,
+	}
+	if kind == Kubernetes {
+		steps = append(steps, n.startControlPlane, func(ctx context.Context) error { return n.StartKubelet(ctx, Guarded) }, n.Agent.Start)
+	}
+	for _, step := range steps {
+		if err := step(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return n, nil
+}
+
+func setUpNetwork(ctx context.Context) error {
+	for _, command := range []string{
+		"link set lo up",
+		// Kubelet and the API server refuse a loopback address.
+		"link add node0 type bridge",
+		"address add " + address + "/32 dev node0",
+		"link set node0 up",
+	} {
+		if _, err := Run(ctx, strings.Fields("busybox ip "+command)...); err != nil {
+			return err
+		}
+	}
+	return WriteFile("/etc/cni/net.d/10-pods.conflist", `{
+  "cniVersion": "1.0.0", "name": "pods",
+  "plugins": [{"type": "bridge", "bridge": "pods0", "ipam": {"type": "host-local", "subnet": "10.201.0.0/24"}}]
+}`)
+}
+
+func accepts(network, address string) func(context.Context) error {
+	return func(ctx context.Context) error {
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+}

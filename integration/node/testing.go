@@ -1,0 +1,131 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+// Suite gives a package's tests their node.
+type Suite struct {
+	node    *Node
+	missing error
+}
+
+// Run is the body of a TestMain. In CI a missing prerequisite fails.
+func (s *Suite) Run(m *testing.M, kind Kind) {
+	status, err := Main(kind, func(_ context.Context, n *Node) int {
+		s.node = n
+		return m.Run()
+	})
+	if errors.Is(err, ErrMissing) && os.Getenv("CI") == "" {
+		s.missing = err
+		os.Exit(m.Run())
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "test node:", err)
+	}
+	os.Exit(status)
+}
+
+// Node returns the node, or skips the test and says what is missing.
+func (s *Suite) Node(t *testing.T) *Node {
+	t.Helper()
+	if s.missing != nil {
+		t.Skip(s.missing)
+	}
+	return s.node
+}
+
+// undo runs when the test has ended, and its context with it.
+func undo(t *testing.T, step func(context.Context) error) {
+	t.Helper()
+	t.Cleanup(func() { require.NoError(t, step(context.WithoutCancel(t.Context()))) })
+}
+
+// DeleteLater deletes the pods when the test ends.
+func (n *Node) DeleteLater(t *testing.T, pods ...*corev1.Pod) {
+	t.Helper()
+	undo(t, func(ctx context.Context) error { return n.Delete(ctx, pods...) })
+}
+
+// RunPods runs the pods until the test ends.
+func (n *Node) RunPods(t *testing.T, pods ...*corev1.Pod) {
+	t.Helper()
+	n.DeleteLater(t, pods...)
+	require.NoError(t, n.Start(t.Context(), pods...))
+}
+
+// RelieveLater empties the disk when the test ends.
+func (n *Node) RelieveLater(t *testing.T) {
+	t.Helper()
+	undo(t, n.Relieve)
+}
+
+// RefusePod creates a pod whose sandbox is to fail, and returns "kubectl
+// describe" once an Event has the given text.
+func (n *Node) RefusePod(t *testing.T, pod *corev1.Pod, text string) string {
+	t.Helper()
+	n.DeleteLater(t, pod)
+	require.NoError(t, n.Create(t.Context(), pod))
+	_, err := n.WaitEvent(t.Context(), pod, text)
+	require.NoError(t, err)
+	return Must(t, Run, "kubectl", "describe", "pod", pod.Name)
+}
+
+// KillFor crashes the daemon, and starts it again when the test ends.
+func (d *Daemon) KillFor(t *testing.T) {
+	t.Helper()
+	d.Stop(syscall.SIGKILL)
+	undo(t, d.Start)
+}
+
+// Configure writes gpuguard's settings file for the length of the test.
+func Configure(t *testing.T, settings string) {
+	t.Helper()
+	require.NoError(t, WriteFile(paths.Config, settings))
+	undo(t, func(context.Context) error {
+		return errors.Join(os.RemoveAll(paths.Config), os.RemoveAll(paths.LastGoodConfig))
+	})
+}
+
+// Must returns the output of a command that has to succeed.
+func Must(t *testing.T, in Exec, command ...string) string {
+	t.Helper()
+	output, err := in(t.Context(), command...)
+	require.NoError(t, err)
+	return output
+}
+
+// RequireNoLeftovers waits until the node has no trace of a container: no shim,
+// bundle, runc state, container cgroup or control socket.
+func (*Node) RequireNoLeftovers(t *testing.T) {
+	t.Helper()
+	require.NoError(t, Eventually(t.Context(), Patience, "the node to be clean", func() error {
+		if shims := Processes(ShimPath()); len(shims) > 0 {
+			return fmt.Errorf("shims %v still run", shims)
+		}
+		for _, pattern := range []string{
+			"/run/containerd/io.containerd.runtime.v2.task/*/*",
+			"/run/containerd/runc/*/*",
+			"/run/containerd/s/*",
+			paths.ShimSockets + "/*",
+			"/sys/fs/cgroup/devices/kubepods/*/pod*/*/tasks",
+			"/sys/fs/cgroup/kubepods/*/pod*/*/cgroup.procs",
+		} {
+			if left, _ := filepath.Glob(pattern); len(left) > 0 {
+				return fmt.Errorf("%q are left", left)
+			}
+		}
+		return nil
+	}))
+}

@@ -1,0 +1,144 @@
+#!/usr/bin/env bash
+# Puts the programs that the test node ("node") or the linters ("lint") need
+# into the tool cache. It installs nothing on the machine itself.
+set -euo pipefail
+shopt -s inherit_errexit
+
+readonly kubernetes_version=1.34.3 runc_version=1.4.1 golangci_version=2.12.2
+readonly cache=${GPUGUARD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gpuguard}
+readonly releases=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
+here=$(dirname "$(realpath "$0")")
+
+say() { echo "tools: $*" >&2; }
+
+# once NAME COMMAND... runs the command unless it has succeeded since this
+# script or the pinned modules last changed.
+once() {
+	local stamp=$cache/stamps/$1 wanted
+	shift
+	wanted=$(cat "$here/install.sh" "$here/go.mod" | sha256sum)
+	if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+		"$@"
+		echo "$wanted" >"$stamp"
+	fi
+}
+
+# apt PROGRAM ARGS... runs apt-get or apt-cache with lists of the cache's own.
+apt() {
+	mkdir -p "$cache"/apt/{lists,archives}/partial
+	"$1" -o Dir::State::Lists="$cache/apt/lists" -o Dir::Cache="$cache/apt" \
+		-o APT::Sandbox::User=root -o Debug::NoLocking=1 "${@:2}"
+}
+
+# unpack_debs PACKAGE... unpacks packages, and those of their dependencies
+# that the machine lacks, under $cache/debian.
+unpack_debs() {
+	say "fetching Debian's $*"
+	apt apt-get -qq update
+	apt apt-get -qq install --download-only --reinstall --no-install-recommends "$@" >/dev/null
+	for deb in "$cache"/apt/archives/*.deb; do
+		dpkg-deb --extract "$deb" "$cache/debian"
+		rm "$deb"
+	done
+}
+
+debian_for_node() {
+	local packages=(docker.io containerd runc busybox-static containernetworking-plugins e2fsprogs etcd-server curl)
+	apt apt-get -qq update
+	# From Debian 13 on, the client is a package of its own.
+	if [[ -n $(apt apt-cache search --names-only '^docker-cli$') ]]; then
+		packages+=(docker-cli)
+	fi
+	unpack_debs "${packages[@]}"
+}
+
+debian_for_lint() {
+	unpack_debs shellcheck
+	ln -sf "$cache/debian/usr/bin/shellcheck" "$cache/bin/"
+}
+
+# conda NAME PACKAGE... makes an environment of conda-forge's packages.
+conda() {
+	say "fetching conda-forge's ${*:2}"
+	rm -rf "$cache/conda/$1"
+	# micromamba lists its environments under HOME.
+	HOME=$cache/conda micromamba create --quiet --yes --root-prefix "$cache/conda/root" \
+		--prefix "$cache/conda/$1" --override-channels --channel conda-forge "${@:2}" >/dev/null
+}
+
+have() { command -v "$1" >/dev/null; }
+
+containerd() {
+	say "building containerd"
+	CGO_ENABLED=0 go -C "$here" build -tags no_btrfs,no_devmapper,no_zfs,no_grpc -ldflags '-s -w' -o "$cache/bin/" \
+		github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2
+	CGO_ENABLED=0 go -C "$here" build -tags no_btrfs,no_devmapper,no_zfs -ldflags '-s -w' -o "$cache/bin/" \
+		github.com/containerd/containerd/v2/cmd/{containerd,ctr}
+}
+
+download_release() {
+	local url file=$cache/release/$1
+	url=$releases/v$kubernetes_version/bin/linux/$(go env GOARCH)/$1
+	say "downloading $url"
+	mkdir -p "$cache/release"
+	fetch "$url" >"$file"
+	echo "$(fetch "$url.sha256") $file" | sha256sum --check --quiet
+	chmod +x "$file"
+}
+
+fetch() {
+	LD_LIBRARY_PATH=$(echo "$cache"/debian/usr/lib/*-linux-gnu) "$cache/debian/usr/bin/curl" --fail --silent --show-error --location "$1"
+}
+
+kubernetes() {
+	local name path
+	for name in kubelet kube-apiserver kubectl; do
+		if have "$name"; then
+			path=$(realpath "$(command -v "$name")")
+		elif have micromamba; then
+			once kubernetes conda kubernetes kubernetes-{node,server,client}="$kubernetes_version" runc="$runc_version"
+			path=$cache/conda/kubernetes/bin/$name
+			# Debian's runc, which the node uses otherwise, is much older.
+			ln -sf "$cache/conda/kubernetes/bin/runc" "$cache/bin/"
+		else
+			once "$name" download_release "$name"
+			path=$cache/release/$name
+		fi
+		ln -sf "$path" "$cache/bin/$name"
+	done
+}
+
+golangci() {
+	rm -f "$cache/bin/golangci-lint"
+	if have micromamba; then
+		conda lint golangci-lint="$golangci_version"
+		ln -s "$cache/conda/lint/bin/golangci-lint" "$cache/bin/"
+	else
+		say "building golangci-lint"
+		GOBIN=$cache/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_version"
+	fi
+}
+
+if ! have apt-get; then
+	say "the tools come from Debian's packages, and this machine has no apt-get"
+	exit 1
+fi
+mkdir -p "$cache"/{bin,stamps}
+exec 9>"$cache/install.lock"
+flock 9
+
+case ${1:-} in
+node)
+	once debian-node debian_for_node
+	kubernetes
+	once containerd containerd
+	;;
+lint)
+	once debian-lint debian_for_lint
+	once golangci-lint golangci
+	;;
+*)
+	say "usage: $0 node|lint"
+	exit 2
+	;;
+esac
