@@ -43,17 +43,25 @@ func newRoot(at places) *cli.Command {
 		// main reports every error, once.
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},
 	}
-	quietUsage(root)
+	explainMisuse(root)
 	return root
 }
 
-// quietUsage keeps a bad flag's message from being lost above a page of help.
-func quietUsage(command *cli.Command) {
+// explainMisuse gives a bad flag or command one line that names it, in place of a page of help.
+func explainMisuse(command *cli.Command) {
+	if command.Action == nil {
+		command.Action = func(_ context.Context, command *cli.Command) error {
+			if command.Args().Present() {
+				return fmt.Errorf("unknown command %q; see %s --help", command.Args().First(), command.FullName())
+			}
+			return cli.ShowSubcommandHelp(command)
+		}
+	}
 	command.OnUsageError = func(_ context.Context, command *cli.Command, err error, _ bool) error {
 		return fmt.Errorf("%w; see %s --help", err, command.FullName())
 	}
 	for _, sub := range command.Commands {
-		quietUsage(sub)
+		explainMisuse(sub)
 	}
 }
 

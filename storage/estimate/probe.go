@@ -30,6 +30,18 @@ var sizeAnnotations = []string{"io.containers.estargz.uncompressed-size", "ci.um
 
 type decompressor func(io.Reader) (io.ReadCloser, error)
 
+func uncompressed(r io.Reader) (io.ReadCloser, error) { return io.NopCloser(r), nil }
+
+func gunzip(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
+
+func unzstd(r io.Reader) (io.ReadCloser, error) {
+	decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+	if err != nil {
+		return nil, err
+	}
+	return decoder.IOReadCloser(), nil
+}
+
 // probe reads the two ends of a layer. On an error it returns what it has so far.
 func probe(ctx context.Context, repo *repository, blob ocispec.Descriptor) (observation, error) {
 	seen := observation{compressed: blob.Size}
@@ -41,7 +53,7 @@ func probe(ctx context.Context, repo *repository, blob ocispec.Descriptor) (obse
 	var decompress decompressor
 	switch {
 	case strings.HasSuffix(blob.MediaType, "gzip"):
-		decompress = func(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
+		decompress = gunzip
 		if seen.declared <= 0 && blob.Size >= 4 {
 			field, err := repo.readRange(ctx, blob, blob.Size-4, 4)
 			if err != nil {
@@ -50,16 +62,10 @@ func probe(ctx context.Context, repo *repository, blob ocispec.Descriptor) (obse
 			seen.trailer = new(binary.LittleEndian.Uint32(field))
 		}
 	case strings.HasSuffix(blob.MediaType, "zstd"):
-		decompress = func(r io.Reader) (io.ReadCloser, error) {
-			decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
-			if err != nil {
-				return nil, err
-			}
-			return decoder.IOReadCloser(), nil
-		}
+		decompress = unzstd
 	case strings.HasSuffix(blob.MediaType, "tar"):
 		seen.declared = blob.Size
-		decompress = func(r io.Reader) (io.ReadCloser, error) { return io.NopCloser(r), nil }
+		decompress = uncompressed
 	}
 	length := min(blob.Size/sampleShare, maxSampleSize)
 	if decompress == nil || length < minSampleSize {

@@ -1,0 +1,191 @@
+package checkpoint
+
+import (
+	"math/rand/v2"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/internal/annotation"
+)
+
+func TestSequences(t *testing.T) {
+	const second = time.Second
+	for name, c := range map[string]struct {
+		play func(*sim)
+		want []string
+	}{
+		"a plain container stops as on stock": {func(s *sim) {
+			a := s.plain("a")
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+		}, []string{"0 stop a", "2 kill a"}},
+		"no catcher, no wait": {func(s *sim) {
+			a := s.saver("a")
+			s.deaf[a] = true
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+		}, []string{"0 signal a", "0 stop a", "2 kill a"}},
+		"the stop signal follows the save": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.stop(a, 120*second, 0))
+			s.at(12, s.says(a))
+		}, []string{"0 signal a", "12 stop a"}},
+		"the stop signal keeps a share of the grace": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.stop(a, 120*second, 0))
+			s.at(120, s.kill(a))
+		}, []string{"0 signal a", "115 timeout a", "115 stop a", "120 kill a"}},
+		"a forced deletion is not held": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.stop(a, 2*second, 0))
+			s.at(2, s.kill(a))
+		}, []string{"0 signal a", "1.6 timeout a", "1.6 stop a", "2 kill a"}},
+		"an eviction is held up to the cap, which no repeat renews": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+			s.at(60, s.kill(a))
+		}, []string{"0 signal a", "2 hold a", "88 timeout a", "88 stop a", "90 kill a"}},
+		"a hold ends with the time that the job asked for": {func(s *sim) {
+			a := s.saver("a", func(p *annotation.Checkpoint) { p.Timeout = 20 * second })
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+		}, []string{"0 signal a", "2 hold a", "20 timeout a", "20 stop a", "22 kill a"}},
+		"a job gets a timeout that is longer than its pod's grace": {func(s *sim) {
+			a := s.saver("a", func(p *annotation.Checkpoint) { p.Timeout = 60 * second })
+			a.podGrace = 30 * second
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+		}, []string{"0 signal a", "2 hold a", "60 timeout a", "60 stop a", "62 kill a"}},
+		"the agent's word revokes a hold": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.evict(a), func() { a.stop.assessed = false })
+			s.at(0.5, func() { s.assess(a, 0) })
+			s.at(2, s.kill(a))
+		}, []string{"0 signal a", "1.6 timeout a", "1.6 stop a", "2 kill a"}},
+		"a full disk ends a hold": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+			s.at(5, func() { s.limitHold(time.Nanosecond) })
+		}, []string{"0 signal a", "2 hold a", "5 timeout a", "5 stop a", "5 kill a"}},
+		"the others wait, and get what remains if they can use it": {func(s *sim) {
+			uploader, idle, a := s.plain("uploader"), s.plain("idle"), s.saver("a")
+			s.deaf[idle] = true
+			s.at(0, s.evict(uploader), s.evict(idle), s.evict(a))
+			s.at(2, s.kill(uploader), s.kill(idle), s.kill(a))
+			s.at(12, s.exits(a))
+		}, []string{"0 signal a", "2 hold uploader", "2 hold idle", "2 hold a", "12 stop uploader", "12 stop idle", "14 kill idle", "90 kill uploader"}},
+		"a sidecar that is stopped later shares the pod's deadline": {func(s *sim) {
+			a, sidecar := s.saver("a"), s.plain("sidecar")
+			s.at(0, s.evict(a))
+			s.at(1, s.exits(a), s.evict(sidecar))
+			s.at(3, s.kill(sidecar))
+		}, []string{"0 signal a", "1 stop sidecar", "3 hold sidecar", "90 kill sidecar"}},
+		"one container's restart waits only a moment for the others": {func(s *sim) {
+			s.saver("a")
+			s.at(0, s.stop(s.plain("b"), 30*second, 0))
+		}, []string{"0.5 stop b"}},
+		"SIGTERM as the checkpoint signal comes once": {func(s *sim) {
+			a := s.saver("a", func(p *annotation.Checkpoint) { p.Signal = syscall.SIGTERM })
+			s.at(0, s.stop(a, 30*second, 0))
+			s.at(5, s.says(a))
+		}, []string{"0 signal a"}},
+		"a kill with no stop before it is not held": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.notify(time.Minute))
+			s.at(1, s.kill(a))
+		}, []string{"0 signal a", "1 timeout a", "1 kill a"}},
+		"a stop joins the save of a notice": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.notify(time.Minute))
+			s.at(5, s.notify(time.Minute), s.stop(a, 120*second, 0))
+			s.at(20, s.says(a))
+		}, []string{"0 signal a", "20 stop a"}},
+		"a withdrawn notice re-arms": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.notify(time.Minute))
+			s.at(5, s.withdraw)
+			s.at(9, s.stop(a, 120*second, 0), s.says(a))
+		}, []string{"0 signal a", "5 rearm a", "9 signal a", "9 stop a"}},
+		"a far notice is scheduled against, and lapses": {func(s *sim) {
+			s.saver("a")
+			s.at(0, s.notify(time.Hour))
+		}, []string{"3300 signal a", "3420 timeout a", "3720 rearm a"}},
+		"a stop signals again after a warning": {func(s *sim) {
+			a := s.saver("a", func(p *annotation.Checkpoint) { p.OnWarning = true })
+			s.at(0, s.warn)
+			s.at(9, s.stop(a, 120*second, 0), s.says(a))
+		}, []string{"0 signal a", "9 signal a", "9 stop a"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSim()
+			c.play(s)
+			s.at(10_000)
+			assert.Equal(t, c.want, s.log)
+			assert.Zero(t, s.wake, "an idle machine sets no timer")
+		})
+	}
+}
+
+// TestAnyOrderOfEvents checks the promises that hold whatever happens: one
+// signal, no SIGKILL unasked, none held past the cap, and none lost.
+func TestAnyOrderOfEvents(t *testing.T) {
+	const limit = 90 * time.Second
+	for seed := range uint64(3000) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		s := newSim()
+		jobs := []*job{s.saver("a"), s.saver("b", func(p *annotation.Checkpoint) { p.Timeout = 10 * time.Second }), s.plain("c")}
+		s.deaf[jobs[1]] = random.IntN(3) == 0
+		signals, stops, askedAt := map[*job]int{}, map[*job]int{}, map[*job]time.Time{}
+		s.observe = func(a action) {
+			switch j := a.job; a.kind {
+			case actSignal:
+				if !s.deaf[j] {
+					signals[j]++
+				}
+			case actRearm:
+				signals[j] = 0
+			case actForward:
+				stops[j]++
+			case actKill:
+				require.Contains(t, askedAt, j, "seed %d: %v", seed, s.log)
+				latest := slices.MaxFunc([]time.Time{askedAt[j], j.stop.at.Add(limit)}, time.Time.Compare)
+				require.False(t, s.now.After(latest), "seed %d: %v", seed, s.log)
+			default:
+			}
+			require.LessOrEqual(t, max(signals[a.job], stops[a.job]), 1, "seed %d: %v", seed, s.log)
+		}
+		clock := 0.0
+		for range 25 {
+			clock += []float64{0, 0.3, 2, 30}[random.IntN(4)]
+			s.at(clock)
+			if len(s.jobs) == 0 {
+				break
+			}
+			j := s.jobs[random.IntN(len(s.jobs))]
+			events := []func(){s.says(j), s.exits(j), s.withdraw, s.notify(time.Minute), func() {
+				if _, asked := askedAt[j]; !asked {
+					askedAt[j] = s.now
+				}
+				s.kill(j)()
+			}}
+			if j.stop == nil {
+				events = append(events, s.evict(j), s.stop(j, 30*time.Second, 0), s.stop(j, 30*time.Second, limit))
+			}
+			s.at(clock, events[random.IntN(len(events))])
+		}
+		s.at(clock + 10_000)
+		for _, j := range s.jobs {
+			if j.stop != nil {
+				require.Equal(t, j.stop.killAsked, j.stop.killed, "seed %d: %v", seed, s.log)
+				require.True(t, j.stop.killed || !j.stop.forwardedAt.IsZero(), "seed %d: %v", seed, s.log)
+			}
+		}
+	}
+}

@@ -1,0 +1,53 @@
+package checkpoint
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func TestTheJobsAnswer(t *testing.T) {
+	box, err := openMailbox(t.TempDir())
+	require.NoError(t, err)
+	for answer, want := range map[string]bool{"\n": false, "ok": false, "unfinished\n": false, "finished\r\n": true, "ok\nfinished": true} {
+		require.NoError(t, os.WriteFile(filepath.Join(box.dir, doneName), []byte(answer), 0))
+		require.True(t, box.await())
+		wrote, finished := box.take()
+		assert.True(t, wrote)
+		assert.Equal(t, want, finished, answer)
+	}
+	wrote, _ := box.take()
+	assert.False(t, wrote)
+
+	ended := make(chan bool)
+	go func() { ended <- box.await() }()
+	require.NoError(t, box.fifo.Close())
+	assert.False(t, <-ended)
+}
+
+func TestAFullLogPipeBlocksNothing(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "stderr")
+	require.NoError(t, unix.Mkfifo(path, 0o600))
+	writeLogLine(path, "with no reader")
+	reader, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	require.NoError(t, err)
+	defer reader.Close()
+	for range pipeCapacity {
+		writeLogLine(path, "line")
+	}
+	first := make([]byte, 5)
+	_, err = reader.Read(first)
+	require.NoError(t, err)
+	assert.Equal(t, "line\n", string(first))
+}
+
+func TestAVolumeInTheMailboxsWay(t *testing.T) {
+	for option, want := range map[string]bool{"rw": true, "ro": false, "rshared": false} {
+		assert.Equal(t, want, canMountMailbox(&specs.Spec{Mounts: []specs.Mount{{Destination: "/var/run/", Options: []string{option}}}}), option)
+	}
+}

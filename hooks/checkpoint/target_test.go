@@ -1,0 +1,55 @@
+package checkpoint
+
+import (
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/internal/annotation"
+)
+
+func TestChoose(t *testing.T) {
+	const shim, pause = 100, 101
+	deaf := func(pid, parent int, command string) process {
+		args := strings.Fields(command)
+		return process{pid: pid, parent: parent, name: args[0], args: args}
+	}
+	catching := func(pid, parent int, command string) process {
+		p := deaf(pid, parent, command)
+		p.caught = 1 << (syscall.SIGUSR1 - 1)
+		return p
+	}
+	training := []process{
+		deaf(1, shim, "tini"), catching(2, 1, "bash run.sh"), deaf(3, 2, "torchrun train.py"),
+		catching(4, 3, "python /app/train.py"), catching(5, 3, "python /app/train.py"),
+		catching(6, 4, "python /app/train.py"), catching(7, shim, "debugger"),
+	}
+	for name, c := range map[string]struct {
+		target    string
+		processes []process
+		want      []int
+	}{
+		"every rank, no worker, no exec": {"auto", training, []int{4, 5}},
+		"by script":                      {"name:train*.py", training, []int{4, 5}},
+		"by a name that nothing has":     {"name:eval", training, nil},
+		"main, through an init":          {"main", training, []int{1}},
+		"every handler":                  {"handlers", training, []int{2, 4, 5, 6, 7}},
+		"a shell's own trap":             {"auto", []process{catching(1, shim, "sh job.sh"), deaf(2, 1, "sleep 5")}, []int{1}},
+		"no catcher":                     {"auto", []process{deaf(1, shim, "python")}, nil},
+		"a main that would die":          {"main", []process{deaf(1, shim, "python")}, nil},
+		"inside nested Docker, with a shared PID namespace": {"auto", []process{
+			catching(1, shim, "dockerd"), catching(2, 1, "containerd"), catching(3, pause, "containerd-shim"), catching(4, 3, "python"),
+		}, []int{4}},
+	} {
+		set := annotation.Defaults()
+		require.NoError(t, set.Apply("checkpoint-target", c.target))
+		var got []int
+		for _, p := range (tree{processes: c.processes, main: c.processes[0]}).choose(set.Checkpoint.Target, syscall.SIGUSR1) {
+			got = append(got, p.pid)
+		}
+		assert.Equal(t, c.want, got, name)
+	}
+}

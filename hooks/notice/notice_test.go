@@ -1,0 +1,30 @@
+package notice
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestImminent(t *testing.T) {
+	now := time.Now()
+	for left, want := range map[time.Duration]bool{time.Hour: false, Lead: true, time.Minute: true, -time.Minute: true, -overdue: false} {
+		assert.Equal(t, want, Notice{Deadline: now.Add(left)}.Imminent(now), left)
+	}
+	assert.False(t, Notice{Raised: now}.Imminent(now), "a warning")
+}
+
+func TestVersion1OpensBesideADamagedFile(t *testing.T) {
+	board := Board(t.TempDir())
+	const stored = `{"version":1,"data":{"source":"notify","reason":"spot","raised":"2026-01-02T03:04:05Z","deadline":"2026-01-02T03:05:05Z"}}`
+	require.NoError(t, os.WriteFile(board.path("notify"), []byte(stored), 0o600))
+	require.NoError(t, os.WriteFile(board.path("damaged"), []byte(stored[:20]), 0o600))
+
+	notices, err := board.List()
+	require.ErrorContains(t, err, "damaged.json")
+	raised := time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
+	assert.Equal(t, []Notice{{Source: "notify", Reason: "spot", Raised: raised, Deadline: raised.Add(time.Minute)}}, notices)
+}

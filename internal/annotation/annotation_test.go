@@ -1,0 +1,77 @@
+package annotation
+
+import (
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestParse(t *testing.T) {
+	set, err := Parse(map[string]string{
+		"example.com/other":              "anything",
+		Prefix + "checkpoint-signal":     "usr2\n",
+		Prefix + "checkpoint-timeout":    "90",
+		Prefix + "checkpoint-target":     "name:train*.py",
+		Prefix + "checkpoint-containers": "a, b,",
+		Prefix + "checkpoint-on":         "notice,warning",
+		Prefix + "interrupted-exit-code": "keep",
+		Prefix + "nested":                "off",
+	}, Defaults(), true)
+	require.NoError(t, err)
+	assert.Equal(t, Checkpoint{
+		Signal:     syscall.SIGUSR2,
+		Timeout:    90 * time.Second,
+		Target:     Target{Mode: TargetName, Pattern: "train*.py"},
+		Containers: []string{"a", "b"},
+		OnNotice:   true,
+		OnWarning:  true,
+	}, set.Checkpoint)
+	assert.True(t, set.Checkpoint.Covers("b"))
+	assert.False(t, set.Checkpoint.Covers("c"))
+}
+
+func TestSignalsAsPeopleWriteThem(t *testing.T) {
+	for _, value := range []string{"SIGUSR1", "sigusr1", "USR1", "usr1", "10"} {
+		set := Defaults()
+		require.NoError(t, set.Apply("checkpoint-signal", value))
+		assert.Equal(t, syscall.SIGUSR1, set.Checkpoint.Signal, value)
+	}
+}
+
+func TestAPodCanOptOutOfTheOperatorsDefault(t *testing.T) {
+	defaults := Defaults()
+	defaults.Checkpoint.Signal = syscall.SIGUSR1
+	set, err := Parse(map[string]string{Prefix + "checkpoint-signal": "none"}, defaults, true)
+	require.NoError(t, err)
+	assert.False(t, set.Checkpoint.Covers("main"))
+}
+
+func TestABadAnnotationIsNamed(t *testing.T) {
+	for name, values := range map[string][]string{
+		"checkpoint-signal":     {"", "0", "-1", "65", "SIGKILL", "stop", "SIGSAVE", strings.Repeat("x", 5000)},
+		"checkpoint-timeout":    {"", "0", "-3s", "25h", "long"},
+		"checkpoint-target":     {"", "all", "name", "name:", "name:[", "name:/bin/train"},
+		"checkpoint-containers": {"", ",", "a b", "a;b"},
+		"checkpoint-on":         {"", "stop,evict"},
+		"interrupted-exit-code": {"", "256", "-1"},
+		"nested":                {"true"},
+		"gpus":                  {"all"},
+		"unheard-of":            {"x"},
+	} {
+		for _, value := range values {
+			_, err := Parse(map[string]string{Prefix + name: value}, Defaults(), true)
+			require.ErrorContains(t, err, "annotation "+Prefix+name+": ", "%.20q", value)
+			assert.Less(t, len(err.Error()), 300)
+		}
+	}
+}
+
+func TestOnlyAStandaloneContainerNamesItsGPUs(t *testing.T) {
+	set, err := Parse(map[string]string{Prefix + "gpus": "GPU-a,GPU-b"}, Defaults(), false)
+	require.NoError(t, err)
+	assert.Equal(t, []string{"GPU-a", "GPU-b"}, set.GPUs)
+}

@@ -1,0 +1,106 @@
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/pelletier/go-toml/v2"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/internal/units"
+)
+
+const sample = `# A comment.
+[fence]
+exempt_namespaces = [
+  "monitoring",
+]
+
+[reserve]
+floor = "10Gi"
+
+[checkpoint]
+max_hold = 60
+
+[checkpoint.defaults]
+checkpoint-signal = "usr1"
+checkpoint-timeout = 45
+`
+
+func TestParseFilesAsPeopleSaveThem(t *testing.T) {
+	for name, text := range map[string]string{
+		"clean":            sample,
+		"CRLF and a BOM":   "\uFEFF" + strings.ReplaceAll(sample, "\n", "\r\n"),
+		"no final newline": strings.TrimSpace(sample),
+		"quoted number":    strings.Replace(sample, "60", `"60"`, 1),
+		"with a unit":      strings.Replace(sample, "60", `"1m"`, 1),
+	} {
+		t.Run(name, func(t *testing.T) {
+			cfg, err := Parse([]byte(text))
+			require.NoError(t, err)
+			assert.Equal(t, []string{"monitoring"}, cfg.Fence.ExemptNamespaces)
+			assert.Equal(t, &units.Amount{Absolute: 10 << 30}, cfg.Reserve.Floor)
+			assert.Equal(t, time.Minute, cfg.Checkpoint.MaxHold.Duration)
+			assert.Equal(t, Enforce, cfg.Fence.Mode, "a default that the file leaves alone")
+			defaults, err := cfg.Checkpoint.Annotations()
+			require.NoError(t, err)
+			assert.Equal(t, syscall.SIGUSR1, defaults.Checkpoint.Signal)
+			assert.Equal(t, 45*time.Second, defaults.Checkpoint.Timeout)
+		})
+	}
+}
+
+func TestAnErrorNamesItsLine(t *testing.T) {
+	for _, c := range []struct{ good, bad, want string }{
+		{"[reserve]", "[reserv]", `line 7: unknown key "reserv"`},
+		{"floor", "flor", `line 8: unknown key "reserve.flor"`},
+		{`"10Gi"`, `"ten"`, `line 8: "ten" is not a size`},
+		{`"10Gi"`, `10Gi`, "line 8: "},
+		{`floor = "10Gi"`, `mode = "on"`, `line 8: reserve.mode: "on" is not one of`},
+		{`floor = "10Gi"`, `mode = true`, "line 8: "},
+		{"60", "-60", `line 11: "-60" is not a duration`},
+		{"60", "60\nmax_hold = 70", "line 12: "},
+		{`"usr1"`, `"usr3"`, `line 14: checkpoint.defaults: "checkpoint-signal": "usr3" is not a signal`},
+		{"checkpoint-timeout", "gpus", "line 15: checkpoint.defaults: gpus is not a checkpoint annotation"},
+		{"exempt_namespaces", "cdi_spec_dirs", `line 5: fence.cdi_spec_dirs: "monitoring" is not an absolute path`},
+	} {
+		_, err := Parse([]byte(strings.Replace(sample, c.good, c.bad, 1)))
+		assert.ErrorContains(t, err, c.want)
+	}
+}
+
+func TestPrintedSettingsReadBack(t *testing.T) {
+	cfg, err := Parse([]byte(sample))
+	require.NoError(t, err)
+	printed, err := toml.Marshal(cfg)
+	require.NoError(t, err)
+	again, err := Parse(printed)
+	require.NoError(t, err)
+	assert.Equal(t, cfg, again)
+}
+
+func TestABadFileLeavesTheLastGoodSettings(t *testing.T) {
+	dir := t.TempDir()
+	path := filepath.Join(dir, "config.toml")
+	// Each use has a source of its own, as each shim is a process of its own.
+	source := func() *Source { return &Source{Path: path, LastGoodPath: filepath.Join(dir, "state", "copy.toml")} }
+	modeWith := func(text string) Mode {
+		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
+		return source().Current(t.Context()).Fence.Mode
+	}
+	assert.Equal(t, Enforce, modeWith("[fence"), "with no good file yet")
+	assert.Equal(t, Audit, modeWith("fence.mode = 'audit'"))
+	assert.Equal(t, Audit, modeWith("fence.mode = 'of'"))
+	assert.Equal(t, Audit, modeWith(strings.Repeat("#", maxFileSize+1)))
+	_, err := source().Peek()
+	require.ErrorContains(t, err, path+": larger than the limit of 64 KiB")
+
+	require.NoError(t, os.Remove(path))
+	assert.Equal(t, Default(), source().Current(t.Context()))
+	assert.Equal(t, Enforce, modeWith("[fence"), "removing the file removed its copy")
+}

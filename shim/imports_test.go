@@ -1,0 +1,36 @@
+package shim
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const module = "github.com/gpuguard/gpuguard/"
+
+func TestImportBoundaries(t *testing.T) {
+	for packages, banned := range map[string][]string{
+		// The shim runs once for each pod.
+		"cmd/containerd-shim-gpuguard-v2": {
+			"k8s.io/", "google.golang.org/grpc\n", "github.com/NVIDIA/", "github.com/prometheus/client_golang",
+			"github.com/containerd/containerd/v2/client", module + "storage/",
+		},
+		"cmd/gpuguard-hook": {"github.com/containerd/", "google.golang.org/", "net\n"},
+		"cmd/gpuguard":      {module + "shim", module + "integration/"},
+		"nvidia/...":        {module + "shim", module + "storage/"},
+		"storage/...":       {module + "shim", module + "nvidia"},
+		"hooks/...":         {module + "shim"},
+	} {
+		listing, err := exec.CommandContext(t.Context(), "go", "list", "-tags=no_grpc", "-deps", module+packages).Output()
+		require.NoError(t, err)
+		require.Contains(t, string(listing), module)
+		for imported := range strings.Lines(string(listing)) {
+			for _, prefix := range banned {
+				assert.False(t, strings.HasPrefix(imported, prefix), "%s imports %s", packages, imported)
+			}
+		}
+	}
+}

@@ -1,0 +1,75 @@
+package shim
+
+import (
+	"bytes"
+	"context"
+	"os"
+	"strings"
+	"testing"
+
+	bootapi "github.com/containerd/containerd/api/runtime/bootstrap/v1"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
+	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
+	ctrshim "github.com/containerd/containerd/v2/pkg/shim"
+	"github.com/containerd/typeurl/v2"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
+)
+
+// startRecorder stands in for the manager, whose Start would spawn the test binary.
+type startRecorder struct {
+	ctrshim.Shim
+
+	params *bootapi.BootstrapParams
+}
+
+func (r *startRecorder) Start(_ context.Context, params *bootapi.BootstrapParams) (*bootapi.BootstrapResult, error) {
+	r.params = params
+	return &bootapi.BootstrapResult{Version: 3, Protocol: "ttrpc", Address: "unix:///s"}, nil
+}
+
+func TestStartTakesEveryDaemonsInput(t *testing.T) {
+	flags, isStart := parseStartFlags(strings.Fields("-namespace k8s.io -address /c.sock -publish-binary /bin/containerd -id start -debug start"))
+	require.True(t, isStart)
+	_, isStart = parseStartFlags(strings.Fields("-namespace k8s.io -id start delete"))
+	require.False(t, isStart)
+
+	for name, options := range map[string]proto.Message{
+		"runc's options":  &runcoptions.Options{SystemdCgroup: true, BinaryName: "crun"},
+		"generic options": &runtimeoptions.Options{ConfigBody: []byte("SystemdCgroup = true\nBinaryName = 'crun'")},
+	} {
+		packed, err := typeurl.MarshalAnyToProto(options)
+		require.NoError(t, err)
+		modern := &bootapi.BootstrapParams{InstanceID: "start", Namespace: "k8s.io", ContainerdGrpcAddress: "/c.sock"}
+		require.NoError(t, modern.AddExtension(packed))
+		for daemon, message := range map[string]proto.Message{"before 2.3": packed, "from 2.3": modern} {
+			t.Run(name+" "+daemon, func(t *testing.T) {
+				t.Chdir(t.TempDir())
+				input, err := proto.Marshal(message)
+				require.NoError(t, err)
+				var stock startRecorder
+				var reply strings.Builder
+				require.NoError(t, start(t.Context(), &stock, flags, bytes.NewReader(input), &reply))
+
+				assert.JSONEq(t, `{"version": 2, "protocol": "ttrpc", "address": "unix:///s"}`, reply.String())
+				address, err := os.ReadFile("address")
+				require.NoError(t, err)
+				assert.Equal(t, "unix:///s", string(address))
+				assert.Equal(t, "/c.sock", stock.params.GetContainerdGrpcAddress())
+				var got runcoptions.Options
+				_, err = stock.params.FindExtension(&got)
+				require.NoError(t, err)
+				assert.True(t, got.GetSystemdCgroup())
+				assert.Equal(t, "crun", got.GetBinaryName())
+			})
+		}
+	}
+}
+
+func TestStartWithNoOptions(t *testing.T) {
+	params, err := bootstrapParams(startFlags{namespace: "default", id: "c"}, nil)
+	require.NoError(t, err)
+	assert.Equal(t, "c", params.GetInstanceID())
+	assert.Empty(t, params.GetExtensions())
+}

@@ -1,0 +1,92 @@
+package ledger
+
+import (
+	"context"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/storage/floor"
+)
+
+// fixedNode has two disks. Each has room for 300 bytes; only the first counts inodes.
+type fixedNode struct{ landed map[Key]int64 }
+
+func (n fixedNode) Unwritten(_ context.Context, need Need) (Need, error) {
+	left := Need{}
+	for key, item := range need {
+		item.Bytes -= n.landed[key]
+		left[key] = item
+	}
+	return left, nil
+}
+
+func (fixedNode) Budgets() ([]Budget, error) {
+	limits := floor.Floor{Bytes: floor.Level{Value: 150, Source: "bytes"}, Inodes: floor.Level{Value: 5, Source: "inodes"}}
+	return []Budget{
+		{disk.Usage{Path: "/a", Device: 0, Available: 460, Inodes: 100, InodesFree: 25}, limits, 10},
+		{disk.Usage{Path: "/b", Device: 1, Available: 460}, limits, 10},
+	}, nil
+}
+
+func blob(name string, bytes int64) Need { return Need{{Digest: name}: {Bytes: bytes}} }
+
+func TestVerdicts(t *testing.T) {
+	for name, c := range map[string]struct {
+		need Need
+		want string
+	}{
+		"to the byte":    {need: blob("x", 300)},
+		"a byte over":    {blob("x", 301), "needed 301 B, free 460 B, eviction threshold 150 B (bytes), margin 10 B; 1 B must be freed on /a"},
+		"two disks":      {need: Need{{Digest: "x"}: {Bytes: 300}, {Digest: "y"}: {Device: 1, Bytes: 300, Inodes: 1e6}}},
+		"the other disk": {Need{{Digest: "y"}: {Device: 1, Bytes: 400}}, "needed 400 B, free 460 B, eviction threshold 150 B (bytes), margin 10 B; 100 B must be freed on /b"},
+		"inodes":         {Need{{Digest: "x"}: {Inodes: 30}}, "needed 30 inodes, free 25 inodes, eviction threshold 5 inodes (inodes); 10 inodes must be freed on /a"},
+	} {
+		_, err := new(Ledger).Reserve(t.Context(), fixedNode{}, c.need)
+		if c.want == "" {
+			assert.NoError(t, err, name)
+		} else {
+			assert.EqualError(t, err, c.want, name)
+		}
+	}
+}
+
+func TestReservations(t *testing.T) {
+	var ledger Ledger
+	releaseFirst, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 200))
+	require.NoError(t, err)
+	releaseTwin, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 200))
+	require.NoError(t, err, "a shared layer counts once")
+	releaseFirst()
+	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("y", 200))
+	require.ErrorContains(t, err, "reserved for other pulls 200 B", "the twin still holds it")
+
+	release, err := ledger.Reserve(t.Context(), fixedNode{landed: map[Key]int64{{Digest: "x"}: 100}}, blob("y", 200))
+	require.NoError(t, err, "what has landed is no longer reserved")
+	release()
+	releaseTwin()
+	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("y", 300))
+	require.NoError(t, err)
+}
+
+func TestConcurrentPullsNeverGetTheSameBytes(t *testing.T) {
+	var (
+		ledger   Ledger
+		pulls    sync.WaitGroup
+		admitted atomic.Int32
+	)
+	for i := range 50 {
+		pulls.Go(func() {
+			if _, err := ledger.Reserve(t.Context(), fixedNode{}, blob(strconv.Itoa(i), 100)); err == nil {
+				admitted.Add(1)
+			}
+		})
+	}
+	pulls.Wait()
+	assert.EqualValues(t, 3, admitted.Load())
+}
