@@ -3,11 +3,10 @@ package shim
 import (
 	"context"
 	"errors"
-	"fmt"
-	"os"
 	"path/filepath"
 	"sync"
 
+	ctrshim "github.com/containerd/containerd/v2/pkg/shim"
 	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
 
@@ -27,26 +26,36 @@ type controlServer struct {
 	server *ttrpc.Server
 }
 
+// controlSocket is named after the task socket of the shim that serves a
+// bundle, so that "delete" can find it when that shim has crashed.
+func controlSocket(bundle string) (string, error) {
+	address, err := ctrshim.ReadAddress(filepath.Join(bundle, addressFile))
+	return filepath.Join(paths.ShimSockets, filepath.Base(address)+".sock"), err
+}
+
 // serve starts the server unless it runs. Without it the pod hears no notices
 // but still saves on a stop, so a failure is not the container's.
-func (c *controlServer) serve() {
+func (c *controlServer) serve(bundle string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.server != nil {
 		return
 	}
-	if err := c.listen(); err != nil {
+	if err := c.listen(bundle); err != nil {
 		log.G(c.ctx).WithError(err).Error("this pod will hear no notices")
 	}
 }
 
-func (c *controlServer) listen() error {
+func (c *controlServer) listen(bundle string) error {
+	path, err := controlSocket(bundle)
+	if err != nil {
+		return err
+	}
 	server, err := ttrpc.NewServer()
 	if err != nil {
 		return err
 	}
-	// A container's ID would not fit in a socket's name.
-	listener, err := socket.Listen(c.ctx, filepath.Join(paths.ShimSockets, fmt.Sprintf("%d.sock", os.Getpid())))
+	listener, err := socket.Listen(c.ctx, path)
 	if err != nil {
 		return err
 	}

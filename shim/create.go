@@ -104,7 +104,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	}
 	s.supervisor.Add(ctx, creation)
 	if asked.Checkpoint.Covers(who.Name) {
-		s.control.serve()
+		s.control.serve(r.GetBundle())
 	}
 	return c, nil
 }

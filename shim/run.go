@@ -2,13 +2,10 @@
 package shim
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"io"
 	"os"
 
-	"github.com/containerd/containerd/api/types"
 	// containerd makes no promise of stability for cmd/..., so only this file imports it.
 	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/manager"
 	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/task"
@@ -17,7 +14,6 @@ import (
 	"github.com/containerd/containerd/v2/plugins"
 	"github.com/containerd/plugin"
 	"github.com/containerd/plugin/registry"
-	"google.golang.org/protobuf/proto"
 )
 
 const runtimeName = "io.containerd.gpuguard.v2"
@@ -38,7 +34,7 @@ func Run(ctx context.Context) {
 		Requires: []plugin.Type{plugins.EventPlugin, plugins.InternalPlugin},
 		InitFn:   initTaskPlugin,
 	})
-	ctrshim.RunShim(ctx, infoTranslator{stock})
+	ctrshim.RunShim(ctx, actions{stock})
 }
 
 func initTaskPlugin(ic *plugin.InitContext) (any, error) {
@@ -62,22 +58,4 @@ func dependency[T any](ic *plugin.InitContext, kind plugin.Type, id string) (T, 
 		err = fmt.Errorf("plugin %s has the unexpected type %T", id, instance)
 	}
 	return typed, err
-}
-
-// infoTranslator lets -info take the options of a handler with gpuguard's own runtime type.
-type infoTranslator struct{ ctrshim.Shim }
-
-func (m infoTranslator) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo, error) {
-	input, err := io.ReadAll(stdin)
-	if err != nil {
-		return nil, err
-	}
-	options, err := decodeOptions(input)
-	if err != nil {
-		return nil, err
-	}
-	if input, err = proto.Marshal(options); err != nil {
-		return nil, err
-	}
-	return m.Shim.Info(ctx, bytes.NewReader(input))
 }

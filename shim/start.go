@@ -23,6 +23,9 @@ import (
 // change: a new binary's "start" also answers for the shims of an old one.
 const replyVersion = 2
 
+// addressFile is in each bundle. containerd 1.7 reads it to reconnect after its own restart.
+const addressFile = "address"
+
 type startFlags struct {
 	namespace, id, address string
 	debug                  bool
@@ -62,8 +65,7 @@ func start(ctx context.Context, stock ctrshim.Shim, flags startFlags, stdin io.R
 	if err != nil {
 		return err
 	}
-	// containerd 1.7 reads this file to reconnect after its own restart.
-	if err := os.WriteFile("address", []byte(result.GetAddress()), 0o600); err != nil {
+	if err := os.WriteFile(addressFile, []byte(result.GetAddress()), 0o600); err != nil {
 		return err
 	}
 	return json.NewEncoder(stdout).Encode(map[string]any{

@@ -21,11 +21,11 @@ import (
 )
 
 const (
-	// CgroupPrefix starts the name of each cgroup that holds a node.
-	CgroupPrefix = "gpuguard-node-"
+	// CgroupsVariable lists a node's cgroups, one a line, in the environment of its PID 1.
+	CgroupsVariable = "GPUGUARD_NODE_CGROUPS"
 
-	cgroupsVariable = "GPUGUARD_NODE_CGROUPS"
-	scopeVariable   = "GPUGUARD_NODE_SCOPE"
+	cgroupPrefix  = "gpuguard-node-"
+	scopeVariable = "GPUGUARD_NODE_SCOPE"
 )
 
 // hierarchy is a mounted cgroup hierarchy.
@@ -121,7 +121,7 @@ func makeCgroup(h hierarchy) (*os.File, error) {
 	}
 	defer parent.Close()
 	sweep(h.own)
-	path, err := os.MkdirTemp(h.own, CgroupPrefix)
+	path, err := os.MkdirTemp(h.own, cgroupPrefix)
 	if err != nil {
 		return nil, fmt.Errorf("%w: cannot make a cgroup: %w", ErrMissing, err)
 	}
@@ -169,7 +169,7 @@ func lockDir(path string, how int) (*os.File, error) {
 
 // sweep removes the empty groups of nodes whose launcher got SIGKILL.
 func sweep(parent string) {
-	paths, _ := filepath.Glob(filepath.Join(parent, CgroupPrefix+"*"))
+	paths, _ := filepath.Glob(filepath.Join(parent, cgroupPrefix+"*"))
 	for _, path := range paths {
 		if stale, err := lockDir(path, unix.LOCK_EX|unix.LOCK_NB); err == nil {
 			_ = nodeCgroups{stale}.remove()

@@ -83,7 +83,7 @@ func mountCgroups(kind Kind) error {
 	if err != nil {
 		return err
 	}
-	for dir := range strings.SplitSeq(os.Getenv(cgroupsVariable), "\n") {
+	for dir := range strings.SplitSeq(os.Getenv(CgroupsVariable), "\n") {
 		if err := joinCgroup(dir); err != nil {
 			return err
 		}

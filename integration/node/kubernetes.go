@@ -86,11 +86,8 @@ func (n *Node) startControlPlane(ctx context.Context) error {
 	if err := server.Start(ctx); err != nil {
 		return err
 	}
-	others := ""
-	for _, runtime := range []Runtime{Stock, GuardedByType} {
-		others += fmt.Sprintf("---\n{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: %s}, handler: %[1]s}\n", runtime)
-	}
-	if err := WriteFile(workDir+"/classes.yaml", others); err != nil {
+	const class = "---\n{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: %s}, handler: %[1]s}\n"
+	if err := WriteFile(workDir+"/classes.yaml", fmt.Sprintf(class, Stock)+fmt.Sprintf(class, GuardedByType)); err != nil {
 		return err
 	}
 	_, err = Run(ctx, "kubectl", "create", "--validate=false", "-f", filepath.Join(sourceDir(), "packaging/runtimeclass.yaml"), "-f", workDir+"/classes.yaml")

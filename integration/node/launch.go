@@ -42,7 +42,7 @@ func launch(kind Kind) (status int, err error) {
 	}
 	command := exec.Command(self, os.Args[1:]...)
 	command.Stdout, command.Stderr = os.Stdout, os.Stderr
-	command.Env = append(environment(), stageVariable+"="+stageInit, cgroupsVariable+"="+strings.Join(groups.paths(), "\n"))
+	command.Env = append(environment(), stageVariable+"="+stageInit, CgroupsVariable+"="+strings.Join(groups.paths(), "\n"))
 	command.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS,
 		// Ending PID 1 ends the node, also when this process is killed outright.

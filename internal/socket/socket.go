@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // Listen binds a socket that only root can use. It replaces one that a crash
@@ -31,4 +32,14 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 		return nil, errors.Join(err, listener.Close())
 	}
 	return listener, nil
+}
+
+// RemoveIfDead removes a socket whose server has ended without doing so.
+func RemoveIfDead(ctx context.Context, path string) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
+	if err == nil {
+		_ = conn.Close()
+	} else if errors.Is(err, syscall.ECONNREFUSED) {
+		_ = os.Remove(path)
+	}
 }

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"errors"
 	"log"
 	"os"
 	"os/signal"
@@ -9,28 +10,35 @@ import (
 )
 
 func main() {
-	commands := map[string]func([]string) error{"pause": pause, "probe": probe, "train": train, "hog": hog}
-	if len(os.Args) < 2 || commands[os.Args[1]] == nil {
-		log.Fatal("usage: workload pause|probe|train|hog")
+	err := errors.New("usage: workload pause|probe|train|hog")
+	switch append(os.Args, "")[1] {
+	case "pause":
+		pause()
+		return
+	case "hog":
+		hog()
+		return
+	case "probe":
+		err = probe(os.Args[2:])
+	case "train":
+		err = train(os.Args[2:])
 	}
-	if err := commands[os.Args[1]](os.Args[2:]); err != nil {
+	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-// pause waits to be stopped. Its arguments only mark it in a list of processes.
-func pause([]string) error {
+// pause waits to be stopped. Further arguments only mark it in a list of processes.
+func pause() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM, syscall.SIGINT)
 	<-stop
-	return nil
 }
 
 // hog takes a gibibyte of memory.
-func hog([]string) error {
+func hog() {
 	memory := make([]byte, 1<<30)
 	for i := range memory {
 		memory[i] = 1
 	}
-	return nil
 }

@@ -1,0 +1,40 @@
+package shim
+
+import (
+	"bytes"
+	"context"
+	"io"
+
+	"github.com/containerd/containerd/api/types"
+	ctrshim "github.com/containerd/containerd/v2/pkg/shim"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/gpuguard/gpuguard/internal/socket"
+)
+
+// actions adds to the short commands that the shim library runs: -info and delete.
+type actions struct{ ctrshim.Shim }
+
+// Info also takes the options of a handler with gpuguard's own runtime type.
+func (a actions) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo, error) {
+	input, err := io.ReadAll(stdin)
+	if err != nil {
+		return nil, err
+	}
+	options, err := decodeOptions(input)
+	if err != nil {
+		return nil, err
+	}
+	if input, err = proto.Marshal(options); err != nil {
+		return nil, err
+	}
+	return a.Shim.Info(ctx, bytes.NewReader(input))
+}
+
+// Stop runs in the bundle after every container, whether or not its shim is alive.
+func (a actions) Stop(ctx context.Context, id string) (ctrshim.StopStatus, error) {
+	if path, err := controlSocket("."); err == nil {
+		socket.RemoveIfDead(ctx, path)
+	}
+	return a.Shim.Stop(ctx, id)
+}
