@@ -181,7 +181,7 @@ func (m *machine) nextKill(now time.Time, j *job) *action {
 	}
 	deadline := m.killDeadline(j)
 	// The pod's other containers get what time remains, if they can use it.
-	if forwarded := j.stop.forwardedAt; !forwarded.IsZero() && (j.phase != armed || !j.stop.heeded) {
+	if forwarded := j.stop.forwardedAt; !forwarded.IsZero() && (j.phase == settled || j.phase == armed && !j.stop.heeded) {
 		deadline = earlier(deadline, forwarded.Add(evictionGrace))
 	}
 	if !m.episode.hadSaver || j.stop.hold == 0 || m.reached(now, deadline) {

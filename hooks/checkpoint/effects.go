@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,14 +11,15 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
 const (
-	// holdWatch is how often the node is looked at during a hold.
-	holdWatch = 250 * time.Millisecond
+	// watchPeriod is how often the savers and the node are looked at during a save or a hold.
+	watchPeriod = 250 * time.Millisecond
 	// killRetry paces a signal that runc failed to send. containerd has been
 	// told that it was sent, so nobody else would try again.
 	killRetry    = time.Second
@@ -63,8 +65,8 @@ func (s *Supervisor) schedule() {
 		s.timer.Stop()
 	}
 	wake := s.machine.wake
-	if s.machine.holding() {
-		wake = earlier(wake, time.Now().Add(holdWatch))
+	if next := time.Now().Add(watchPeriod); s.machine.holding() || s.machine.anySaving() {
+		wake = earlier(cmp.Or(wake, next), next)
 	}
 	if wake.IsZero() {
 		return
@@ -75,8 +77,24 @@ func (s *Supervisor) schedule() {
 		if s.machine.holding() {
 			s.watchHold()
 		}
+		s.watchSavers()
 		s.run()
 	})
+}
+
+// watchSavers ends the save of a job that is not its container's main process.
+func (s *Supervisor) watchSavers() {
+	for _, j := range s.machine.jobs {
+		c := s.containers[j.id]
+		if j.phase != saving || slices.ContainsFunc(c.savers, isAlive) {
+			continue
+		}
+		// The job's last word comes before its exit, and so does the container's own exit.
+		if s.readMailbox(c); j.phase == saving && isAlive(process{pid: c.pid}) {
+			s.machine.saversExited(j)
+			s.record(c, saversExitedEntry(j, time.Now()))
+		}
+	}
 }
 
 // watchHold shortens a hold that has begun to endanger the node.
@@ -89,9 +107,9 @@ func (s *Supervisor) watchHold() {
 				s.record(s.containers[j.id], journal.Entry{Kind: journal.KindHold, Message: "ending the hold early: the disk is about to fill"})
 			}
 		}
-		s.machine.limitHold(time.Nanosecond)
+		s.machine.limitHold(0)
 	case p.memory:
-		s.machine.limitHold(max(s.env.Settings().MaxHoldMemory.Duration, time.Nanosecond))
+		s.machine.limitHold(s.env.Settings().MaxHoldMemory.Duration)
 	}
 }
 
@@ -137,6 +155,9 @@ func (s *Supervisor) signal(c *container, a action) bool {
 	}
 	t, err := readTree(*c.group, c.pid)
 	s.logFault(c, err)
+	if c.policy.Target.Mode == annotation.TargetName {
+		t.addArgs(c.policy.Signal)
+	}
 	chosen := t.choose(c.policy.Target, c.policy.Signal)
 	if mode == config.Audit {
 		s.record(c, auditEntry(a.job, chosen))
@@ -151,9 +172,8 @@ func (s *Supervisor) signal(c *container, a action) bool {
 	if len(reached) == 0 {
 		return false
 	}
-	// An init wrapper would hand the stop signal to the same process.
-	reachedMain := t.main.isInitWrapper() || slices.ContainsFunc(reached, func(p process) bool { return p.pid == c.pid })
-	s.machine.signalled(time.Now(), a, reachedMain)
+	c.savers = reached
+	s.machine.signalled(time.Now(), a, slices.ContainsFunc(reached, t.getsStopSignal))
 	return true
 }
 

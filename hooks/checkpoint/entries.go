@@ -69,6 +69,10 @@ func doneEntry(j *job, now time.Time) journal.Entry {
 	return journal.Entry{Kind: journal.KindDone, Message: fmt.Sprintf("the job said that it had saved, %s after the signal", units.Seconds(now.Sub(j.signalledAt)))}
 }
 
+func saversExitedEntry(j *job, now time.Time) journal.Entry {
+	return journal.Entry{Kind: journal.KindDone, Message: fmt.Sprintf("the signalled processes had exited %s after the signal", units.Seconds(now.Sub(j.signalledAt)))}
+}
+
 func timeoutEntry(j *job, now time.Time) journal.Entry {
 	given := now.Sub(j.signalledAt).Round(time.Millisecond)
 	return journal.Entry{

@@ -24,11 +24,12 @@ const requestMargin = 5 * time.Second
 // holdFacts is what decides whether SIGKILL may be held. To the shim, an
 // eviction and "kubectl delete --force" are the same two calls.
 type holdFacts struct {
-	settings       config.Checkpoint
-	requestTimeout time.Duration
-	grace          time.Duration
-	pressure       pressure
-	deletion       Deletion
+	settings config.Checkpoint
+	// callTime is the time left on the call to stop, and 0 if it has no deadline.
+	callTime time.Duration
+	grace    time.Duration
+	pressure pressure
+	deletion Deletion
 }
 
 // limit returns the longest hold, counted from the stop, or 0 for none.
@@ -38,7 +39,10 @@ func (f holdFacts) limit() time.Duration {
 	if !evicted || f.deletion == DeletionRequested {
 		return 0
 	}
-	limit := min(f.settings.MaxHold.Duration, f.grace+f.requestTimeout-requestMargin)
+	limit := f.settings.MaxHold.Duration
+	if f.callTime > 0 {
+		limit = min(limit, f.callTime-requestMargin)
+	}
 	if f.pressure.memory {
 		limit = min(limit, f.settings.MaxHoldMemory.Duration)
 	}

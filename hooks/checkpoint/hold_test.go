@@ -25,12 +25,9 @@ func TestHoldLimit(t *testing.T) {
 		"a failed probe":         {holdFacts{grace: 30 * second, deletion: DeletionNotRequested}, 0},
 		"no evidence, no agent":  {holdFacts{grace: 2 * second}, 0},
 		"deleted under pressure": {holdFacts{grace: 2 * second, pressure: pressure{disk: true}, deletion: DeletionRequested}, 0},
-		"an impatient kubelet":   {holdFacts{grace: 2 * second, pressure: pressure{disk: true}, requestTimeout: 30 * second}, 27 * second},
+		"an impatient kubelet":   {holdFacts{grace: 2 * second, pressure: pressure{disk: true}, callTime: 32 * second}, 27 * second},
 	} {
 		c.facts.settings = config.Default().Checkpoint
-		if c.facts.requestTimeout == 0 {
-			c.facts.requestTimeout = 2 * time.Minute
-		}
 		assert.Equal(t, c.want, c.facts.limit(), name)
 	}
 }

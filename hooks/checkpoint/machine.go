@@ -44,10 +44,10 @@ func (m *machine) exit(now time.Time, j *job) {
 func (m *machine) requestStop(j *job, request stop) {
 	stopping := slices.ContainsFunc(m.jobs, func(other *job) bool { return other.stop != nil })
 	if !stopping && request.at.Sub(m.episode.lastExit) > episodeGap {
-		m.episode = episode{start: request.at}
+		m.episode = episode{}
 	}
 	j.stop = &request
-	m.limitHold(request.hold)
+	m.allowHold(j.stop)
 }
 
 // requestKill takes in containerd's SIGKILL. One that no stop came before has no grace to extend.
@@ -56,21 +56,29 @@ func (m *machine) requestKill(now time.Time, j *job) {
 		m.requestStop(j, stop{signal: syscall.SIGKILL, at: now, assessed: true, forwardedAt: now})
 		j.triedStop = true
 	}
-	j.stop.killAsked = true
+	// Until now the grace was worked out from a deadline, and may have been wrong.
+	j.stop.killAsked, j.stop.grace = true, min(j.stop.grace, now.Sub(j.stop.at))
 }
 
 // assess settles whether a stop may be held, and for how long.
 func (m *machine) assess(j *job, hold time.Duration) {
 	j.stop.hold, j.stop.assessed = hold, true
-	m.limitHold(hold)
+	m.allowHold(j.stop)
+}
+
+// allowHold starts the pod's one hold with the first stop that may have one.
+func (m *machine) allowHold(request *stop) {
+	if request.hold == 0 {
+		return
+	}
+	if m.episode.start.IsZero() {
+		m.episode.start, m.episode.limit = request.at, request.hold
+	}
+	m.limitHold(request.hold)
 }
 
 // limitHold shortens the pod's hold to the given length, counted from its start.
-func (m *machine) limitHold(limit time.Duration) {
-	if limit > 0 && (m.episode.limit == 0 || limit < m.episode.limit) {
-		m.episode.limit = limit
-	}
-}
+func (m *machine) limitHold(limit time.Duration) { m.episode.limit = min(m.episode.limit, limit) }
 
 // signalled takes in the outcome of an actSignal that reached some process.
 func (m *machine) signalled(now time.Time, a action, reachedMain bool) {
@@ -91,6 +99,9 @@ func (m *machine) done(j *job, finished bool) bool {
 	j.phase = settled
 	return true
 }
+
+// saversExited takes in the exit of the last process that got the signal.
+func (m *machine) saversExited(j *job) { j.phase = windingUp }
 
 func (m *machine) anySaving() bool {
 	return slices.ContainsFunc(m.jobs, func(j *job) bool { return j.phase == saving })

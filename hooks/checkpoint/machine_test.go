@@ -68,11 +68,30 @@ func TestSequences(t *testing.T) {
 			s.at(0.5, func() { s.assess(a, 0) })
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "1.6 timeout a", "1.6 stop a", "2 kill a"}},
+		"a grace that was overestimated does not lengthen a hold": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.stop(a, 782*second, 90*second))
+			s.at(2, s.kill(a))
+		}, []string{"0 signal a", "2 hold a", "88 timeout a", "88 stop a", "90 kill a"}},
+		"an earlier stop does not use up the hold": {func(s *sim) {
+			a, probed := s.saver("a"), s.plain("probed")
+			s.at(0, s.stop(probed, 120*second, 0))
+			s.at(120, s.exits(probed))
+			s.at(122, s.evict(a))
+			s.at(124, s.kill(a))
+			s.at(134, s.exits(a))
+		}, []string{"0.5 stop probed", "122 signal a", "124 hold a"}},
+		"a container that outlives its savers is stopped, and gets what remains": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.evict(a))
+			s.at(2, s.kill(a))
+			s.at(12, func() { s.saversExited(a) })
+		}, []string{"0 signal a", "2 hold a", "12 stop a", "90 kill a"}},
 		"a full disk ends a hold": {func(s *sim) {
 			a := s.saver("a")
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
-			s.at(5, func() { s.limitHold(time.Nanosecond) })
+			s.at(5, func() { s.limitHold(0) })
 		}, []string{"0 signal a", "2 hold a", "5 timeout a", "5 stop a", "5 kill a"}},
 		"the others wait, and get what remains if they can use it": {func(s *sim) {
 			uploader, idle, a := s.plain("uploader"), s.plain("idle"), s.saver("a")
@@ -176,7 +195,7 @@ func TestAnyOrderOfEvents(t *testing.T) {
 				s.kill(j)()
 			}}
 			if j.stop == nil {
-				events = append(events, s.evict(j), s.stop(j, 30*time.Second, 0), s.stop(j, 30*time.Second, limit))
+				events = append(events, s.evict(j), s.stop(j, 30*time.Second, 0), s.stop(j, 30*time.Second, limit), s.stop(j, time.Hour, limit))
 			}
 			s.at(clock, events[random.IntN(len(events))])
 		}

@@ -75,7 +75,9 @@ func openMailbox(bundle string) (*mailbox, error) {
 func canMountMailbox(spec *specs.Spec) bool {
 	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool {
 		dest := path.Join("/", m.Destination)
-		return (dest == "/run" || dest == "/var/run") && (slices.Contains(m.Options, "ro") || slices.Contains(m.Options, "rshared"))
+		return (dest == "/run" || dest == "/var/run") && slices.ContainsFunc(m.Options, func(option string) bool {
+			return option == "ro" || option == "rro" || option == "rshared"
+		})
 	})
 }
 

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/disk"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/node"
@@ -19,6 +20,8 @@ const maxFullMargin = 1 << 30
 type gauges struct {
 	nodeFS, imageFS              disk.Usage
 	memoryTotal, memoryAvailable int64
+	// With memory reserved for the system, the pods' share runs out first.
+	podsLimit, podsAvailable int64
 }
 
 // pressure is the node's own evidence of an eviction. Kubelet publishes its
@@ -47,6 +50,7 @@ func measure(facts node.Facts) gauges {
 	g.imageFS, _ = disk.Measure(facts.ImageRoot)
 	meminfo, _ := os.ReadFile("/proc/meminfo")
 	g.memoryTotal, g.memoryAvailable = parseMeminfo(string(meminfo))
+	g.podsLimit, g.podsAvailable = cgroup.PodsMemory()
 	return g
 }
 
@@ -78,7 +82,8 @@ func (g gauges) compare(facts node.Facts) pressure {
 		p.evidence = append(p.evidence, fmt.Sprintf("%s free %s, and kubelet evicts below %s (%s)", format(left), where, format(level), threshold))
 		return true
 	}
-	p.memory = below(node.MemoryAvailable, "in memory", g.memoryAvailable, g.memoryTotal, units.Bytes)
+	p.memory = below(node.MemoryAvailable, "in memory", g.memoryAvailable, g.memoryTotal, units.Bytes) ||
+		g.podsLimit < g.memoryTotal && below(node.MemoryAvailable, "of the memory for pods", g.podsAvailable, g.podsLimit, units.Bytes)
 	for _, fs := range []struct {
 		disk.Usage
 		bytes, inodes node.Signal

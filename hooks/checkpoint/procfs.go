@@ -1,19 +1,27 @@
 package checkpoint
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 )
 
-// maxArgsSize is enough of a command line to find a script's name in.
-const maxArgsSize = 4096
+const (
+	// maxArgsSize is enough of a command line to find a script's name in.
+	maxArgsSize = 4096
+	// argsTimeout is for all of a container's command lines together. Reading
+	// one blocks for as long as its process is stuck in a driver or on NFS.
+	argsTimeout = 250 * time.Millisecond
+)
 
 // readTree lists a container's processes, those of nested containers too.
 func readTree(group cgroup.Group, mainPID int) (tree, error) {
@@ -26,7 +34,6 @@ func readTree(group cgroup.Group, mainPID int) (tree, error) {
 	for _, pid := range slices.Compact(pids) {
 		// A process that cannot be read has exited.
 		if p, err := readProcess(pid); err == nil {
-			p.args = readArgs(pid)
 			t.processes = append(t.processes, p)
 			if pid == mainPID {
 				t.main = p
@@ -41,12 +48,15 @@ func readProcess(pid int) (process, error) {
 	if err != nil {
 		return process{}, err
 	}
-	p := process{pid: pid}
+	executable, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+	p := process{pid: pid, program: path.Base(executable)}
 	for line := range strings.Lines(string(status)) {
 		key, value, _ := strings.Cut(line, ":")
 		switch value = strings.TrimSpace(value); key {
 		case "Name":
 			p.name = value
+		case "State":
+			p.zombie = strings.HasPrefix(value, "Z")
 		case "PPid":
 			p.parent, _ = strconv.Atoi(value)
 		case "SigCgt":
@@ -54,6 +64,35 @@ func readProcess(pid int) (process, error) {
 		}
 	}
 	return p, nil
+}
+
+func isAlive(p process) bool {
+	current, err := readProcess(p.pid)
+	return err == nil && !current.zombie
+}
+
+// addArgs fills in the command lines of the processes that catch a signal, as
+// far as they can be had in time.
+func (t tree) addArgs(signal syscall.Signal) {
+	ctx, cancel := context.WithTimeout(context.Background(), argsTimeout)
+	defer cancel()
+	results := map[int]chan []string{}
+	for i, p := range t.processes {
+		if p.catches(signal) {
+			result := make(chan []string, 1)
+			results[i] = result
+			go func() { result <- readArgs(p.pid) }()
+		}
+	}
+	for i, result := range results {
+		select {
+		case <-ctx.Done():
+		case t.processes[i].args = <-result:
+		}
+		if len(result) > 0 {
+			t.processes[i].args = <-result
+		}
+	}
 }
 
 func readArgs(pid int) []string {

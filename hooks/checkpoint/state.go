@@ -18,6 +18,9 @@ const (
 	saving
 	// settled has said that it is done, or has run out of time.
 	settled
+	// windingUp has outlived the processes that got the signal. What remains
+	// of it may be an upload, or a daemon that has to shut down.
+	windingUp
 )
 
 // job is the machine's state for one running container.
@@ -71,8 +74,9 @@ type stop struct {
 
 // episode is one stop of the pod, which reaches the shim a container at a time.
 type episode struct {
-	start, lastExit time.Time
-	// limit is the length of the pod's one hold. It never grows.
+	lastExit time.Time
+	// The pod's one hold runs from start for limit, which never grows.
+	start time.Time
 	limit time.Duration
 	// hadSaver is set once some container has been saving during the stop.
 	hadSaver bool

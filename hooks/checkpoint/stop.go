@@ -37,7 +37,7 @@ func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal)
 		// containerd repeats a stop after its own restart.
 		return !j.stop.forwardedAt.IsZero() && !j.repeatsSignal(signal)
 	default:
-		s.beginStop(c, signal, time.Until(deadline))
+		s.beginStop(c, signal, max(time.Until(deadline), 0))
 		return s.runFor(j, actForward)
 	}
 }
@@ -46,10 +46,10 @@ func (s *Supervisor) beginStop(c *container, signal syscall.Signal, left time.Du
 	settings, facts := s.env.Settings(), s.env.Facts()
 	c.pressure = measure(facts).compare(facts)
 	hold := holdFacts{
-		settings:       settings,
-		requestTimeout: facts.RequestTimeout.Duration,
-		grace:          realGrace(max(left, 0), facts.RequestTimeout.Duration, c.Grace),
-		pressure:       c.pressure,
+		settings: settings,
+		callTime: left,
+		grace:    realGrace(left, facts.RequestTimeout.Duration, c.Grace),
+		pressure: c.pressure,
 	}
 	main, _ := readProcess(c.pid)
 	request := stop{signal: signal, at: time.Now(), grace: hold.grace, heeded: main.heeds(signal)}

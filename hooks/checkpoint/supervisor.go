@@ -64,7 +64,9 @@ type container struct {
 	pid   int
 	group *cgroup.Group
 	// job is nil until the container starts.
-	job      *job
+	job *job
+	// savers are the processes that got the checkpoint signal.
+	savers   []process
 	pressure pressure
 	oomKill  bool
 	// exitCode is what containerd is told, once the container has exited.

@@ -14,7 +14,11 @@ type process struct {
 	pid, parent int
 	// name is the kernel's, cut to 15 bytes.
 	name string
-	args []string
+	// program is the name of its executable: for a script, the interpreter.
+	program string
+	// args are read only to match a pattern.
+	args   []string
+	zombie bool
 	// caught has bit n-1 set if the process has a handler for signal n.
 	caught uint64
 }
@@ -33,17 +37,16 @@ func (p process) isInitWrapper() bool { return slices.Contains(initWrappers, p.n
 
 // handles reports whether a process would make use of a signal itself.
 func (p process) handles(signal syscall.Signal) bool {
-	return p.catches(signal) && !p.isInitWrapper() && !slices.Contains(containerTools, p.name)
+	// With a trap on EXIT, bash catches every fatal signal, and then dies of it.
+	blanket := p.isShell() && p.catches(syscall.SIGSEGV)
+	return p.catches(signal) && !blanket && !p.isInitWrapper() && !slices.Contains(containerTools, p.name)
 }
 
 // heeds reports whether a signal to a container's main process has any effect.
 // Init wrappers wait for signals without a handler.
 func (p process) heeds(signal syscall.Signal) bool { return p.catches(signal) || p.isInitWrapper() }
 
-// isShell also knows a script by its interpreter, since the kernel names it after its file.
-func (p process) isShell() bool {
-	return slices.Contains(shells, p.name) || len(p.args) > 0 && slices.Contains(shells, path.Base(p.args[0]))
-}
+func (p process) isShell() bool { return slices.Contains(shells, p.program) }
 
 // matches looks at the program's name and at those of the files in its arguments.
 func (p process) matches(pattern string) bool {
@@ -76,6 +79,12 @@ func (t tree) choose(target annotation.Target, signal syscall.Signal) []process 
 	default:
 		return t.topmost(t.roots(), func(p process) bool { return p.handles(signal) })
 	}
+}
+
+// getsStopSignal reports whether a signal to the main process arrives at p.
+// An init wrapper passes it to its child, and dumb-init to a whole group.
+func (t tree) getsStopSignal(p process) bool {
+	return p.pid == t.main.pid || t.main.isInitWrapper() && p.parent == t.main.pid || t.main.name == "dumb-init"
 }
 
 // roots has the main process, and orphans that went to the pod's pause

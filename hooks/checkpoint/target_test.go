@@ -15,13 +15,15 @@ func TestChoose(t *testing.T) {
 	const shim, pause = 100, 101
 	deaf := func(pid, parent int, command string) process {
 		args := strings.Fields(command)
-		return process{pid: pid, parent: parent, name: args[0], args: args}
+		return process{pid: pid, parent: parent, name: args[0], program: args[0], args: args}
 	}
 	catching := func(pid, parent int, command string) process {
 		p := deaf(pid, parent, command)
 		p.caught = 1 << (syscall.SIGUSR1 - 1)
 		return p
 	}
+	exitTrap := catching(1, shim, "bash job.sh")
+	exitTrap.caught = 0x43817efb
 	training := []process{
 		deaf(1, shim, "tini"), catching(2, 1, "bash run.sh"), deaf(3, 2, "torchrun train.py"),
 		catching(4, 3, "python /app/train.py"), catching(5, 3, "python /app/train.py"),
@@ -38,6 +40,7 @@ func TestChoose(t *testing.T) {
 		"main, through an init":          {"main", training, []int{1}},
 		"every handler":                  {"handlers", training, []int{2, 4, 5, 6, 7}},
 		"a shell's own trap":             {"auto", []process{catching(1, shim, "sh job.sh"), deaf(2, 1, "sleep 5")}, []int{1}},
+		"bash with a trap on EXIT":       {"auto", []process{exitTrap}, nil},
 		"no catcher":                     {"auto", []process{deaf(1, shim, "python")}, nil},
 		"a main that would die":          {"main", []process{deaf(1, shim, "python")}, nil},
 		"inside nested Docker, with a shared PID namespace": {"auto", []process{
@@ -52,4 +55,11 @@ func TestChoose(t *testing.T) {
 		}
 		assert.Equal(t, c.want, got, name)
 	}
+}
+
+func TestWhoGetsTheStopSignal(t *testing.T) {
+	wrapped := tree{main: process{pid: 1, name: "docker-init"}}
+	assert.True(t, wrapped.getsStopSignal(process{pid: 2, parent: 1}))
+	assert.False(t, wrapped.getsStopSignal(process{pid: 3, parent: 2}), "a job under dockerd")
+	assert.False(t, tree{main: process{pid: 1, name: "sh"}}.getsStopSignal(process{pid: 2, parent: 1}))
 }

@@ -25,7 +25,7 @@ const (
 	KindCause Kind = "cause"
 	// KindSignal is the delivery of the checkpoint signal, or its lack of a catcher.
 	KindSignal Kind = "signal"
-	// KindDone is the job's word that it has saved.
+	// KindDone is the job's word that it has saved, or the exit of the signalled processes.
 	KindDone Kind = "done"
 	// KindTimeout is the end of a job's time to save.
 	KindTimeout Kind = "timeout"
