@@ -61,7 +61,9 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (ProcessEdit, error) {
 	inject.RemoveUngranted(c.Spec, granted)
 	inject.SetVisibleDevices(c.Spec.Process, visible)
 	if privileged {
-		nested.Confine(c.Spec, g.host.UnifiedCgroups)
+		if err := nested.Confine(c.Spec, g.host.UnifiedCgroups); err != nil {
+			return nil, err
+		}
 	}
 	return func(process *specs.Process) { inject.SetVisibleDevices(process, visible) }, nil
 }

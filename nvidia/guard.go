@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 
@@ -56,7 +57,8 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 	if g.settings.Mode == config.Off {
 		return g, nil
 	}
-	err := g.establish(ctx, first, requested)
+	var err error
+	g.gpus, g.grant, err = g.establish(ctx, first, requested)
 	if err == nil && len(g.grant.Pod()) > 0 {
 		err = g.checkDriver(ctx)
 	}
@@ -68,7 +70,7 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 	return g, err
 }
 
-func (g *Guard) establish(ctx context.Context, c workload.Container, requested []string) error {
+func (g *Guard) establish(ctx context.Context, c workload.Container, requested []string) ([]inventory.GPU, grant.Grant, error) {
 	gpus, err := inventory.Read(g.host.GPUDir)
 	var granted grant.Grant
 	switch {
@@ -82,13 +84,15 @@ func (g *Guard) establish(ctx context.Context, c workload.Container, requested [
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.pod, err)
+		err = fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.pod, err)
 	}
-	g.gpus, g.grant = gpus, granted
-	return nil
+	return gpus, granted, err
 }
 
 func (g *Guard) checkDriver(ctx context.Context) error {
+	if _, err := os.Stat(g.host.HookPath); err != nil {
+		return fmt.Errorf("gpuguard-hook must be installed beside the shim: %w", err)
+	}
 	driver, err := inject.LoadDriver(g.settings.CDISpecDirs)
 	if err != nil {
 		return err
@@ -102,10 +106,16 @@ func (g *Guard) checkDriver(ctx context.Context) error {
 // refresh follows kubelet, which allocates again if it has lost its record.
 // The caller holds mu.
 func (g *Guard) refresh(ctx context.Context, c workload.Container) error {
-	if err := g.establish(ctx, c, nil); err != nil {
-		log.G(ctx).WithError(err).Warn("keeping the grant that the pod started with")
+	gpus, granted, err := g.establish(ctx, c, nil)
+	// A pod's GPUs never go back while it runs, but the file can be lost.
+	if err == nil && len(granted.Pod()) == 0 && len(g.grant.Pod()) > 0 {
+		err = errors.New("kubelet's record no longer lists the pod's GPUs")
+	}
+	if err != nil {
+		log.G(ctx).WithError(err).Warn("keeping the pod's earlier grant")
 		return nil
 	}
+	g.gpus, g.grant = gpus, granted
 	// On v1 a new cgroup copies its parent's rules, so they must be right first.
 	if g.podGroup != nil && !g.policy.Equal(fence.Granting(g.grant.Pod())) {
 		return g.fencePod(*g.podGroup)

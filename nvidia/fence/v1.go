@@ -13,7 +13,12 @@ func (p Policy) applyV1(dir string) error {
 	if err := writeRules(filepath.Join(dir, "devices.deny"), deny); err != nil {
 		return err
 	}
-	// This lifts an earlier policy's denial, for cgroups made from now on.
+	// Where all else is allowed, these rules lift an earlier policy's denial, for
+	// cgroups made from now on. In any other cgroup they would grant access.
+	list, err := os.ReadFile(filepath.Join(dir, "devices.list"))
+	if err != nil || string(list) != "a *:* rwm\n" {
+		return err
+	}
 	return writeRules(filepath.Join(dir, "devices.allow"), allow)
 }
 

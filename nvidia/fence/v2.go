@@ -26,11 +26,7 @@ func (p Policy) applyV2(dir string) error {
 	if err != nil {
 		return fmt.Errorf("list device programs: %w", err)
 	}
-	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
-		Name:         programName,
-		Type:         ebpf.CGroupDevice,
-		Instructions: p.instructions(),
-	})
+	program, err := p.load()
 	if err != nil {
 		return fmt.Errorf("load device program: %w", err)
 	}
@@ -53,6 +49,16 @@ func (p Policy) applyV2(dir string) error {
 		}
 	}
 	return nil
+}
+
+func (p Policy) load() (*ebpf.Program, error) {
+	// Before Linux 5.11 all of root's programs count against this limit. It is
+	// put back because containers inherit it.
+	var limit unix.Rlimit
+	if unix.Prlimit(0, unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}, &limit) == nil {
+		defer func() { _ = unix.Prlimit(0, unix.RLIMIT_MEMLOCK, &limit, nil) }()
+	}
+	return ebpf.NewProgram(&ebpf.ProgramSpec{Name: programName, Type: ebpf.CGroupDevice, Instructions: p.instructions()})
 }
 
 func detachIfFence(target int, id ebpf.ProgramID) error {

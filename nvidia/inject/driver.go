@@ -52,10 +52,9 @@ func LoadDriver(specDirs []string) (Driver, error) {
 // Found reports whether the host has a spec.
 func (d Driver) Found() bool { return len(d.devices) > 0 }
 
-// Check reports a spec that leaves out any of the GPUs.
+// Check reports what would make Inject fail, such as a stale spec or a missing node.
 func (d Driver) Check(gpus []inventory.GPU) error {
-	_, err := d.edits(gpus)
-	return err
+	return d.Inject(&specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}}, gpus)
 }
 
 // Inject gives the container its GPUs' nodes and, unless the device plugin
@@ -80,9 +79,6 @@ func HasDriver(spec *specs.Spec) bool {
 
 func (d Driver) edits(gpus []inventory.GPU) (*cdi.ContainerEdits, error) {
 	edits := &cdi.ContainerEdits{}
-	if !d.Found() {
-		return edits, nil
-	}
 	seen := map[*cdi.Spec]bool{}
 	for _, gpu := range gpus {
 		index := slices.IndexFunc(d.devices, func(device *cdi.Device) bool { return isExactly(device, gpu) })

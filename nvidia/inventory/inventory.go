@@ -4,7 +4,6 @@ package inventory
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -39,7 +38,8 @@ func IsGPU(major, minor int64) bool {
 	return major == Major && minor >= 0 && minor <= LastGPUMinor
 }
 
-// Read lists the GPUs in bus order, which is NVML's. A host with no driver has none.
+// Read lists the GPUs in bus order, which is NVML's. A host with no driver
+// has none. A card that cannot be read is left out, and so fails only its own pod.
 func Read(dir string) ([]GPU, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -50,30 +50,21 @@ func Read(dir string) ([]GPU, error) {
 	}
 	gpus := make([]GPU, 0, len(entries))
 	for _, entry := range entries {
-		path := filepath.Join(dir, entry.Name(), "information")
-		text, err := os.ReadFile(path)
-		if err != nil {
-			return nil, err
+		text, _ := os.ReadFile(filepath.Join(dir, entry.Name(), "information"))
+		if gpu, ok := parse(string(text)); ok {
+			gpu.BusID = entry.Name()
+			gpus = append(gpus, gpu)
 		}
-		gpu, err := parse(string(text))
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
-		}
-		gpu.BusID = entry.Name()
-		gpus = append(gpus, gpu)
 	}
 	return gpus, nil
 }
 
-func parse(information string) (GPU, error) {
+func parse(information string) (GPU, bool) {
 	fields := map[string]string{}
 	for line := range strings.Lines(information) {
 		key, value, _ := strings.Cut(line, ":")
 		fields[key] = strings.TrimSpace(value)
 	}
 	minor, err := strconv.ParseUint(fields["Device Minor"], 10, 32)
-	if err != nil || minor > LastGPUMinor {
-		return GPU{}, fmt.Errorf("device minor %q is not a GPU's", fields["Device Minor"])
-	}
-	return GPU{UUID: fields["GPU UUID"], Minor: uint32(minor)}, nil
+	return GPU{UUID: fields["GPU UUID"], Minor: uint32(minor)}, err == nil && minor <= LastGPUMinor
 }

@@ -1,6 +1,7 @@
 package inventory
 
 import (
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -8,19 +9,20 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestParse(t *testing.T) {
-	gpu, err := parse("Model: \t\t NVIDIA H100\nIRQ:   \t\t 16\nGPU UUID: \t GPU-1234\nBus Location: \t 0000:17:00.0\nDevice Minor: \t 3\n")
-	require.NoError(t, err)
-	assert.Equal(t, GPU{UUID: "GPU-1234", Minor: 3}, gpu)
-
-	gpu, err = parse("Device Minor: 0\n")
-	require.NoError(t, err, "the driver may not have the UUID yet")
-	assert.Empty(t, gpu.UUID)
-
-	for _, text := range []string{"GPU UUID: GPU-1\n", "Device Minor: 255\n"} {
-		_, err = parse(text)
-		assert.Error(t, err, text)
+func TestRead(t *testing.T) {
+	dir := t.TempDir()
+	for busID, information := range map[string]string{
+		"0000:17:00.0": "Model: \t\t NVIDIA H100\nGPU UUID: \t GPU-1234\nBus Location: \t 0000:17:00.0\nDevice Minor: \t 3\n",
+		"0000:18:00.0": "",
+		"0000:19:00.0": "GPU UUID: GPU-5678\nDevice Minor: 255\n",
+		"0000:1a:00.0": "Device Minor: 0\n",
+	} {
+		require.NoError(t, os.Mkdir(filepath.Join(dir, busID), 0o755))
+		require.NoError(t, os.WriteFile(filepath.Join(dir, busID, "information"), []byte(information), 0o600))
 	}
+	gpus, err := Read(dir)
+	require.NoError(t, err)
+	assert.Equal(t, []GPU{{UUID: "GPU-1234", BusID: "0000:17:00.0", Minor: 3}, {BusID: "0000:1a:00.0"}}, gpus)
 }
 
 func TestAHostWithNoDriverHasNoGPUs(t *testing.T) {

@@ -3,6 +3,7 @@
 package nested
 
 import (
+	"fmt"
 	"path"
 	"slices"
 	"strings"
@@ -29,7 +30,7 @@ func allowsEverything(rule specs.LinuxDeviceCgroup) bool {
 
 // Confine shows a privileged container its own cgroup as the root. Otherwise
 // dockerd makes /docker at the host's root, outside the pod.
-func Confine(spec *specs.Spec, unified bool) {
+func Confine(spec *specs.Spec, unified bool) error {
 	// On v1 runc gets the same effect by binding the container's own directories.
 	if unified {
 		spec.Linux.Namespaces = slices.DeleteFunc(spec.Linux.Namespaces, func(ns specs.LinuxNamespace) bool {
@@ -37,12 +38,12 @@ func Confine(spec *specs.Spec, unified bool) {
 		})
 		spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
 	}
-	replaceHostCgroups(spec)
+	return replaceHostCgroups(spec)
 }
 
 // replaceHostCgroups undoes a hostPath volume on /sys/fs/cgroup or /sys, which
 // many Docker-in-Docker manifests have.
-func replaceHostCgroups(spec *specs.Spec) {
+func replaceHostCgroups(spec *specs.Spec) error {
 	exposed := false
 	for _, m := range spec.Mounts {
 		if !isBind(m) || !within(m.Destination, cgroup.Mountpoint) && !within(cgroup.Mountpoint, m.Destination) {
@@ -50,12 +51,13 @@ func replaceHostCgroups(spec *specs.Spec) {
 		}
 		// A mount made below this one would appear on the host too.
 		if !within(m.Destination, cgroup.Mountpoint) && slices.Contains(m.Options, "rshared") {
-			return
+			return fmt.Errorf("the Bidirectional volume on %s would let nested containers out of the fence; "+
+				"use HostToContainer, or add the namespace to fence.exempt_namespaces", m.Destination)
 		}
 		exposed = true
 	}
 	if !exposed {
-		return
+		return nil
 	}
 	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool { return within(m.Destination, cgroup.Mountpoint) })
 	spec.Mounts = append(spec.Mounts, specs.Mount{
@@ -64,6 +66,7 @@ func replaceHostCgroups(spec *specs.Spec) {
 		Source:      "cgroup",
 		Options:     []string{"nosuid", "noexec", "nodev", "relatime", "rw"},
 	})
+	return nil
 }
 
 func isBind(m specs.Mount) bool {

@@ -5,6 +5,7 @@ import (
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 func TestPrivileged(t *testing.T) {
@@ -34,10 +35,9 @@ func TestConfineReplacesTheHostsCgroups(t *testing.T) {
 		"the mount point": {[]specs.Mount{volume("/sys/fs/cgroup/", "rshared")}, []string{"cgroup"}},
 		"one controller":  {[]specs.Mount{own, volume("/sys/fs/cgroup/devices", "rprivate")}, []string{"cgroup"}},
 		"all of /sys":     {[]specs.Mount{own, volume("/sys", "rprivate")}, []string{"bind", "cgroup"}},
-		"a shared /sys":   {[]specs.Mount{own, volume("/sys", "rshared")}, []string{"cgroup", "bind"}},
 	} {
 		spec := &specs.Spec{Mounts: c.mounts, Linux: &specs.Linux{}}
-		Confine(spec, true)
+		require.NoError(t, Confine(spec, true))
 		var types []string
 		for _, m := range spec.Mounts {
 			types = append(types, m.Type)
@@ -45,4 +45,6 @@ func TestConfineReplacesTheHostsCgroups(t *testing.T) {
 		assert.Equal(t, c.want, types, name)
 		assert.Equal(t, []specs.LinuxNamespace{{Type: specs.CgroupNamespace}}, spec.Linux.Namespaces)
 	}
+	shared := &specs.Spec{Mounts: []specs.Mount{own, volume("/sys", "rshared")}, Linux: &specs.Linux{}}
+	require.ErrorContains(t, Confine(shared, false), "the Bidirectional volume on /sys")
 }
