@@ -32,6 +32,8 @@ type Layer struct {
 	// least until the pull has ended.
 	Download int64
 	Snapshot Footprint
+	// Assumed is set if the registry would not serve the parts that Snapshot is measured from.
+	Assumed bool
 }
 
 // Store is what the node already has.
@@ -89,7 +91,7 @@ func Image(ctx context.Context, source Source, store Store) ([]Layer, error) {
 			if err != nil {
 				log.G(ctx).WithError(err).WithField("layer", blob.Digest).Info("sizing a layer by a typical ratio")
 			}
-			layers[i].Snapshot = seen.footprint()
+			layers[i].Snapshot, layers[i].Assumed = seen.footprint(), err != nil
 			return nil
 		})
 	}

@@ -91,6 +91,7 @@ func TestARegistryThatIgnoresRange(t *testing.T) {
 	layers, err := Image(t.Context(), source, snapshots{})
 	require.NoError(t, err)
 	assert.InEpsilon(t, softwareRatio*(1+maxOverhead)*megabyte, layers[0].Snapshot.Bytes, 0.01)
+	assert.True(t, layers[0].Assumed)
 }
 
 func TestTarSize(t *testing.T) {
@@ -104,6 +105,7 @@ func TestTarSize(t *testing.T) {
 		"the trailer":            {observation{compressed: gib, trailer: new(uint32(2 * gib)), sample: expanding(1)}, 2 * gib},
 		"weights past 4 GiB":     {observation{compressed: 9 * gib, trailer: new(uint32(gib + gib/2)), sample: expanding(1)}, 9*gib + gib/2},
 		"software past 4 GiB":    {observation{compressed: 5 * gib, trailer: new(uint32(2 * gib)), sample: expanding(2)}, 10 * gib},
+		"weights behind text":    {observation{compressed: gib + gib/8, trailer: new(uint32(gib + gib/4)), sample: expanding(4)}, gib + gib/4},
 		"never below the blob":   {observation{compressed: 3 * gib, trailer: new(uint32(2 * gib)), sample: expanding(1)}, 6 * gib},
 		"the last of many parts": {observation{compressed: 100 * megabyte, trailer: new(uint32(1024)), sample: expanding(2)}, 200 * megabyte},
 		"a head of zeros":        {observation{compressed: 101 * megabyte, sample: expanding(200)}, 500 * megabyte},

@@ -60,6 +60,9 @@ func (o observation) tarSize() int64 {
 	}
 	size := int64(*o.trailer)
 	size += gzipWrap * int64(max(math.Round(float64(expected-size)/gzipWrap), 0))
+	if size >= gzipWrap && size > o.sample.out+softwareRatio*o.compressed {
+		size -= gzipWrap
+	}
 	if size >= least {
 		return size
 	}

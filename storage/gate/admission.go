@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	"github.com/containerd/log"
@@ -40,8 +41,8 @@ type Admission struct {
 	ledger ledger.Ledger
 }
 
-// Admit is an [AdmitFunc]. It refuses only a pull that it knows not to fit:
-// on any failure of its own, the pull goes on as it would without the gate.
+// Admit is an [AdmitFunc]. It refuses only on the strength of an estimate:
+// where it can make none, the pull goes on as it would without the gate.
 func (a *Admission) Admit(ctx context.Context, request *cri.PullImageRequest) (release func(), refusal error) {
 	unreserved := func() {}
 	settings := a.Settings(ctx)
@@ -56,12 +57,11 @@ func (a *Admission) Admit(ctx context.Context, request *cri.PullImageRequest) (r
 	if err == nil {
 		return release, nil
 	}
-	shortfall, tooLarge := errors.AsType[*ledger.Shortfall](err)
-	if !tooLarge {
+	if _, tooLarge := errors.AsType[*ledger.Shortfall](err); !tooLarge {
 		log.G(ctx).WithError(err).Warn("cannot tell whether the image fits: pulling it with no reservation")
 		return unreserved, nil
 	}
-	refusal = fmt.Errorf("image %q does not fit on this node: %w", image, shortfall)
+	refusal = fmt.Errorf("image %q does not fit on this node: %w", image, err)
 	entry := journal.Entry{Kind: journal.KindPullRefused, Pod: pod, Cause: journal.CauseImageTooLarge, Message: refusal.Error()}
 	if settings.Reserve.Mode == config.Audit {
 		entry, refusal = journal.Entry{Kind: journal.KindAudit, Pod: pod, Message: "audit: would refuse: " + entry.Message}, nil
@@ -103,7 +103,11 @@ func (a *Admission) reserve(ctx context.Context, settings config.Config, request
 	}
 	ctx, cancel = context.WithTimeout(ctx, ledgerTimeout)
 	defer cancel()
-	return a.ledger.Reserve(ctx, disks, need)
+	release, err = a.ledger.Reserve(ctx, disks, need)
+	if err != nil && slices.ContainsFunc(layers, func(l estimate.Layer) bool { return l.Assumed }) {
+		err = fmt.Errorf("%w (unpacked sizes are assumed, since the registry did not serve parts of the layers)", err)
+	}
+	return release, err
 }
 
 // nodeDisks is the [ledger.Node] of a real machine, where blobs and snapshots
