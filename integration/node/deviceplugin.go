@@ -2,12 +2,14 @@ package node
 
 import (
 	"context"
+	"fmt"
 	"path/filepath"
 	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	podresourcesv1 "k8s.io/kubelet/pkg/apis/podresources/v1"
 
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
@@ -18,6 +20,10 @@ const (
 	// AllocatedVariable carries kubelet's allocation past gpuguard, which
 	// rewrites NVIDIA_VISIBLE_DEVICES, for tests to compare against.
 	AllocatedVariable = "TEST_ALLOCATED_GPUS"
+	// DeviceCheckpoint is kubelet's record of allocations.
+	DeviceCheckpoint = pluginapi.DevicePluginPath + "kubelet_internal_checkpoint"
+
+	podResourcesSocket = "/var/lib/kubelet/pod-resources/kubelet.sock"
 )
 
 // devicePlugin behaves as NVIDIA's does by default: it sets a variable, and
@@ -31,6 +37,11 @@ type devicePlugin struct {
 // startDevicePlugin is called for each kubelet, which removes the plugins' sockets as it starts.
 func startDevicePlugin(ctx context.Context) (*devicePlugin, error) {
 	const endpoint = "simulated-gpus.sock"
+	// Kubelet opens its own socket only after it has cleared the directory.
+	err := Eventually(ctx, Patience, "kubelet's plugin socket", func() error { return accepts("unix", pluginapi.KubeletSocket)(ctx) })
+	if err != nil {
+		return nil, err
+	}
 	listener, err := socket.Listen(ctx, filepath.Join(pluginapi.DevicePluginPath, endpoint))
 	if err != nil {
 		return nil, err
@@ -45,8 +56,24 @@ func startDevicePlugin(ctx context.Context) (*devicePlugin, error) {
 	}
 	defer conn.Close()
 	request := &pluginapi.RegisterRequest{Version: pluginapi.Version, Endpoint: endpoint, ResourceName: GPUResource}
-	_, err = pluginapi.NewRegistrationClient(conn).Register(ctx, request, grpc.WaitForReady(true))
-	return plugin, err
+	if _, err := pluginapi.NewRegistrationClient(conn).Register(ctx, request); err != nil {
+		return plugin, err
+	}
+	return plugin, Eventually(ctx, Patience, "kubelet to have the GPUs", func() error { return checkAllocatable(ctx) })
+}
+
+// checkAllocatable asks kubelet itself: the Node object may be its predecessor's.
+func checkAllocatable(ctx context.Context) error {
+	conn, err := grpc.NewClient("unix://"+podResourcesSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	reply, err := podresourcesv1.NewPodResourcesListerClient(conn).GetAllocatableResources(ctx, &podresourcesv1.AllocatableResourcesRequest{})
+	if count := len(reply.GetDevices()); err == nil && count != len(GPUs) {
+		return fmt.Errorf("it has %d", count)
+	}
+	return err
 }
 
 func (*devicePlugin) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*pluginapi.DevicePluginOptions, error) {

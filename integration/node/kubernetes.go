@@ -5,7 +5,9 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	corev1 "k8s.io/api/core/v1"
@@ -14,7 +16,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/keyutil"
-	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
@@ -35,8 +36,7 @@ contexts: [{name: test, context: {cluster: test, user: user}}]
 current-context: test
 `
 
-// The thresholds are upstream's for the disk. The one for memory is left out,
-// since that is the machine's and not the node's.
+// The eviction thresholds are upstream's defaults.
 const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix://` + containerdSocket + `
@@ -52,7 +52,6 @@ authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 nodeStatusUpdateFrequency: 1s
 evictionPressureTransitionPeriod: 1s
-evictionHard: {nodefs.available: 10%%, imagefs.available: 15%%, nodefs.inodesFree: 5%%, imagefs.inodesFree: 5%%}
 `
 
 // startControlPlane runs the API server with the Node authorizer, so that the
@@ -111,9 +110,9 @@ func (n *Node) connect(ctx context.Context) error {
 	return err
 }
 
-// StartKubelet starts kubelet afresh: with containerd as its image service for
-// [Stock], and otherwise with the gate.
-func (n *Node) StartKubelet(ctx context.Context, images Runtime) error {
+// StartKubelet starts kubelet afresh, on a node with no pods: with containerd as its image service for
+// [Stock], and otherwise with the gate. The settings are further lines of its file.
+func (n *Node) StartKubelet(ctx context.Context, images Runtime, settings ...string) error {
 	endpoint := paths.GateSocket
 	if images == Stock {
 		endpoint = containerdSocket
@@ -122,17 +121,17 @@ func (n *Node) StartKubelet(ctx context.Context, images Runtime) error {
 		n.Kubelet.Stop(syscall.SIGTERM)
 		n.plugin.server.Stop()
 	}
-	if err := WriteFile(kubeletConfigPath, fmt.Sprintf(kubeletConfig, endpoint)); err != nil {
+	// Kubelet admits its first pods before it forgets the GPUs of those that are gone.
+	if err := os.RemoveAll(DeviceCheckpoint); err != nil {
 		return err
 	}
-	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", "/var/lib/kubelet/pod-resources/kubelet.sock"), args: []string{
+	if err := WriteFile(kubeletConfigPath, fmt.Sprintf(kubeletConfig, endpoint)+strings.Join(settings, "\n")); err != nil {
+		return err
+	}
+	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", podResourcesSocket), args: []string{
 		"kubelet", "--config=" + kubeletConfigPath, "--kubeconfig", KubeletKubeconfig, "--node-ip=" + address, "--housekeeping-interval=2s",
 	}}
 	if err := n.Kubelet.Start(ctx); err != nil {
-		return err
-	}
-	// The plugins' socket comes only after kubelet has cleared the directory.
-	if err := Eventually(ctx, Patience, "kubelet's plugin socket", func() error { return accepts("unix", pluginapi.KubeletSocket)(ctx) }); err != nil {
 		return err
 	}
 	var err error
@@ -161,7 +160,9 @@ func (n *Node) Relieve(ctx context.Context) error {
 	if err := errors.Join(n.RemoveBallast(), n.RemoveImages(ctx)); err != nil {
 		return err
 	}
-	return n.WaitNode(ctx, "leave disk pressure", func(node *corev1.Node) bool { return !HasCondition(node, corev1.NodeDiskPressure) })
+	return n.WaitNode(ctx, "be without pressure", func(node *corev1.Node) bool {
+		return !HasCondition(node, corev1.NodeDiskPressure) && !HasCondition(node, corev1.NodeMemoryPressure)
+	})
 }
 
 // HasCondition reports whether one of a node's conditions is true.

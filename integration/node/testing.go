@@ -71,6 +71,13 @@ func (n *Node) RelieveLater(t *testing.T) {
 	undo(t, n.Relieve)
 }
 
+// ReconfigureKubelet runs kubelet with further settings for the length of the test.
+func (n *Node) ReconfigureKubelet(t *testing.T, settings ...string) {
+	t.Helper()
+	undo(t, func(ctx context.Context) error { return n.StartKubelet(ctx, Guarded) })
+	require.NoError(t, n.StartKubelet(t.Context(), Guarded, settings...))
+}
+
 // RefusePod creates a pod whose sandbox is to fail, and returns "kubectl
 // describe" once an Event has the given text.
 func (n *Node) RefusePod(t *testing.T, pod *corev1.Pod, text string) string {

@@ -87,7 +87,8 @@ download_release() {
 }
 
 fetch() {
-	LD_LIBRARY_PATH=$(echo "$cache"/debian/usr/lib/*-linux-gnu) "$cache/debian/usr/bin/curl" --fail --silent --show-error --location "$1"
+	LD_LIBRARY_PATH=$(printf '%s:' "$cache"/debian/{usr/,}lib/*-linux-gnu)/usr/lib \
+		"$cache/debian/usr/bin/curl" --fail --silent --show-error --location "$1"
 }
 
 kubernetes() {

@@ -13,7 +13,6 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
 )
 
 // sandbox is a pod made as kubelet would make it. Kubelet itself cannot run on
@@ -44,7 +43,7 @@ func (s *sandbox) allocate(t *testing.T, container string, uuids ...string) {
 		"PodUID": s.uid(), "ContainerName": container, "ResourceName": node.GPUResource, "DeviceIDs": map[string][]string{"-1": uuids},
 	}}}})
 	require.NoError(t, err)
-	require.NoError(t, node.WriteFile(grant.DevicePluginDir+"/kubelet_internal_checkpoint", string(file)))
+	require.NoError(t, node.WriteFile(node.DeviceCheckpoint, string(file)))
 }
 
 func (s *sandbox) run(t *testing.T, runtime node.Runtime) {

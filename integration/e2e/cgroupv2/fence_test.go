@@ -102,6 +102,10 @@ func TestAPodHasOneProgramThatFollowsKubelet(t *testing.T) {
 	s.allocate(t, "main", last)
 	later := container{name: "later", image: node.Image("base"), privileged: true}
 	assert.Equal(t, node.Minors(last), opened(t, s.start(t, later)))
+
+	require.NoError(t, os.Remove(node.DeviceCheckpoint))
+	later.name = "after-the-record-is-lost"
+	assert.Equal(t, node.Minors(last), opened(t, s.start(t, later)))
 	assert.Equal(t, 1, devicePrograms(t, s.config.GetLinux().GetCgroupParent()))
 }
 

@@ -1,11 +1,14 @@
 package checkpoint
 
 import (
+	"fmt"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
@@ -96,6 +99,29 @@ func TestEvictionWithTheAgentDown(t *testing.T) {
 	report := why(t, pod, journal.KindExit)
 	assert.Equal(t, journal.CauseDiskPressure, report.Cause)
 	assert.True(t, report.Inferred)
+}
+
+// The pods' share of the memory runs out, and the machine's does not.
+func TestAMemoryEvictionIsHeldLessLong(t *testing.T) {
+	n := suite.Node(t)
+	n.RelieveLater(t)
+	var machine unix.Sysinfo_t
+	require.NoError(t, unix.Sysinfo(&machine))
+	n.ReconfigureKubelet(t, fmt.Sprintf("systemReserved: {memory: '%d'}", machine.Totalram*uint64(machine.Unit)-400<<20))
+	job := incident.Job("hungry")
+	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(pastGrace)...))
+	// Kubelet makes no one volume large enough to cross its threshold.
+	for _, path := range []string{"/a", "/b"} {
+		node.Mount(pod, path, corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}})
+	}
+	startJobs(t, n, pod, job)
+	node.Must(t, node.In(pod, "trainer"), "sh", "-c", "fallocate -l 160M /a/fill && fallocate -l 160M /b/fill")
+
+	report := why(t, pod, journal.KindHold, journal.KindExit, journal.KindCause)
+	assert.True(t, job.Saved())
+	assert.Equal(t, journal.CauseMemoryPressure, report.Cause)
+	assert.Contains(t, report.Timeline[0].Message, "free of the memory for pods")
+	assert.InDelta(t, 15, report.Timeline[slices.Index(kinds(report), journal.KindHold)].GivenSeconds, 0.1)
 }
 
 // overLimit returns a pod that kubelet evicts once its emptyDir is written to.

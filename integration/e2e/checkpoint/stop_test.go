@@ -65,6 +65,19 @@ func TestTheSignalFindsAJobUnderAShell(t *testing.T) {
 	assert.Regexp(t, `sent SIGUSR1 to "workload" \(PID \d+\)\n`, node.Must(t, node.Run, "gpuguard", "why", pod.Name))
 }
 
+func TestTheStopFollowsTheExitOfTheSignalledProcess(t *testing.T) {
+	n := suite.Node(t)
+	job := incident.Job("outlived")
+	script := "trap 'exit 0' TERM; " + strings.Join(job.Command(0), " ") + " & sleep 1000 & wait"
+	pod := incident.JobPod(string(job), node.Guarded, node.Container("runner", "sh", "-c", script))
+	pod.Annotations["gpuguard.io/checkpoint-target"] = "name:tra?n"
+	startJobs(t, n, pod, job)
+	require.NoError(t, n.Delete(t.Context(), pod))
+
+	assert.True(t, job.Saved())
+	assert.NotContains(t, kinds(why(t, pod, journal.KindDone, journal.KindExit)), journal.KindTimeout)
+}
+
 func TestAJobWithNoHandlerIsNotWaitedFor(t *testing.T) {
 	n := suite.Node(t)
 	pod := incident.JobPod("deaf", node.Guarded, node.Container("main", "sh", "-c", "trap 'exit 0' TERM; touch /tmp/up; sleep 1000 & wait"))

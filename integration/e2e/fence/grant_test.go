@@ -16,8 +16,6 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-const deviceCheckpoint = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
-
 func probe(t *testing.T, in node.Exec) incident.Access {
 	t.Helper()
 	access, err := incident.Probe(t.Context(), in)
@@ -39,6 +37,15 @@ func exactly(minors []int) incident.Access {
 
 func TestEachContainerGetsItsShare(t *testing.T) {
 	n := suite.Node(t)
+	t.Run("on the pod's cgroup", func(t *testing.T) { testShares(t, n) })
+	t.Run("with no cgroup for the pod", func(t *testing.T) {
+		n.ReconfigureKubelet(t, "cgroupsPerQOS: false", "enforceNodeAllocatable: [none]")
+		testShares(t, n)
+	})
+}
+
+func testShares(t *testing.T, n *node.Node) {
+	t.Helper()
 	pod := node.Pod("shares", node.Guarded,
 		node.WithGPUs(node.Container("a"), 1), node.WithGPUs(node.Container("b"), 2),
 		node.Container("none"), node.Privileged(node.Container("privileged")))
@@ -167,10 +174,10 @@ func TestAnUnreadableCheckpointFallsBackOnTheAgent(t *testing.T) {
 	pod := node.Pod("fallback", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 2))
 	n.RefusePod(t, pod, "gpuguard: CDI spec "+node.CDISpec)
 
-	good, err := os.ReadFile(deviceCheckpoint)
+	good, err := os.ReadFile(node.DeviceCheckpoint)
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, node.WriteFile(deviceCheckpoint, string(good))) })
-	require.NoError(t, node.WriteFile(deviceCheckpoint, `{"Data": {"Pods": []}}`))
+	t.Cleanup(func() { require.NoError(t, node.WriteFile(node.DeviceCheckpoint, string(good))) })
+	require.NoError(t, node.WriteFile(node.DeviceCheckpoint, `{"Data": {"Pods": []}}`))
 	mend()
 	message, err := n.WaitEvent(t.Context(), pod, "cannot tell which GPUs")
 	require.NoError(t, err)
