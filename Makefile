@@ -20,6 +20,7 @@ build:
 
 install: build
 	install -D -t '$(DESTDIR)$(PREFIX)/bin' '$(BINDIR)/gpuguard' '$(BINDIR)/gpuguard-hook' '$(BINDIR)/containerd-shim-gpuguard-v2'
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' packaging/systemd/*.service
 
 test: unit integration
 

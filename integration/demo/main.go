@@ -81,7 +81,7 @@ func run(ctx context.Context, n *node.Node) error {
 		fence.row("the same after mknod", func(r incident.FenceResult) string { return strconv.Itoa(len(r.OpenedAfterMknod)) }),
 		fence.row("it stays in the pod's cgroup", func(r incident.FenceResult) string { return yesNo(r.InPodCgroup) }),
 		fmt.Sprintf("2. A %s image meets a %s disk\t\t", units.Bytes(incident.HugeImageSize), units.Bytes(node.DiskSize)),
-		reserve.row("downloaded", func(r incident.ReserveResult) string { return units.Bytes(r.Downloaded) }),
+		reserve.row("read from the registry", func(r incident.ReserveResult) string { return units.Bytes(r.Downloaded) }),
 		reserve.row("DiskPressure", func(r incident.ReserveResult) string { return yesNo(r.DiskPressure) }),
 		reserve.row("neighbours evicted", func(r incident.ReserveResult) string { return fmt.Sprintf("%d of %d", r.Evicted, r.Neighbours) }),
 		reserve.row("a small pod still starts", func(r incident.ReserveResult) string { return yesNo(r.SmallPodRan) }),
