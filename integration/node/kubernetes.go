@@ -51,6 +51,7 @@ volumePluginDir: /var/lib/kubelet/volume-plugins
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 nodeStatusUpdateFrequency: 1s
+volumeStatsAggPeriod: 2s
 evictionPressureTransitionPeriod: 1s
 `
 

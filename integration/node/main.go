@@ -35,8 +35,8 @@ const (
 // ErrMissing marks a prerequisite that the machine lacks.
 var ErrMissing = errors.New("missing prerequisite")
 
-// Outside reports whether this is the process that the user started.
-func Outside() bool { return os.Getenv(stageVariable) == "" }
+// Outside reports whether this is the program as the user started it.
+func Outside() bool { return os.Getenv(stageVariable) == "" && os.Getenv(scopeVariable) == "" }
 
 // Main runs body inside a new node, and returns the status to exit with.
 func Main(kind Kind, body func(context.Context, *Node) int) (int, error) {

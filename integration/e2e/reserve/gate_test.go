@@ -2,7 +2,11 @@ package reserve
 
 import (
 	"context"
+	"io"
+	"maps"
 	"net/http"
+	"net/http/httptest"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -62,31 +66,34 @@ func (g gate) push(t *testing.T, name string) registry.Layer {
 	return layer
 }
 
-// stall holds up the download of a layer. The estimate's ranged reads pass.
-func (g gate) stall(layer registry.Layer) (reached <-chan struct{}, resume func()) {
-	arrived, resumed := make(chan struct{}), make(chan struct{})
-	arrive := sync.OnceFunc(func() { close(arrived) })
+// stall lets containerd have half of a layer, and then nothing until it gives
+// up. The estimate's reads pass. The result is closed at the half.
+func (g gate) stall(layer registry.Layer) <-chan struct{} {
+	reached := make(chan struct{})
+	reach := sync.OnceFunc(func() { close(reached) })
 	g.Registry.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if strings.HasSuffix(r.URL.Path, layer.Digest.String()) && strings.HasPrefix(r.UserAgent(), "containerd/") {
-				arrive()
-				select {
-				case <-resumed:
-				case <-r.Context().Done():
-				}
+			if !strings.HasSuffix(r.URL.Path, layer.Digest.String()) || !strings.HasPrefix(r.UserAgent(), "containerd/") {
+				next.ServeHTTP(w, r)
+				return
 			}
-			next.ServeHTTP(w, r)
+			whole := httptest.NewRecorder()
+			next.ServeHTTP(whole, r)
+			maps.Copy(w.Header(), whole.Header())
+			w.WriteHeader(whole.Code)
+			_, _ = io.CopyN(w, whole.Body, layer.Size/2)
+			reach()
+			<-r.Context().Done()
 		})
 	})
-	return arrived, sync.OnceFunc(func() { close(resumed) })
+	return reached
 }
 
 func TestPullsInFlightShareOneBudget(t *testing.T) {
 	g := newGate(t, roomForOne)
 	slow := g.push(t, "slow")
 	g.push(t, "other")
-	reached, resume := g.stall(slow)
-	defer resume()
+	reached := g.stall(slow)
 
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
@@ -97,7 +104,16 @@ func TestPullsInFlightShareOneBudget(t *testing.T) {
 	case err := <-ended:
 		require.Fail(t, "the pull ended early", "%v", err)
 	}
-	assert.Regexp(t, `reserved for other pulls 10\d(\.\d)? MB`, g.pull(t.Context(), "other"))
+	// The 100 MB that were reserved shrink by the 25 MB that have landed.
+	shrunk := regexp.MustCompile(`reserved for other pulls 7\d(\.\d+)? MB`)
+	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the reservation to shrink", func() error {
+		refusal := g.pull(t.Context(), "other")
+		require.ErrorContains(t, refusal, refused)
+		if !shrunk.MatchString(refusal.Error()) {
+			return refusal
+		}
+		return nil
+	}))
 
 	cancel()
 	require.Error(t, <-ended)
