@@ -26,16 +26,12 @@ type Creation struct {
 	Runtime string
 }
 
-// ProcessEdit makes an exec's process agree with its container's. containerd
-// builds it from its own copy of the spec, which has none of the shim's edits.
-type ProcessEdit func(*specs.Process)
-
-// Edit fits a container's spec to its grant. The result is nil if execs need no edit.
-func (g *Guard) Edit(ctx context.Context, c Creation) (ProcessEdit, error) {
+// Edit fits a container's spec to its grant.
+func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.settings.Mode == config.Off || c.Container.Role == workload.Sandbox {
-		return nil, nil
+		return &Container{guard: g}, nil
 	}
 	if c.Spec.Linux == nil || c.Spec.Process == nil || c.Spec.Root == nil {
 		return nil, errors.New("the spec lacks its linux, process or root section")
@@ -51,7 +47,7 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (ProcessEdit, error) {
 		if privileged && len(granted) < len(g.gpus) {
 			log.G(ctx).Warnf("audit: the fence would deny this privileged container %d of the node's %d GPUs", len(g.gpus)-len(granted), len(g.gpus))
 		}
-		return nil, nil
+		return &Container{guard: g}, nil
 	}
 
 	visible, err := g.addGPUs(c, granted)
@@ -65,7 +61,7 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (ProcessEdit, error) {
 			return nil, err
 		}
 	}
-	return func(process *specs.Process) { inject.SetVisibleDevices(process, visible) }, nil
+	return &Container{guard: g, edited: true, visible: visible, namespaced: privileged && g.host.UnifiedCgroups}, nil
 }
 
 // addGPUs returns the GPUs that NVIDIA_VISIBLE_DEVICES is to name.

@@ -123,9 +123,8 @@ func (g *Guard) refresh(ctx context.Context, c workload.Container) error {
 	return nil
 }
 
-// Enforce fences the cgroup of a container that is created and not yet
-// started. The group is nil for one that is being restored from a checkpoint.
-func (g *Guard) Enforce(group *cgroup.Group) error {
+// enforce fences the pod of the container with the given cgroup, if that is known.
+func (g *Guard) enforce(group *cgroup.Group) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	switch {

@@ -94,11 +94,12 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 		return nil, err
 	}
 
-	c := &container{}
-	if c.guard, err = s.guardFor(ctx, settings, who, asked.GPUs); err != nil {
+	guard, err := s.guardFor(ctx, settings, who, asked.GPUs)
+	if err != nil {
 		return nil, err
 	}
-	c.editExec, err = c.guard.Edit(ctx, nvidia.Creation{Container: who, Spec: spec, Bundle: r.GetBundle(), Runtime: runtimeBinary(r.GetOptions())})
+	c := &container{}
+	c.fence, err = guard.Edit(ctx, nvidia.Creation{Container: who, Spec: spec, Bundle: r.GetBundle(), Runtime: runtimeBinary(r.GetOptions())})
 	if err != nil || who.Role == workload.Sandbox {
 		return c, err
 	}

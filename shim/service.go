@@ -37,8 +37,7 @@ type service struct {
 
 // container is what Create leaves for later calls.
 type container struct {
-	guard    *nvidia.Guard
-	editExec nvidia.ProcessEdit
+	fence *nvidia.Container
 	// pid is 0 for a container that Start will restore from a checkpoint.
 	pid int
 	// halfReleased is guarded by service.mu.
@@ -80,7 +79,7 @@ func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 	}
 	// Ask now: once it runs, a privileged process may move itself.
 	group := groupOf(c.pid)
-	if err := c.guard.Enforce(group); err != nil {
+	if err := c.fence.BeforeStart(group, c.pid); err != nil {
 		return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
 	}
 	started, err := s.TTRPCTaskService.Start(ctx, r)
@@ -104,14 +103,23 @@ func groupOf(pid int) *cgroup.Group {
 
 // Exec gives the new process the container's view of its GPUs.
 func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emptypb.Empty, error) {
-	if c := s.container(r.GetID()); c != nil && c.editExec != nil && r.GetSpec() != nil {
-		edited, _, err := editJSON(r.GetSpec().GetValue(), c.editExec)
+	if c := s.container(r.GetID()); c != nil && r.GetSpec() != nil {
+		edited, _, err := editJSON(r.GetSpec().GetValue(), c.fence.EditExec)
 		if err != nil {
 			return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: the exec's process: %w", err))
 		}
 		r.Spec.Value = edited
 	}
 	return s.TTRPCTaskService.Exec(ctx, r)
+}
+
+// Update keeps a privileged container's view of its limits true.
+func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
+	updated, err := s.TTRPCTaskService.Update(ctx, r)
+	if c := s.container(r.GetID()); err == nil && c != nil {
+		return updated, errgrpc.ToGRPC(c.fence.AfterResize())
+	}
+	return updated, err
 }
 
 // Kill starts the stop sequence. A kill of all processes is containerd's

@@ -62,7 +62,7 @@ func ProbeNested(ctx context.Context, in node.Exec, podUID string) (result Neste
 	}
 	// These are the devices that --privileged gives. That flag itself also asks
 	// for every capability, and the machine may lack some.
-	run := []string{"docker", "run", "--network=none", "--device-cgroup-rule=a *:* rwm", "--volume=/dev:/outer-dev"}
+	run := []string{"docker", "run", "--network=none", "--memory=64m", "--device-cgroup-rule=a *:* rwm", "--volume=/dev:/outer-dev"}
 	if result.Access, err = runProbe(ctx, in, append(run, "--rm", "nested", "/workload", "probe", "/outer-dev")...); err != nil {
 		return result, err
 	}

@@ -145,11 +145,7 @@ func delegate(dir string) error {
 	if err := joinCgroup(leaf); err != nil {
 		return err
 	}
-	available, err := os.ReadFile(filepath.Join(dir, "cgroup.controllers"))
-	for controller := range strings.FieldsSeq(string(available)) {
-		err = errors.Join(err, os.WriteFile(filepath.Join(dir, "cgroup.subtree_control"), []byte("+"+controller), 0))
-	}
-	return err
+	return cgroup.Group{Path: dir, Unified: true}.EnableControllers()
 }
 
 func joinCgroup(dir string) error {

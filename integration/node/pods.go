@@ -112,6 +112,11 @@ func (n *Node) WaitEnded(ctx context.Context, pod *corev1.Pod) error {
 	return n.WaitPod(ctx, pod, "end", func() bool { return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed })
 }
 
+// ContainerID returns containerd's ID of a running pod's first container.
+func ContainerID(pod *corev1.Pod) string {
+	return strings.TrimPrefix(pod.Status.ContainerStatuses[0].ContainerID, "containerd://")
+}
+
 // Evicted reports whether kubelet has evicted the pod. If its containers then
 // exit 0, only a condition says so.
 func Evicted(pod *corev1.Pod) bool {

@@ -49,6 +49,16 @@ func (g Group) PodParent(uid string) (Group, bool) {
 	return parent, uid != "" && (name == "pod"+uid || strings.HasSuffix(name, "-pod"+strings.ReplaceAll(uid, "-", "_")+".slice"))
 }
 
+// EnableControllers hands all of a v2 group's controllers on to its children.
+// The group itself must have no processes.
+func (g Group) EnableControllers() error {
+	available, err := os.ReadFile(filepath.Join(g.Path, "cgroup.controllers"))
+	for controller := range strings.FieldsSeq(string(available)) {
+		err = errors.Join(err, os.WriteFile(filepath.Join(g.Path, "cgroup.subtree_control"), []byte("+"+controller), 0))
+	}
+	return err
+}
+
 // PIDs lists the processes of the group and of all groups below it.
 func (g Group) PIDs() ([]int, error) {
 	var pids []int

@@ -124,6 +124,15 @@ func TestTheFenceOutlivesContainerd(t *testing.T) {
 	assert.Contains(t, node.Must(t, in, "sh", "-c", "cat /dev/nvidiactl 2>&1 || true"), "No such device")
 }
 
+func TestTheRootOfAPrivilegedContainersCgroupsIsVacated(t *testing.T) {
+	n := suite.Node(t)
+	s := newSandbox(n)
+	s.allocate(t, "main", first)
+	s.run(t, node.Guarded)
+	assert.Contains(t, node.Must(t, s.start(t, privileged), "cat", "/proc/1/cgroup"), "0::/init\n")
+	assert.Contains(t, node.Must(t, s.start(t, container{name: "plain", image: node.Image("base")}), "cat", "/proc/1/cgroup"), "0::/\n")
+}
+
 func TestASharedParentIsNeverFenced(t *testing.T) {
 	n := suite.Node(t)
 	s := newSandbox(n)

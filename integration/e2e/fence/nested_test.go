@@ -5,12 +5,33 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
 var allGPUs = []int{0, 1, 2, 3}
+
+func TestAPrivilegedContainerReadsItsOwnLimits(t *testing.T) {
+	n := suite.Node(t)
+	container := node.Privileged(node.Container("main"))
+	container.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("64Mi")}
+	pod := node.Pod("limits", node.Guarded, container)
+	n.RunPods(t, pod)
+	// As a language runtime does: through /proc/self/cgroup on v2, at the mount on v1.
+	const readLimit = `cd /sys/fs/cgroup; cat memory/memory.limit_in_bytes 2>/dev/null || cat .$(cut -d: -f3 /proc/self/cgroup)/memory.max`
+	assert.Equal(t, "67108864\n", node.Must(t, node.In(pod, "main"), "sh", "-c", readLimit))
+
+	_, err := n.Runtime.UpdateContainerResources(t.Context(), &cri.UpdateContainerResourcesRequest{
+		ContainerId: node.ContainerID(pod),
+		Linux:       &cri.LinuxContainerResources{MemoryLimitInBytes: 48 << 20},
+	})
+	require.NoError(t, err)
+	assert.Equal(t, "50331648\n", node.Must(t, node.In(pod, "main"), "sh", "-c", readLimit))
+}
 
 func TestNestedDockerIncident(t *testing.T) {
 	n := suite.Node(t)

@@ -26,10 +26,6 @@ func onEachRuntime(t *testing.T, test func(*testing.T, *node.Node, node.Runtime)
 	}
 }
 
-func containerID(pod *corev1.Pod) string {
-	return pod.Status.ContainerStatuses[0].ContainerID[len("containerd://"):]
-}
-
 func TestExecLogsAndStats(t *testing.T) {
 	onEachRuntime(t, func(t *testing.T, n *node.Node, runtime node.Runtime) {
 		t.Helper()
@@ -48,13 +44,13 @@ func TestExecLogsAndStats(t *testing.T) {
 			return nil
 		}))
 
-		stats, err := n.Runtime.ContainerStats(t.Context(), &cri.ContainerStatsRequest{ContainerId: containerID(pod)})
+		stats, err := n.Runtime.ContainerStats(t.Context(), &cri.ContainerStatsRequest{ContainerId: node.ContainerID(pod)})
 		require.NoError(t, err)
 		assert.Positive(t, stats.GetStats().GetMemory().GetWorkingSetBytes().GetValue())
 		assert.Positive(t, stats.GetStats().GetCpu().GetUsageCoreNanoSeconds().GetValue())
 
 		// An exec that overruns is killed, and the container is not.
-		_, err = n.Runtime.ExecSync(t.Context(), &cri.ExecSyncRequest{ContainerId: containerID(pod), Cmd: []string{"sleep", "1000"}, Timeout: 1})
+		_, err = n.Runtime.ExecSync(t.Context(), &cri.ExecSyncRequest{ContainerId: node.ContainerID(pod), Cmd: []string{"sleep", "1000"}, Timeout: 1})
 		require.ErrorContains(t, err, "timeout")
 		assert.NotContains(t, node.Must(t, in, "ps"), "sleep 1000")
 	})
@@ -76,7 +72,7 @@ func TestExitsAndOOMKills(t *testing.T) {
 	onEachRuntime(t, func(t *testing.T, n *node.Node, runtime node.Runtime) {
 		t.Helper()
 		// The pause lets the shim set its watch on the cgroup first.
-		hog := node.Container("hog", "sh", "-c", "sleep 1; exec workload hog")
+		hog := node.Privileged(node.Container("hog", "sh", "-c", "sleep 1; exec workload hog"))
 		hog.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("32Mi")}
 		pod := node.Pod("ends-"+string(runtime), runtime, node.Container("fails", "sh", "-c", "exit 3"), hog, node.Container("succeeds", "true"))
 		n.DeleteLater(t, pod)
@@ -107,7 +103,7 @@ func TestPodsOutliveContainerd(t *testing.T) {
 	require.NoError(t, n.Containerd.Start(t.Context()))
 
 	for _, pod := range pods {
-		_, err := n.Runtime.ExecSync(t.Context(), &cri.ExecSyncRequest{ContainerId: containerID(pod), Cmd: []string{"sh", "-c", "(sleep 1; touch /tmp/go) >/dev/null 2>&1 &"}})
+		_, err := n.Runtime.ExecSync(t.Context(), &cri.ExecSyncRequest{ContainerId: node.ContainerID(pod), Cmd: []string{"sh", "-c", "(sleep 1; touch /tmp/go) >/dev/null 2>&1 &"}})
 		require.NoError(t, err)
 	}
 	for _, pod := range pods {
@@ -121,7 +117,7 @@ func TestOptionsReachRuncUnderItsOwnRuntimeType(t *testing.T) {
 	n := suite.Node(t)
 	pod := node.Pod("by-type", node.GuardedByType, node.Container("main"))
 	n.RunPods(t, pod)
-	assert.DirExists(t, node.ByTypeRuncRoot+"/k8s.io/"+containerID(pod))
+	assert.DirExists(t, node.ByTypeRuncRoot+"/k8s.io/"+node.ContainerID(pod))
 
 	// containerd learns these from the shim's -info.
 	status, err := n.Runtime.Status(t.Context(), &cri.StatusRequest{})

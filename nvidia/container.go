@@ -1,0 +1,54 @@
+package nvidia
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/gpuguard/gpuguard/internal/cgroup"
+	"github.com/gpuguard/gpuguard/nvidia/inject"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
+	"github.com/gpuguard/gpuguard/nvidia/nested"
+)
+
+// Container is the fence's part in a container's life after [Guard.Edit].
+type Container struct {
+	guard *Guard
+	// edited is set if the spec names the visible GPUs.
+	edited  bool
+	visible []inventory.GPU
+	// namespaced is set if the spec was given a cgroup namespace.
+	namespaced bool
+	// vacated is the cgroup whose processes were moved to a leaf.
+	vacated atomic.Pointer[cgroup.Group]
+}
+
+// BeforeStart fences a container that is created and not yet started. The
+// group is nil for one that is being restored from a checkpoint.
+func (c *Container) BeforeStart(group *cgroup.Group, pid int) error {
+	if err := c.guard.enforce(group); err != nil || !c.namespaced || group == nil {
+		return err
+	}
+	if err := nested.VacateRoot(*group, pid); err != nil {
+		return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
+	}
+	c.vacated.Store(group)
+	return nil
+}
+
+// EditExec makes an exec's process agree with its container's. containerd
+// builds it from its own copy of the spec, which has none of the shim's edits.
+func (c *Container) EditExec(process *specs.Process) {
+	if c.edited {
+		inject.SetVisibleDevices(process, c.visible)
+	}
+}
+
+// AfterResize follows a change of the container's limits.
+func (c *Container) AfterResize() error {
+	if group := c.vacated.Load(); group != nil {
+		return nested.MirrorLimits(*group)
+	}
+	return nil
+}
