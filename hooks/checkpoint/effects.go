@@ -89,8 +89,8 @@ func (s *Supervisor) watchSavers() {
 		if j.phase != saving || slices.ContainsFunc(c.savers, isAlive) {
 			continue
 		}
-		// The job's last word comes before its exit, and so does the container's own exit.
-		if s.readMailbox(c); j.phase == saving && isAlive(process{pid: c.pid}) {
+		// A last word from the job, or the container's own exit, tells more than this.
+		if !s.readMailbox(c) && isAlive(process{pid: c.pid}) {
 			s.machine.saversExited(j)
 			s.record(c, saversExitedEntry(j, time.Now()))
 		}

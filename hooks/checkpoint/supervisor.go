@@ -179,19 +179,25 @@ func (s *Supervisor) listNotices() []notice.Notice {
 func (s *Supervisor) listen(c *container) {
 	for c.mailbox.await() {
 		s.mu.Lock()
-		s.readMailbox(c)
-		s.run()
+		// Running for every write would let a flood of them put off the timer.
+		if s.readMailbox(c) {
+			s.run()
+		}
 		s.mu.Unlock()
 	}
 }
 
-func (s *Supervisor) readMailbox(c *container) {
+// readMailbox reports whether the job has ended its save.
+func (s *Supervisor) readMailbox(c *container) bool {
 	if c.mailbox == nil {
-		return
+		return false
 	}
-	if wrote, finished := c.mailbox.take(); wrote && s.machine.done(c.job, finished) {
-		s.record(c, doneEntry(c.job, time.Now()))
+	wrote, finished := c.mailbox.take()
+	if !wrote || !s.machine.done(c.job, finished) {
+		return false
 	}
+	s.record(c, doneEntry(c.job, time.Now()))
+	return true
 }
 
 func (s *Supervisor) record(c *container, entry journal.Entry) {
