@@ -39,6 +39,8 @@ demo: tools
 	@$(GO) build -o '$(GPUGUARD_CACHE)/demo' ./integration/demo
 	@'$(GPUGUARD_CACHE)/demo'
 
+# golangci-lint caches absolute paths, and misreports when they are another checkout's.
+lint: export GOLANGCI_LINT_CACHE := $(GPUGUARD_CACHE)/lint$(CURDIR)
 lint:
 	$(TOOLS) lint
 	$(GO) vet ./...
