@@ -103,7 +103,7 @@ func (s *Supervisor) watchHold() {
 	switch p := measure(facts).compare(facts); {
 	case p.diskFull:
 		for _, j := range s.machine.jobs {
-			if j.stop != nil && j.stop.killHeld && !j.stop.killed {
+			if j.held() {
 				s.record(s.containers[j.id], journal.Entry{Kind: journal.KindHold, Message: "ending the hold early: the disk is about to fill"})
 			}
 		}

@@ -108,9 +108,7 @@ func (m *machine) anySaving() bool {
 }
 
 // holding reports whether any container lives on past its grace period.
-func (m *machine) holding() bool {
-	return slices.ContainsFunc(m.jobs, func(j *job) bool { return j.stop != nil && j.stop.killHeld && !j.stop.killed })
-}
+func (m *machine) holding() bool { return slices.ContainsFunc(m.jobs, (*job).held) }
 
 // repeatsSignal reports whether the stop signal would be the checkpoint signal
 // a second time, which is fatal to a handler that removes itself.

@@ -73,7 +73,6 @@ func parseMeminfo(text string) (total, available int64) {
 // compare holds the gauges against kubelet's thresholds.
 func (g gauges) compare(facts node.Facts) pressure {
 	var p pressure
-	inodes := func(n int64) string { return strconv.FormatInt(n, 10) + " inodes" }
 	below := func(signal node.Signal, where string, left, total int64, format func(int64) string) bool {
 		level, threshold := facts.Highest(total, signal)
 		if total == 0 || left >= level {
@@ -89,7 +88,7 @@ func (g gauges) compare(facts node.Facts) pressure {
 		bytes, inodes node.Signal
 	}{{g.imageFS, node.ImageFSAvailable, node.ImageFSInodes}, {g.nodeFS, node.NodeFSAvailable, node.NodeFSInodes}} {
 		p.disk = p.disk || below(fs.bytes, "on "+fs.Path, fs.Available, fs.Capacity, units.Bytes) ||
-			below(fs.inodes, "on "+fs.Path, fs.InodesFree, fs.Inodes, inodes)
+			below(fs.inodes, "on "+fs.Path, fs.InodesFree, fs.Inodes, units.Inodes)
 		p.diskFull = p.diskFull || fs.Available < min(fs.Capacity/100, maxFullMargin)
 	}
 	return p

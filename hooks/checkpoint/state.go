@@ -93,6 +93,9 @@ func (j *job) timeout() time.Duration {
 // interrupted reports whether an exit now would leave the job's work unfinished.
 func (j *job) interrupted() bool { return j.phase != armed && !j.finished }
 
+// held reports whether the job's SIGKILL is being held back.
+func (j *job) held() bool { return j.stop != nil && j.stop.killHeld && !j.stop.killed }
+
 // actionKind is an effect that the machine asks for.
 type actionKind int
 

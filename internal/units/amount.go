@@ -13,6 +13,9 @@ func Bytes(n int64) string {
 	return gounits.CustomSize("%.4g %s", float64(n), 1000, []string{"B", "kB", "MB", "GB", "TB", "PB", "EB"})
 }
 
+// Inodes prints a count of inodes, where [Bytes] would print a size.
+func Inodes(n int64) string { return strconv.FormatInt(n, 10) + " inodes" }
+
 // Amount is a number of bytes or inodes, or a share of their total. At most
 // one of its fields is set.
 type Amount struct {

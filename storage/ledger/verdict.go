@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"fmt"
-	"strconv"
 
 	"github.com/gpuguard/gpuguard/internal/disk"
 	"github.com/gpuguard/gpuguard/internal/units"
@@ -33,7 +32,7 @@ type Shortfall struct {
 func (s *Shortfall) Error() string {
 	format := units.Bytes
 	if s.Inodes {
-		format = func(n int64) string { return strconv.FormatInt(n, 10) + " inodes" }
+		format = units.Inodes
 	}
 	text := fmt.Sprintf("needed %s, free %s, eviction threshold %s (%s)", format(s.Needed), format(s.Free), format(s.Floor.Value), s.Floor.Source)
 	if s.Margin > 0 {
