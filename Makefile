@@ -5,17 +5,23 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo deve
 # Tools for the tests, the demo and the linters are kept here, and nowhere else.
 export GPUGUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuguard
 
-# The shim and the hook must be static, and nothing needs cgo.
-export CGO_ENABLED := 0
+# gpuguard loads NVML through cgo. go-nvml wraps its deprecated calls too.
+export CGO_ENABLED := 1
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
+# The shim and the hook must be static.
+STATIC := CGO_ENABLED=0
+# NVML's symbols are missing until it is loaded.
+LAZY := -extldflags=-Wl,-z,lazy
 
 LDFLAGS := -s -w -X github.com/gpuguard/gpuguard/internal/version.Version=$(VERSION)
 TOOLS := integration/tools/install.sh
 
-.PHONY: build install test unit integration tools demo lint generate clean
+.PHONY: build install test unit integration test-vm test-gpu gpu-test-binary bench tools demo lint generate clean
 
 build:
-	$(GO) build -ldflags '$(LDFLAGS)' -o '$(BINDIR)/' ./cmd/gpuguard ./cmd/gpuguard-hook
-	$(GO) build -tags no_grpc -ldflags '$(LDFLAGS) -X github.com/containerd/containerd/v2/version.Version=$(VERSION)' \
+	$(GO) build -ldflags '$(LDFLAGS) $(LAZY)' -o '$(BINDIR)/' ./cmd/gpuguard
+	$(STATIC) $(GO) build -ldflags '$(LDFLAGS)' -o '$(BINDIR)/' ./cmd/gpuguard-hook
+	$(STATIC) $(GO) build -tags no_grpc -ldflags '$(LDFLAGS) -X github.com/containerd/containerd/v2/version.Version=$(VERSION)' \
 		-o '$(BINDIR)/' ./cmd/containerd-shim-gpuguard-v2
 
 install: build
@@ -30,12 +36,32 @@ unit:
 # Outside CI, a tool that cannot be had makes the tests that need it skip and say so.
 integration:
 	$(TOOLS) node || [ -z "$$CI" ]
+	$(TOOLS) fence || [ -z "$$CI" ]
 	$(GO) test -count=1 -timeout=20m -v ./integration/e2e/...
+
+test-vm: tools
+	$(TOOLS) vm
+	CI=true GPUGUARD_VM_CGROUPS=v2 $(GO) test -tags vm -count=1 -timeout=90m -v ./integration/vm
+	CI=true GPUGUARD_VM_CGROUPS=v1 $(GO) test -tags vm -count=1 -timeout=90m -v ./integration/vm
+
+# The binary needs no Go, and can be copied to a host that has a driver.
+gpu-test-binary:
+	$(GO) test -c -tags gpu -ldflags '-s -w $(LAZY)' -o '$(BINDIR)/gpuguard-gpu.test' ./integration/gpu
+
+test-gpu: gpu-test-binary
+	@if command -v nvidia-smi >/dev/null; then '$(BINDIR)/gpuguard-gpu.test' -test.v; \
+	else echo 'No nvidia-smi here, so nothing was tested. Run $(BINDIR)/gpuguard-gpu.test -test.v as root on a host with GPUs.'; fi
+
+bench:
+	$(TOOLS) node
+	$(GO) test -run='^$$' -bench=. -benchtime=300x -timeout=30m ./integration/bench
 
 tools:
 	$(TOOLS) node
+	$(TOOLS) fence
 
-demo: tools
+demo:
+	$(TOOLS) node
 	@$(GO) build -o '$(GPUGUARD_CACHE)/demo' ./integration/demo
 	@'$(GPUGUARD_CACHE)/demo'
 
@@ -43,9 +69,10 @@ demo: tools
 lint: export GOLANGCI_LINT_CACHE := $(GPUGUARD_CACHE)/lint$(CURDIR)
 lint:
 	$(TOOLS) lint
-	$(GO) vet ./...
+	$(GO) vet -tags vm,gpu ./...
+	$(STATIC) $(GO) vet ./cmd/...
 	'$(GPUGUARD_CACHE)/bin/golangci-lint' run ./...
-	'$(GPUGUARD_CACHE)/bin/shellcheck' .ci/run $(TOOLS)
+	'$(GPUGUARD_CACHE)/bin/shellcheck' .ci/run integration/tools/*.sh
 
 # Needs protoc, from Debian's protobuf-compiler.
 generate:

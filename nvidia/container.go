@@ -7,9 +7,11 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
+	"github.com/gpuguard/gpuguard/internal/rootfs"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
+	"github.com/gpuguard/gpuguard/nvidia/procview"
 )
 
 // Container is the fence's part in a container's life after [Guard.Edit].
@@ -18,6 +20,8 @@ type Container struct {
 	// edited is set if the spec names the visible GPUs.
 	edited  bool
 	visible []inventory.GPU
+	// listed is the bus IDs that procfs is to list, if not all.
+	listed []string
 	// namespaced is set if the spec was given a cgroup namespace.
 	namespaced bool
 	// vacated is the cgroup whose processes were moved to a leaf.
@@ -27,14 +31,30 @@ type Container struct {
 // BeforeStart fences a container that is created and not yet started. The
 // group is nil for one that is being restored from a checkpoint.
 func (c *Container) BeforeStart(group *cgroup.Group, pid int) error {
-	if err := c.guard.enforce(group); err != nil || !c.namespaced || group == nil {
+	if err := c.guard.enforce(group); err != nil || group == nil {
 		return err
+	}
+	if err := c.narrowProcfs(pid); err != nil {
+		return fmt.Errorf("leave other GPUs out of /proc/driver/nvidia: %w", err)
+	}
+	if !c.namespaced {
+		return nil
 	}
 	if err := nested.VacateRoot(*group, pid); err != nil {
 		return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
 	}
 	c.vacated.Store(group)
 	return nil
+}
+
+// narrowProcfs needs no hook, which would cost more than all the rest of the fence.
+func (c *Container) narrowProcfs(pid int) error {
+	if len(c.listed) == 0 {
+		return nil
+	}
+	return rootfs.Enter(pid, func(descriptors rootfs.Descriptors) error {
+		return procview.Narrow(rootfs.Root{Path: "/", Descriptors: descriptors}, c.listed)
+	})
 }
 
 // EditExec makes an exec's process agree with its container's. containerd

@@ -2,20 +2,24 @@ package nvidia
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
-	"strings"
 
-	"github.com/containerd/log"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/workload"
+	"github.com/gpuguard/gpuguard/nvidia/grant"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
 )
+
+// nestedSpecName is the kit's CDI spec in the bundle, which containerd removes.
+const nestedSpecName = "gpuguard-cdi.json"
 
 // Creation is a container that is about to be created.
 type Creation struct {
@@ -24,6 +28,8 @@ type Creation struct {
 	Bundle    string
 	// Runtime is the OCI runtime beneath the shim; empty for runc.
 	Runtime string
+	// NoNested leaves Docker's GPU support out of a privileged container.
+	NoNested bool
 }
 
 // Edit fits a container's spec to its grant.
@@ -42,54 +48,63 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 		}
 	}
 	privileged := nested.Privileged(c.Spec)
-	granted := g.grant.Container(c.Container.Name, privileged)
+	share := g.grant.Share(c.Container.Name, privileged, c.Spec)
+	policy := g.policyFor(share)
 	if g.settings.Mode == config.Audit {
-		if privileged && len(granted) < len(g.gpus) {
-			log.G(ctx).Warnf("audit: the fence would deny this privileged container %d of the node's %d GPUs", len(g.gpus)-len(granted), len(g.gpus))
+		if finding := findings(c, g.devices, share, policy); finding != "" {
+			g.report(ctx, c.Container.Name, finding)
 		}
 		return &Container{guard: g}, nil
 	}
 
-	visible, err := g.addGPUs(c, granted)
-	if err != nil {
+	edited := &Container{guard: g, edited: true, visible: share.GPUs, namespaced: privileged && g.host.UnifiedCgroups}
+	if inject.IsNVIDIARuntime(c.Runtime) {
+		// That runtime injects what it is asked for, even if the spec has it.
+		if inject.HasDriver(c.Spec) {
+			edited.visible = nil
+		}
+		inject.RequestOnly(c.Spec, edited.visible, g.record.Answers[c.Container.Name])
+	}
+	if err := g.addDevices(ctx, c, share, privileged); err != nil {
 		return nil, fmt.Errorf("add the GPUs of container %s: %w", c.Container.Name, err)
 	}
-	inject.RemoveUngranted(c.Spec, granted)
-	inject.SetVisibleDevices(c.Spec.Process, visible)
-	if privileged {
-		if err := nested.Confine(c.Spec, g.host.UnifiedCgroups); err != nil {
-			return nil, err
-		}
+	inject.RemoveDenied(c.Spec, policy)
+	inject.SetVisibleDevices(c.Spec.Process, edited.visible)
+	if own := inventory.BusIDs(share.GPUs); len(own) < len(inventory.BusIDs(g.devices.GPUs)) {
+		edited.listed = own
 	}
-	return &Container{guard: g, edited: true, visible: visible, namespaced: privileged && g.host.UnifiedCgroups}, nil
+	if !privileged {
+		return edited, nil
+	}
+	if len(edited.listed) > 0 {
+		nested.KeepProcMountable(c.Spec)
+	}
+	return edited, nested.Confine(c.Spec, g.host.UnifiedCgroups)
 }
 
-// addGPUs returns the GPUs that NVIDIA_VISIBLE_DEVICES is to name.
-func (g *Guard) addGPUs(c Creation, granted []inventory.GPU) ([]inventory.GPU, error) {
-	if len(granted) == 0 {
-		return nil, nil
+func (g *Guard) addDevices(ctx context.Context, c Creation, share grant.Share, privileged bool) error {
+	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil || len(share.GPUs) == 0 {
+		return err
 	}
-	// NVIDIA's runtime injects what the variable names, after the shim has run.
-	visible, chained := granted, strings.HasPrefix(filepath.Base(c.Runtime), "nvidia-container-runtime")
-	if chained && inject.HasDriver(c.Spec) {
-		visible = nil
+	if err := g.findDriver(ctx); err != nil {
+		return err
 	}
-	var driver inject.Driver
-	if !chained {
-		var err error
-		if driver, err = inject.LoadDriver(g.settings.CDISpecDirs); err != nil {
-			return nil, err
-		}
+	add := g.driver.Inject
+	if inject.IsNVIDIARuntime(c.Runtime) {
+		add = g.driver.InjectNodes
 	}
-	if err := driver.Inject(c.Spec, granted); err != nil {
-		return nil, err
+	if err := add(c.Spec, share.GPUs); err != nil || !privileged {
+		return err
 	}
-	if len(granted) < len(g.gpus) {
-		rootfs := c.Spec.Root.Path
-		if !filepath.IsAbs(rootfs) {
-			rootfs = filepath.Join(c.Bundle, rootfs)
-		}
-		inject.NarrowProcfs(c.Spec, g.host.HookPath, rootfs, granted)
+	inject.AddMPS(c.Spec, share.MPS)
+	if c.NoNested {
+		return nil
 	}
-	return visible, nil
+	path := filepath.Join(c.Bundle, nestedSpecName)
+	text, err := json.Marshal(nested.Equip(c.Spec, nested.Equipment{Share: share, Host: g.devices, Driver: *g.driver, HookPath: g.host.HookPath, SpecPath: path}))
+	if err != nil {
+		return err
+	}
+	// A rootless dockerd reads it too, whatever containerd's umask.
+	return errors.Join(os.WriteFile(path, text, 0o644), os.Chmod(path, 0o644))
 }

@@ -5,30 +5,34 @@ package nvidia
 import (
 	"context"
 	"errors"
-	"fmt"
-	"os"
 	"slices"
 	"sync"
 
-	"github.com/containerd/log"
-
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/nvidia/fence"
 	"github.com/gpuguard/gpuguard/nvidia/grant"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
-	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 // Host is where a [Guard] gets its facts.
 type Host struct {
-	// GPUDir is [inventory.ProcDir] on a real host.
+	// GPUDir is inventory.ProcDir on a real host.
 	GPUDir  string
 	Kubelet grant.Kubelet
 	// HookPath is the gpuguard-hook binary.
 	HookPath       string
 	UnifiedCgroups bool
+	// Runtime is the OCI runtime beneath the shim; empty for runc.
+	Runtime string
+
+	// ScanPath is the agent's report from NVML, and Rescan has that renewed.
+	// Record journals what audit mode finds. A host may leave them out.
+	ScanPath string
+	Rescan   func(context.Context) error
+	Record   func(journal.Entry)
 }
 
 // Guard fences one pod, or one standalone container. It keeps the settings it
@@ -38,9 +42,10 @@ type Guard struct {
 	settings config.Fence
 	pod      workload.Pod
 
-	mu    sync.Mutex
-	gpus  []inventory.GPU
-	grant grant.Grant
+	mu sync.Mutex
+	holding
+	// driver is nil until the pod has needed one.
+	driver *inject.Driver
 	// podGroup is known once the pod's cgroup is fenced, with policy.
 	podGroup *cgroup.Group
 	policy   fence.Policy
@@ -58,69 +63,19 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 		return g, nil
 	}
 	var err error
-	g.gpus, g.grant, err = g.establish(ctx, first, requested)
-	if err == nil && len(g.grant.Pod()) > 0 {
-		err = g.checkDriver(ctx)
+	if g.holding, err = g.establish(ctx, first, requested, nil); err == nil {
+		err = g.findDriver(ctx)
 	}
 	if err != nil && g.settings.Mode == config.Audit {
-		log.G(ctx).WithError(err).Warn("audit: the fence would refuse this pod")
+		g.report(ctx, "", "the fence would refuse this pod: "+err.Error())
 		g.settings.Mode = config.Off
 		return g, nil
 	}
 	return g, err
 }
 
-func (g *Guard) establish(ctx context.Context, c workload.Container, requested []string) ([]inventory.GPU, grant.Grant, error) {
-	gpus, err := inventory.Read(g.host.GPUDir)
-	var granted grant.Grant
-	switch {
-	case err != nil:
-	case c.Role == workload.Standalone:
-		granted, err = grant.Standalone(c.Name, requested, gpus)
-	default:
-		var allocations []grant.Allocation
-		if allocations, err = g.host.Kubelet.Allocations(ctx, g.pod); err == nil {
-			granted, err = grant.Resolve(allocations, gpus)
-		}
-	}
-	if err != nil {
-		err = fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.pod, err)
-	}
-	return gpus, granted, err
-}
-
-func (g *Guard) checkDriver(ctx context.Context) error {
-	if _, err := os.Stat(g.host.HookPath); err != nil {
-		return fmt.Errorf("gpuguard-hook must be installed beside the shim: %w", err)
-	}
-	driver, err := inject.LoadDriver(g.settings.CDISpecDirs)
-	if err != nil {
-		return err
-	}
-	if !driver.Found() {
-		log.G(ctx).Warnf("no CDI spec of kind nvidia.com/gpu in %q: adding device nodes but no driver files", g.settings.CDISpecDirs)
-	}
-	return driver.Check(g.grant.Pod())
-}
-
-// refresh follows kubelet, which allocates again if it has lost its record.
-// The caller holds mu.
-func (g *Guard) refresh(ctx context.Context, c workload.Container) error {
-	gpus, granted, err := g.establish(ctx, c, nil)
-	// A pod's GPUs never go back while it runs, but the file can be lost.
-	if err == nil && len(granted.Pod()) == 0 && len(g.grant.Pod()) > 0 {
-		err = errors.New("kubelet's record no longer lists the pod's GPUs")
-	}
-	if err != nil {
-		log.G(ctx).WithError(err).Warn("keeping the pod's earlier grant")
-		return nil
-	}
-	g.gpus, g.grant = gpus, granted
-	// On v1 a new cgroup copies its parent's rules, so they must be right first.
-	if g.podGroup != nil && !g.policy.Equal(fence.Granting(g.grant.Pod())) {
-		return g.fencePod(*g.podGroup)
-	}
-	return nil
+func (g *Guard) policyFor(share grant.Share) fence.Policy {
+	return fence.For(g.devices, share.GPUs, share.Nodes)
 }
 
 // enforce fences the pod of the container with the given cgroup, if that is known.
@@ -138,7 +93,10 @@ func (g *Guard) enforce(group *cgroup.Group) error {
 	parent, ofPod := group.PodParent(g.pod.UID)
 	if !ofPod {
 		// The parent is shared with other workloads.
-		return fence.Granting(g.grant.Pod()).Apply(*group)
+		if err := fence.Pin(*group); err != nil {
+			return err
+		}
+		return g.policyFor(g.grant.PodShare()).Apply(*group)
 	}
 	// A v2 program stays. systemd resets the v1 rules of a slice without children.
 	if g.podGroup != nil && parent.Unified {
@@ -148,7 +106,7 @@ func (g *Guard) enforce(group *cgroup.Group) error {
 }
 
 func (g *Guard) fencePod(group cgroup.Group) error {
-	policy := fence.Granting(g.grant.Pod())
+	policy := g.policyFor(g.grant.PodShare())
 	if err := policy.Apply(group); err != nil {
 		return err
 	}

@@ -14,7 +14,20 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/grant"
 )
 
-const podDevicesTimeout = 5 * time.Second
+const (
+	podDevicesTimeout = 5 * time.Second
+	// scanTimeout is well within the time that kubelet gives a sandbox.
+	scanTimeout = 30 * time.Second
+)
+
+func askForScan(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
+	defer cancel()
+	_, err := api.Call(ctx, paths.AgentSocket, func(client *ttrpc.Client) (*api.ScanGPUsResponse, error) {
+		return api.NewAgentClient(client).ScanGPUs(ctx, &api.ScanGPUsRequest{})
+	})
+	return err
+}
 
 func askPodDevices(ctx context.Context, pod workload.Pod) ([]grant.Allocation, error) {
 	ctx, cancel := context.WithTimeout(ctx, podDevicesTimeout)

@@ -94,12 +94,15 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 		return nil, err
 	}
 
-	guard, err := s.guardFor(ctx, settings, who, asked.GPUs)
+	runtime := runtimeBinary(r.GetOptions())
+	guard, err := s.guardFor(ctx, settings, who, asked.GPUs, runtime)
 	if err != nil {
 		return nil, err
 	}
 	c := &container{}
-	c.fence, err = guard.Edit(ctx, nvidia.Creation{Container: who, Spec: spec, Bundle: r.GetBundle(), Runtime: runtimeBinary(r.GetOptions())})
+	c.fence, err = guard.Edit(ctx, nvidia.Creation{
+		Container: who, Spec: spec, Bundle: r.GetBundle(), Runtime: runtime, NoNested: asked.NoNested,
+	})
 	if err != nil || who.Role == workload.Sandbox {
 		return c, err
 	}
@@ -110,7 +113,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	return c, nil
 }
 
-func (s *service) guardFor(ctx context.Context, settings config.Config, who workload.Container, requested []string) (*nvidia.Guard, error) {
+func (s *service) guardFor(ctx context.Context, settings config.Config, who workload.Container, requested []string, runtime string) (*nvidia.Guard, error) {
 	s.mu.Lock()
 	guard := s.podGuard
 	s.mu.Unlock()
@@ -130,6 +133,10 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 		},
 		HookPath:       filepath.Join(filepath.Dir(self), hookName),
 		UnifiedCgroups: cgroup.Unified(),
+		Runtime:        runtime,
+		ScanPath:       paths.GPUScan,
+		Rescan:         askForScan,
+		Record:         s.record,
 	}
 	if guard, err = nvidia.NewGuard(ctx, host, settings.Fence, who, requested); err != nil {
 		return nil, err

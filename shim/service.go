@@ -28,6 +28,7 @@ type service struct {
 	settings   *config.Source
 	supervisor *checkpoint.Supervisor
 	control    *controlServer
+	record     func(journal.Entry)
 
 	mu sync.Mutex
 	// podGuard is shared by the containers of the one pod that a shim serves.
@@ -47,11 +48,12 @@ type container struct {
 func newService(ctx context.Context, lifetime shutdown.Service) *service {
 	s := &service{settings: config.NodeSource(), containers: map[string]*container{}}
 	records := &journal.Queue{Journal: paths.Journal}
+	s.record = func(entry journal.Entry) { records.Add(ctx, entry) }
 	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
 		Settings:   func() config.Checkpoint { return s.settings.Current(ctx).Checkpoint },
 		Facts:      func() node.Facts { return node.Load(paths.NodeFacts) },
 		Notices:    paths.Notices,
-		Record:     func(entry journal.Entry) { records.Add(ctx, entry) },
+		Record:     s.record,
 		Kill:       s.killNow,
 		ReportStop: reportStop,
 	})

@@ -3,15 +3,82 @@
 package oci
 
 import (
+	"encoding/json"
 	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuguard/gpuguard/internal/rootfs"
 	"github.com/gpuguard/gpuguard/internal/version"
+	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
+	"github.com/gpuguard/gpuguard/nvidia/procview"
 )
 
 // Run runs the hook that the arguments name.
 func Run(args []string) error {
+	// Shims from before an upgrade still ask for this one.
 	if len(args) >= 2 && args[0] == "narrow-procfs" {
-		return narrowProcfs(args[1], args[2:])
+		return procview.Narrow(rootfs.Root{Path: args[1], Descriptors: rootfs.OwnDescriptors}, args[2:])
 	}
-	return errors.New("version " + version.Version + ", run by runc as: gpuguard-hook narrow-procfs ROOTFS [BUS-ID...]")
+	hooks := map[string]func(container, []string) error{
+		kit.LinkDriverCommand:  func(c container, args []string) error { return linkDriver(c.root, args) },
+		kit.OfferDockerCommand: func(c container, _ []string) error { return offerDocker(c.root) },
+		"prestart":             func(c container, _ []string) error { return prestart(c) },
+	}
+	if len(args) == 0 || hooks[args[0]] == nil {
+		return errors.New("version " + version.Version + ", run by runc as: gpuguard-hook link-driver|offer-docker|prestart")
+	}
+	c, err := readContainer(os.Stdin)
+	if err != nil {
+		return fmt.Errorf("read the container's state: %w", err)
+	}
+	// What the hooks make is for the container's user to read.
+	unix.Umask(0)
+	return hooks[args[0]](c, args[1:])
+}
+
+// container is one whose mounts are made and whose root is not yet changed.
+type container struct {
+	pid  int
+	root rootfs.Root
+	env  []string
+}
+
+func readContainer(stdin io.Reader) (container, error) {
+	var state specs.State
+	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
+		return container{}, err
+	}
+	data, err := os.ReadFile(filepath.Join(state.Bundle, "config.json"))
+	if err != nil {
+		return container{}, err
+	}
+	var spec struct {
+		Root    struct{ Path string }
+		Process struct{ Env []string }
+	}
+	if err := json.Unmarshal(data, &spec); err != nil {
+		return container{}, err
+	}
+	if spec.Root.Path == "" {
+		return container{}, errors.New("its spec names no root")
+	}
+	if !filepath.IsAbs(spec.Root.Path) {
+		spec.Root.Path = filepath.Join(state.Bundle, spec.Root.Path)
+	}
+	return container{state.Pid, rootfs.Root{Path: spec.Root.Path, Descriptors: rootfs.OwnDescriptors}, spec.Process.Env}, nil
+}
+
+// unlessVolume passes over a change that would be made in a volume: what the
+// pod has mounted there is the pod's to arrange.
+func unlessVolume(err error) error {
+	if errors.Is(err, rootfs.ErrVolume) {
+		return nil
+	}
+	return err
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/socket"
 	"github.com/gpuguard/gpuguard/nvidia/grant/podresources"
+	"github.com/gpuguard/gpuguard/nvidia/scan/scanner"
 )
 
 var errNoKubeconfig = errors.New("kubelet's kubeconfig is not known; set kubelet.kubeconfig")
@@ -27,6 +28,7 @@ type agent struct {
 	// ctx outlives the calls that start work in the background.
 	ctx      context.Context
 	settings *config.Source
+	scanner  *scanner.Scanner
 
 	mu      sync.Mutex
 	kubelet kubelet.Kubelet
@@ -47,9 +49,11 @@ func Run(ctx context.Context, settings *config.Source) error {
 		return err
 	}
 	tasks, ctx := errgroup.WithContext(ctx)
-	a := &agent{ctx: ctx, settings: settings, claimed: map[string]time.Time{}}
+	a := &agent{ctx: ctx, settings: settings, scanner: newScanner(ctx, settings), claimed: map[string]time.Time{}}
 	api.RegisterAgentService(server, a)
 
+	// Not one of the tasks: reading the files of a hung driver can block for good.
+	go a.scanner.Follow(ctx)
 	complete := a.learn(ctx)
 	tasks.Go(func() error { return a.keepLearning(ctx, complete) })
 	tasks.Go(func() error { return a.publishEvents(ctx) })

@@ -18,8 +18,10 @@ const maxValueLength = 4096
 // Set is what a workload asks of gpuguard.
 type Set struct {
 	Checkpoint Checkpoint
-	// GPUs is the grant of a container that CRI did not make: UUIDs or "all".
+	// GPUs is the grant of a container that CRI did not make: UUIDs, indexes or "all".
 	GPUs []string
+	// NoNested leaves Docker's GPU support out of privileged containers.
+	NoNested bool
 }
 
 var parsers = map[string]func(*Set, string) error{
@@ -29,7 +31,8 @@ var parsers = map[string]func(*Set, string) error{
 	"checkpoint-containers": func(s *Set, v string) error { return s.Checkpoint.setContainers(v) },
 	"checkpoint-on":         func(s *Set, v string) error { return s.Checkpoint.setTriggers(v) },
 	"interrupted-exit-code": func(s *Set, v string) error { return s.Checkpoint.setExitCode(v) },
-	"nested": func(_ *Set, v string) error {
+	"nested": func(s *Set, v string) error {
+		s.NoNested = v == "off"
 		if v != "auto" && v != "off" {
 			return fmt.Errorf("%q is neither auto nor off", v)
 		}

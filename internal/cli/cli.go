@@ -38,7 +38,7 @@ func newRoot(at places) *cli.Command {
 		Usage:   "make a shared GPU node safe for the jobs on it",
 		Version: version.Version,
 		Commands: []*cli.Command{
-			agentCommand(at), gateCommand(at), whyCommand(at), notifyCommand(at), configCommand(at),
+			agentCommand(at), gateCommand(at), whyCommand(at), notifyCommand(at), configCommand(at), scanCommand(),
 		},
 		// main reports every error, once.
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},

@@ -57,6 +57,8 @@ type Fence struct {
 	Mode             Mode     `toml:"mode"              json:"mode"`
 	ExemptNamespaces []string `toml:"exempt_namespaces" json:"exempt_namespaces"`
 	CDISpecDirs      []string `toml:"cdi_spec_dirs"     json:"cdi_spec_dirs"`
+	// DriverRoots are the places where the agent looks for the driver, in order.
+	DriverRoots []string `toml:"driver_roots" json:"driver_roots"`
 }
 
 // Reserve configures the gate.
@@ -85,6 +87,8 @@ func Default() Config {
 			Mode:             Enforce,
 			ExemptNamespaces: []string{},
 			CDISpecDirs:      []string{"/etc/cdi", "/var/run/cdi"},
+			// A driver container's, the host's own, and GKE's.
+			DriverRoots: []string{"/run/nvidia/driver", "/", "/home/kubernetes/bin/nvidia"},
 		},
 		Reserve: Reserve{Mode: Enforce, Margin: units.Amount{Percent: 1}},
 		Checkpoint: Checkpoint{
@@ -123,6 +127,7 @@ func (c Config) validate() error {
 		absoluteIfSet("kubelet.root_dir", c.Kubelet.RootDir),
 		absoluteIfSet("kubelet.kubeconfig", c.Kubelet.Kubeconfig),
 		absolute("fence.cdi_spec_dirs", c.Fence.CDISpecDirs...),
+		absolute("fence.driver_roots", c.Fence.DriverRoots...),
 		defaultsErr,
 	} {
 		if err != nil {

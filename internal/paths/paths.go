@@ -18,6 +18,8 @@ const (
 	Notices = Run + "/notices"
 	// NodeFacts is what the services have learnt about kubelet.
 	NodeFacts = Run + "/node.json"
+	// GPUScan is what the agent has learnt from NVML.
+	GPUScan = Run + "/gpus.json"
 
 	// State holds what survives a reboot.
 	State = "/var/lib/gpuguard"

@@ -4,10 +4,20 @@ package fence
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
+)
+
+const (
+	// capabilityMinors is how many the nvidia-caps driver registers.
+	capabilityMinors = 8192
+	// drmMinors is how many the kernel uses before a host's 65th card.
+	drmMinors = 256
+
+	everyMinor = math.MaxInt32
 )
 
 // Policy says which character devices the fence decides, and which of those
@@ -19,16 +29,50 @@ type Policy struct {
 
 type device struct{ major, minor uint32 }
 
-type minorRange struct{ major, first, last uint32 }
+// minorRange is the minors from 0 to last, of which a device can have the first count.
+type minorRange struct{ major, last, count uint32 }
 
-// Granting returns the policy that allows the given GPUs alone. It guards
-// every minor that a GPU can have, and so covers GPUs that appear later.
-func Granting(gpus []inventory.GPU) Policy {
-	policy := Policy{guarded: []minorRange{{major: inventory.Major, last: inventory.LastGPUMinor}}}
-	for _, gpu := range gpus {
-		policy.granted = append(policy.granted, device{inventory.Major, gpu.Minor})
+// Granting returns the policy that allows the given whole GPUs alone, and
+// decides nothing else. [For] also covers a GPU's other nodes.
+func Granting(gpus []inventory.GPU) Policy { return For(inventory.Host{}, gpus, nil) }
+
+// For returns the policy that allows, of all that leads to the host's GPUs, only
+// the given GPUs and further nodes. It guards every minor that such a device
+// can have, and so covers those that appear later.
+func For(host inventory.Host, gpus []inventory.GPU, further []inventory.Node) Policy {
+	p := Policy{guarded: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1}}}
+	if host.CapsMajor != 0 {
+		p.guarded = append(p.guarded, minorRange{host.CapsMajor, everyMinor, capabilityMinors})
 	}
-	return policy
+	if host.ChannelMajor != 0 {
+		p.guarded = append(p.guarded, minorRange{host.ChannelMajor, everyMinor, host.Channels})
+	}
+	allowed := slices.Concat(further, host.DRMOf(gpus...))
+	for _, gpu := range gpus {
+		allowed = append(allowed, gpu.Nodes()...)
+	}
+	if len(host.GPUs) > 0 {
+		drm, nvidias := minorRange{inventory.DRMMajor, everyMinor, drmMinors}, host.DRMOf(host.GPUs...)
+		for _, node := range host.DRM {
+			drm.count = max(drm.count, node.Minor+1)
+			if !slices.Contains(nvidias, node.Node) {
+				allowed = append(allowed, node.Node)
+			}
+		}
+		p.guarded = append(p.guarded, drm)
+	}
+	for _, node := range allowed {
+		if p.Denies(node.Major, node.Minor) {
+			p.granted = append(p.granted, device{node.Major, node.Minor})
+		}
+	}
+	return p
+}
+
+// Denies reports whether the fence refuses to open a character device.
+func (p Policy) Denies(major, minor uint32) bool {
+	return !slices.Contains(p.granted, device{major, minor}) &&
+		slices.ContainsFunc(p.guarded, func(r minorRange) bool { return r.major == major && minor <= r.last })
 }
 
 // Equal reports whether two policies are the same.

@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/gpuguard/gpuguard/internal/cgroup"
 )
 
 func (p Policy) applyV1(dir string) error {
@@ -22,21 +24,39 @@ func (p Policy) applyV1(dir string) error {
 	return writeRules(filepath.Join(dir, "devices.allow"), allow)
 }
 
-// rulesV1 has a rule for each minor, since the controller knows no ranges.
-// They leave "m" alone: runc allows mknod of everything in each container, and
-// the kernel refuses a child what its parent is denied.
+// rulesV1 has a rule for each minor where a wildcard will not do, since the
+// controller knows no ranges. They leave "m" alone: runc allows mknod of
+// everything in each container, and the kernel refuses a child what its parent
+// is denied.
 func (p Policy) rulesV1() (allow, deny []string) {
 	for _, guarded := range p.guarded {
-		for minor := guarded.first; minor <= guarded.last; minor++ {
+		if guarded.last == everyMinor {
+			wildcard := fmt.Sprintf("c %d:* rw", guarded.major)
+			if !slices.ContainsFunc(p.granted, func(d device) bool { return d.major == guarded.major }) {
+				deny = append(deny, wildcard)
+				continue
+			}
+			allow = append(allow, wildcard)
+		}
+		for minor := range guarded.count {
 			rule := fmt.Sprintf("c %d:%d rw", guarded.major, minor)
-			if slices.Contains(p.granted, device{guarded.major, minor}) {
-				allow = append(allow, rule)
-			} else {
+			if p.Denies(guarded.major, minor) {
 				deny = append(deny, rule)
+			} else {
+				allow = append(allow, rule)
 			}
 		}
 	}
 	return allow, deny
+}
+
+// Pin keeps the rules on a container's own v1 cgroup through a reload of systemd,
+// which resets those of any cgroup that has no children.
+func Pin(group cgroup.Group) error {
+	if group.Unified {
+		return nil
+	}
+	return os.MkdirAll(filepath.Join(group.Path, "gpuguard-pin"), 0o755)
 }
 
 func writeRules(path string, rules []string) error {

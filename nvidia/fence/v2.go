@@ -98,20 +98,20 @@ func (p Policy) instructions() asm.Instructions {
 	}
 	// Each test jumps to its verdict on a match, and else runs on to the next.
 	label := func() string { return fmt.Sprintf("test-%d", len(program)) }
-	test := func(devices minorRange, verdict string) {
+	test := func(wanted, first, last uint32, verdict string) {
 		miss := label()
 		program = append(program,
-			asm.JNE.Imm(major, int32(devices.major), miss),
-			asm.JLT.Imm(minor, int32(devices.first), miss),
-			asm.JLE.Imm(minor, int32(devices.last), verdict),
+			asm.JNE.Imm(major, int32(wanted), miss),
+			asm.JLT.Imm(minor, int32(first), miss),
+			asm.JLE.Imm(minor, int32(last), verdict),
 			asm.Mov.Imm(asm.R0, 0).WithSymbol(miss),
 		)
 	}
 	for _, granted := range p.granted {
-		test(minorRange{granted.major, granted.minor, granted.minor}, allow)
+		test(granted.major, granted.minor, granted.minor, allow)
 	}
 	for _, guarded := range p.guarded {
-		test(guarded, deny)
+		test(guarded.major, 0, guarded.last, deny)
 	}
 	return append(program,
 		asm.Mov.Imm(asm.R0, 1).WithSymbol(allow),

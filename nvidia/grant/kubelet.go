@@ -1,6 +1,7 @@
 package grant
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,85 +17,118 @@ import (
 // DevicePluginDir is where kubelet keeps its device checkpoint, whatever its --root-dir.
 const DevicePluginDir = "/var/lib/kubelet/device-plugins"
 
-const (
-	checkpointName = "kubelet_internal_checkpoint"
-	draStateName   = "dra_manager_state"
-	draGPUDriver   = "gpu.nvidia.com"
-)
+const checkpointName = "kubelet_internal_checkpoint"
+
+// Record is all that kubelet has given one pod.
+type Record struct {
+	Allocations []Allocation
+	// Answers is what the GPUs' device plugin asked for, by container.
+	Answers map[string]Answer
+}
+
+// BringsDriver reports whether a device plugin or a DRA driver has kubelet add
+// the driver's files, and not only name the GPUs.
+func (r Record) BringsDriver() bool {
+	for _, answer := range r.Answers {
+		if len(answer.CDIDevices) > 0 || len(answer.Annotations) > 0 || answer.Mounts["/usr/local/nvidia"] != "" {
+			return true
+		}
+	}
+	return slices.ContainsFunc(r.Allocations, Allocation.isClaim)
+}
 
 // Kubelet reads a pod's allocations from kubelet's records.
 type Kubelet struct {
 	DevicePluginDir string
 	RootDir         string
-	// Fallback is asked when the checkpoint cannot be read. The file comes
-	// first because it is keyed by UID, covers init containers, and is there
-	// when no service is running.
+	// Fallback is asked when a file cannot be read. The files come first because
+	// they are keyed by UID, cover init containers, and are there when no
+	// service is running.
 	Fallback func(context.Context, workload.Pod) ([]Allocation, error)
 }
 
-// Allocations returns what kubelet gave the pod.
-func (k Kubelet) Allocations(ctx context.Context, pod workload.Pod) ([]Allocation, error) {
+// Record returns what kubelet gave the pod.
+func (k Kubelet) Record(ctx context.Context, pod workload.Pod) (Record, error) {
 	if pod.UID == "" {
-		return nil, errors.New("the sandbox has no pod UID")
+		return Record{}, errors.New("the sandbox has no pod UID")
 	}
-	if holdsGPUClaim(filepath.Join(k.RootDir, draStateName), pod.UID) {
-		return nil, errors.New("its GPUs come from a DRA claim, and gpuguard fences only those of a device plugin")
-	}
-	allocations, fileErr := k.readCheckpoint(pod.UID)
+	record, checkpointErr := k.readCheckpoint(pod.UID)
+	claims, claimsErr := readClaims(filepath.Join(k.RootDir, draStateName), pod.UID)
+	record.Allocations = append(record.Allocations, claims...)
+	fileErr := cmp.Or(checkpointErr, claimsErr)
 	if fileErr == nil {
-		return allocations, nil
+		return record, nil
 	}
-	allocations, err := k.Fallback(ctx, pod)
+	listed, err := k.Fallback(ctx, pod)
 	if err != nil {
-		return nil, fmt.Errorf("%w; and the gpuguard agent could not ask kubelet: %w", fileErr, err)
+		return Record{}, fmt.Errorf("%w; and the gpuguard agent could not ask kubelet: %w", fileErr, err)
 	}
-	return allocations, nil
+	for _, allocation := range listed {
+		if isClaim := allocation.isClaim(); isClaim && claimsErr != nil || !isClaim && checkpointErr != nil {
+			record.Allocations = append(record.Allocations, allocation)
+		}
+	}
+	return record, nil
 }
 
-func (k Kubelet) readCheckpoint(uid string) ([]Allocation, error) {
+// Allocations returns the pod's allocations for [Resolve], which knows no DRA
+// claims. A pod with a claim for a GPU needs [Kubelet.Record] and [Establish].
+func (k Kubelet) Allocations(ctx context.Context, pod workload.Pod) ([]Allocation, error) {
+	record, err := k.Record(ctx, pod)
+	if slices.ContainsFunc(record.Allocations, func(a Allocation) bool { return a.Resource == ClaimPrefix+"gpu.nvidia.com" }) {
+		return nil, errors.New("its GPUs come from a DRA claim")
+	}
+	if allocations := slices.DeleteFunc(record.Allocations, Allocation.isClaim); len(allocations) > 0 {
+		return allocations, nil
+	}
+	return nil, err
+}
+
+func (k Kubelet) readCheckpoint(uid string) (Record, error) {
 	path := filepath.Join(k.DevicePluginDir, checkpointName)
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		// Kubelet makes the directory when it starts, and the file before any
 		// allocation succeeds: the one without the other means no devices.
 		_, err = os.Stat(k.DevicePluginDir)
-		return nil, err
+		return Record{}, err
 	}
 	if err != nil {
-		return nil, err
+		return Record{}, err
 	}
-	allocations, err := parseCheckpoint(data, uid)
+	record, err := parseCheckpoint(data, uid)
 	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", path, err)
+		return Record{}, fmt.Errorf("read %s: %w", path, err)
 	}
-	return allocations, nil
+	return record, nil
 }
 
 // parseCheckpoint is strict about shape, since the file has no version and a
 // checksum that depends on kubelet's Go types: a changed format must not read
 // as "no GPUs".
-func parseCheckpoint(data []byte, uid string) ([]Allocation, error) {
+func parseCheckpoint(data []byte, uid string) (Record, error) {
 	var file struct {
 		Data struct{ PodDeviceEntries json.RawMessage }
 	}
 	if err := json.Unmarshal(data, &file); err != nil {
-		return nil, err
+		return Record{}, err
 	}
 	if file.Data.PodDeviceEntries == nil {
-		return nil, errors.New("it has no Data.PodDeviceEntries")
+		return Record{}, errors.New("it has no Data.PodDeviceEntries")
 	}
 	var entries []struct {
 		PodUID, ContainerName, ResourceName string
 		// DeviceIDs is keyed by NUMA node.
 		DeviceIDs map[string][]string
+		AllocResp []byte
 	}
 	if err := json.Unmarshal(file.Data.PodDeviceEntries, &entries); err != nil {
-		return nil, err
+		return Record{}, err
 	}
-	var allocations []Allocation
+	record := Record{Answers: map[string]Answer{}}
 	for _, entry := range entries {
 		if entry.PodUID == "" || entry.ContainerName == "" || entry.ResourceName == "" || entry.DeviceIDs == nil {
-			return nil, errors.New("an entry lacks its pod, container, resource or devices")
+			return Record{}, errors.New("an entry lacks its pod, container, resource or devices")
 		}
 		if entry.PodUID != uid {
 			continue
@@ -104,32 +138,18 @@ func parseCheckpoint(data []byte, uid string) ([]Allocation, error) {
 			allocation.IDs = append(allocation.IDs, ids...)
 		}
 		slices.Sort(allocation.IDs)
-		allocations = append(allocations, allocation)
-	}
-	return allocations, nil
-}
-
-// holdsGPUClaim turns what would be a pod silently without its GPUs into an
-// error. An unreadable file grants nothing, so it need not fail anything.
-func holdsGPUClaim(path, uid string) bool {
-	var (
-		file  struct{ Data string }
-		state struct {
-			ClaimInfoStateList []struct {
-				PodUIDs     map[string]struct{}
-				DriverState map[string]struct{}
+		record.Allocations = append(record.Allocations, allocation)
+		if isGPUResource(entry.ResourceName) {
+			answer := record.Answers[entry.ContainerName]
+			if err := answer.merge(entry.AllocResp); err != nil {
+				return Record{}, fmt.Errorf("the device plugin's answer for container %s: %w", entry.ContainerName, err)
 			}
-		}
-	)
-	data, err := os.ReadFile(path)
-	if err != nil || json.Unmarshal(data, &file) != nil || json.Unmarshal([]byte(file.Data), &state) != nil {
-		return false
-	}
-	for _, claim := range state.ClaimInfoStateList {
-		_, ofPod := claim.PodUIDs[uid]
-		if _, ofGPU := claim.DriverState[draGPUDriver]; ofPod && ofGPU {
-			return true
+			record.Answers[entry.ContainerName] = answer
 		}
 	}
-	return false
+	// Kubelet writes them in a map's order.
+	slices.SortFunc(record.Allocations, func(a, b Allocation) int {
+		return cmp.Or(cmp.Compare(a.Container, b.Container), cmp.Compare(a.Resource, b.Resource))
+	})
+	return record, nil
 }

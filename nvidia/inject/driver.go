@@ -16,25 +16,29 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-const cdiKind = "nvidia.com/gpu"
+// Kind is that of the CDI specs that describe the driver.
+const Kind = "nvidia.com/gpu"
 
-// sharedNodes are needed with any GPU, and give access to none.
-var sharedNodes = []string{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"}
-
-// Driver is the host's CDI description of its GPUs and their driver files.
+// Driver is a CDI description of the host's GPUs and their driver files.
 type Driver struct {
-	devices []*cdi.Device
+	devices []device
+	// origin says in an error where the description is from, and remedy how to renew it.
+	origin, remedy string
 }
 
-// LoadDriver reads the CDI specs of kind nvidia.com/gpu. A host may have
+// device has the edits for one CDI device, and those that its spec has for all.
+type device struct{ own, common *cdispecs.ContainerEdits }
+
+// LoadDriver reads the host's CDI specs of kind nvidia.com/gpu. A host may have
 // none; a broken spec is an error only when no good one is left.
 func LoadDriver(specDirs []string) (Driver, error) {
-	// The cache keeps errors for each file, and loads the other files.
-	cache, _ := cdi.NewCache(cdi.WithSpecDirs(specDirs...), cdi.WithAutoRefresh(false))
-	var driver Driver
+	cache := loadSpecs(specDirs)
+	driver := Driver{remedy: "make it again with nvidia-ctk cdi generate"}
 	for _, name := range cache.ListDevices() {
-		if strings.HasPrefix(name, cdiKind+"=") {
-			driver.devices = append(driver.devices, cache.GetDevice(name))
+		if strings.HasPrefix(name, Kind+"=") {
+			found := cache.GetDevice(name)
+			driver.origin = "CDI spec " + found.GetSpec().GetPath()
+			driver.devices = append(driver.devices, device{&found.ContainerEdits, &found.GetSpec().ContainerEdits})
 		}
 	}
 	if driver.Found() {
@@ -49,19 +53,77 @@ func LoadDriver(specDirs []string) (Driver, error) {
 	return driver, nil
 }
 
+func loadSpecs(dirs []string) *cdi.Cache {
+	// The cache keeps errors for each file, and loads the other files.
+	cache, _ := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
+	return cache
+}
+
+// ScannedDriver is the driver as the agent has described it, if it has. The
+// host may lack NVIDIA's hooks, so gpuguard's take their place.
+func ScannedDriver(spec *cdispecs.Spec, hookPath string) Driver {
+	driver := Driver{origin: "the agent's CDI spec", remedy: "see that the gpuguard agent runs, and its log"}
+	if spec != nil {
+		common := new(WithOwnHook(spec.ContainerEdits, hookPath))
+		for _, scanned := range spec.Devices {
+			driver.devices = append(driver.devices, device{new(WithOwnHook(scanned.ContainerEdits, hookPath)), common})
+		}
+	}
+	return driver
+}
+
+// Resolver returns a function that tells what CDI devices would add to an empty
+// spec. It reads the directories at its first call.
+func Resolver(specDirs []string) func(names []string) (*specs.Spec, error) {
+	var cache *cdi.Cache
+	return func(names []string) (*specs.Spec, error) {
+		if cache == nil {
+			cache = loadSpecs(specDirs)
+		}
+		spec := emptySpec()
+		if _, err := cache.InjectDevices(spec, names...); err != nil {
+			return nil, fmt.Errorf("%w, in %q", err, specDirs)
+		}
+		return spec, nil
+	}
+}
+
+func emptySpec() *specs.Spec { return &specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}} }
+
 // Found reports whether the host has a spec.
 func (d Driver) Found() bool { return len(d.devices) > 0 }
 
-// Check reports what would make Inject fail, such as a stale spec or a missing node.
+// Check reports what would keep a container with the GPUs from starting, such
+// as a spec from before a driver upgrade or a change of MIG slices.
 func (d Driver) Check(gpus []inventory.GPU) error {
-	return d.Inject(&specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}}, gpus)
+	if !d.Found() {
+		return nil
+	}
+	edits, err := d.edits(gpus)
+	if err != nil {
+		return err
+	}
+	var needed []string
+	for _, mount := range edits.Mounts {
+		needed = append(needed, mount.HostPath)
+	}
+	for _, hook := range edits.Hooks {
+		needed = append(needed, hook.Path)
+	}
+	for _, path := range needed {
+		// The source of a tmpfs is no path.
+		if _, err := os.Stat(path); err != nil && filepath.IsAbs(path) {
+			return fmt.Errorf("%s is out of date (%w); %s", d.origin, err, d.remedy)
+		}
+	}
+	return (&cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{DeviceNodes: edits.DeviceNodes}}).Apply(emptySpec())
 }
 
 // Inject gives the container its GPUs' nodes and, unless the device plugin
 // has already done so, the driver's files.
 func (d Driver) Inject(spec *specs.Spec, gpus []inventory.GPU) error {
 	if !d.Found() || HasDriver(spec) {
-		return missingNodes(spec, gpus).Apply(spec)
+		return d.InjectNodes(spec, gpus)
 	}
 	edits, err := d.edits(gpus)
 	if err != nil {
@@ -77,54 +139,43 @@ func HasDriver(spec *specs.Spec) bool {
 	})
 }
 
+// Common returns the edits that come with any GPU: the driver's files and their hooks.
+func (d Driver) Common() cdispecs.ContainerEdits {
+	if !d.Found() {
+		return cdispecs.ContainerEdits{}
+	}
+	return *d.devices[0].common
+}
+
 func (d Driver) edits(gpus []inventory.GPU) (*cdi.ContainerEdits, error) {
-	edits := &cdi.ContainerEdits{}
-	seen := map[*cdi.Spec]bool{}
+	edits := &cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{}}
+	seen := map[*cdispecs.ContainerEdits]bool{}
 	for _, gpu := range gpus {
-		index := slices.IndexFunc(d.devices, func(device *cdi.Device) bool { return isExactly(device, gpu) })
+		index := slices.IndexFunc(d.devices, func(candidate device) bool { return isExactly(candidate, gpu) })
 		if index < 0 {
-			return nil, fmt.Errorf("CDI spec %s has no device for %s (%s); make it again with nvidia-ctk cdi generate",
-				d.devices[0].GetSpec().GetPath(), gpu.UUID, gpu.DevicePath())
+			return nil, fmt.Errorf("%s has no device for %s (%s); %s", d.origin, gpu.UUID, gpu.DevicePath(), d.remedy)
 		}
-		device := d.devices[index]
-		if file := device.GetSpec(); !seen[file] {
-			seen[file] = true
-			edits.Append(&cdi.ContainerEdits{ContainerEdits: &file.ContainerEdits})
+		found := d.devices[index]
+		if !seen[found.common] {
+			seen[found.common] = true
+			edits.Append(&cdi.ContainerEdits{ContainerEdits: found.common})
 		}
-		edits.Append(&cdi.ContainerEdits{ContainerEdits: &device.ContainerEdits})
+		edits.Append(&cdi.ContainerEdits{ContainerEdits: found.own})
 	}
 	return edits, nil
 }
 
-// isExactly matches by device node: a spec may name its devices by NVML's
-// index alone, and the node is what the fence decides.
-func isExactly(device *cdi.Device, gpu inventory.GPU) bool {
-	found := false
-	for _, node := range device.ContainerEdits.DeviceNodes {
-		if node.Path == gpu.DevicePath() {
-			found = true
-		} else if strings.HasPrefix(node.Path, "/dev/nvidia") && !slices.Contains(sharedNodes, node.Path) {
-			// Another GPU, as in "all", or a MIG slice's capability.
-			return false
+// isExactly matches by device nodes: a spec may name its devices by NVML's
+// index alone, and the nodes are what the fence decides.
+func isExactly(candidate device, gpu inventory.GPU) bool {
+	has, wanted := map[string]bool{}, map[string]bool{}
+	for _, node := range candidate.own.DeviceNodes {
+		if strings.HasPrefix(node.Path, "/dev/nvidia") && !IsShared(node.Path) {
+			has[node.Path] = true
 		}
 	}
-	return found
-}
-
-func missingNodes(spec *specs.Spec, gpus []inventory.GPU) *cdi.ContainerEdits {
-	edits := &cdispecs.ContainerEdits{}
-	add := func(node cdispecs.DeviceNode) {
-		if !slices.ContainsFunc(spec.Linux.Devices, func(d specs.LinuxDevice) bool { return d.Path == node.Path }) {
-			edits.DeviceNodes = append(edits.DeviceNodes, &node)
-		}
+	for _, node := range gpu.Nodes() {
+		wanted[node.Path] = true
 	}
-	for _, gpu := range gpus {
-		add(cdispecs.DeviceNode{Path: gpu.DevicePath()})
-	}
-	for _, path := range sharedNodes {
-		if _, err := os.Stat(path); err == nil {
-			add(cdispecs.DeviceNode{Path: path})
-		}
-	}
-	return &cdi.ContainerEdits{ContainerEdits: edits}
+	return maps.Equal(has, wanted)
 }

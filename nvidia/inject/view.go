@@ -8,6 +8,7 @@ import (
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/gpuguard/gpuguard/nvidia/fence"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -16,13 +17,17 @@ const visibleDevices = "NVIDIA_VISIBLE_DEVICES"
 // noDevices tells NVIDIA's runtime to add nothing.
 const noDevices = "void"
 
-// RemoveUngranted takes other workloads' GPUs out of the spec. The kernel
+// RemoveUngranted is [RemoveDenied] for the nodes of whole GPUs alone.
+func RemoveUngranted(spec *specs.Spec, granted []inventory.GPU) {
+	RemoveDenied(spec, fence.Granting(granted))
+}
+
+// RemoveDenied takes other workloads' devices out of the spec. The kernel
 // would refuse them anyway, but tools such as DCGM fail on a node that exists
 // and cannot be opened.
-func RemoveUngranted(spec *specs.Spec, granted []inventory.GPU) {
+func RemoveDenied(spec *specs.Spec, policy fence.Policy) {
 	foreign := func(kind string, major, minor int64) bool {
-		return kind == "c" && inventory.IsGPU(major, minor) &&
-			!slices.ContainsFunc(granted, func(gpu inventory.GPU) bool { return int64(gpu.Minor) == minor })
+		return kind == "c" && policy.Denies(uint32(major), uint32(minor))
 	}
 	spec.Linux.Devices = slices.DeleteFunc(spec.Linux.Devices, func(d specs.LinuxDevice) bool {
 		return foreign(d.Type, d.Major, d.Minor)
@@ -50,18 +55,19 @@ func SetVisibleDevices(process *specs.Process, gpus []inventory.GPU) {
 	}
 }
 
+// RequestedDevices returns what the pod or its image has put in NVIDIA_VISIBLE_DEVICES.
+func RequestedDevices(process *specs.Process) (names []string) {
+	for _, entry := range process.Env {
+		if list, found := strings.CutPrefix(entry, visibleDevices+"="); found {
+			names = strings.Split(list, ",")
+		}
+	}
+	return names
+}
+
 // NarrowProcfs adds the hook that leaves only the granted GPUs in
-// /proc/driver/nvidia/gpus: NVIDIA's tools fail where it and NVML disagree,
-// and runc takes no mounts below /proc.
+// /proc/driver/nvidia/gpus, for a caller that cannot act between the container's
+// creation and its start.
 func NarrowProcfs(spec *specs.Spec, hookPath, rootfs string, granted []inventory.GPU) {
-	args := []string{hookPath, "narrow-procfs", rootfs}
-	for _, gpu := range granted {
-		args = append(args, gpu.BusID)
-	}
-	if spec.Hooks == nil {
-		spec.Hooks = &specs.Hooks{}
-	}
-	// A hook with no environment of its own would inherit the image's.
-	hook := specs.Hook{Path: hookPath, Args: args, Env: []string{"LANG=C"}}
-	spec.Hooks.CreateContainer = append(spec.Hooks.CreateContainer, hook)
+	AddHook(spec, hookPath, append([]string{"narrow-procfs", rootfs}, inventory.BusIDs(granted)...)...)
 }

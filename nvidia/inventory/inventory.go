@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -21,24 +22,55 @@ const (
 	LastGPUMinor = 253
 )
 
-// GPU is one whole GPU.
+// GPU is a whole GPU, or a MIG slice of one.
 type GPU struct {
-	// UUID is empty while the driver has not read it from the card.
+	// UUID is empty where only NVML knows it: for a slice, and while the driver
+	// has not read it from the card.
 	UUID  string
 	BusID string
 	// Minor is the N of /dev/nvidiaN: neither NVML's index nor CUDA's ordinal.
 	Minor uint32
+	// Slice is zero for a whole GPU. A slice has its parent's BusID and Minor.
+	Slice Slice
+}
+
+// Node is a character device, under the name that the driver's libraries expect.
+type Node struct {
+	Path         string
+	Major, Minor uint32
+}
+
+// IsSlice reports whether this is a MIG slice.
+func (g GPU) IsSlice() bool { return g.Slice != Slice{} }
+
+// Nodes returns the devices that a process must open to compute on the GPU.
+func (g GPU) Nodes() []Node {
+	nodes := []Node{{Path: g.DevicePath(), Major: Major, Minor: g.Minor}}
+	if g.IsSlice() {
+		nodes = append(nodes, g.Slice.Capabilities[:]...)
+	}
+	return nodes
 }
 
 // DevicePath returns the GPU's device node.
 func (g GPU) DevicePath() string { return "/dev/nvidia" + strconv.FormatUint(uint64(g.Minor), 10) }
+
+// BusIDs returns the addresses of the cards that the GPUs are on.
+func BusIDs(gpus []GPU) (ids []string) {
+	for _, gpu := range gpus {
+		if !slices.Contains(ids, gpu.BusID) {
+			ids = append(ids, gpu.BusID)
+		}
+	}
+	return ids
+}
 
 // IsGPU reports whether a character device is a whole GPU.
 func IsGPU(major, minor int64) bool {
 	return major == Major && minor >= 0 && minor <= LastGPUMinor
 }
 
-// Read lists the GPUs in bus order, which is NVML's. A host with no driver
+// Read lists the whole GPUs in bus order, which is NVML's. A host with no driver
 // has none. A card that cannot be read is left out, and so fails only its own pod.
 func Read(dir string) ([]GPU, error) {
 	entries, err := os.ReadDir(dir)
@@ -50,21 +82,35 @@ func Read(dir string) ([]GPU, error) {
 	}
 	gpus := make([]GPU, 0, len(entries))
 	for _, entry := range entries {
-		text, _ := os.ReadFile(filepath.Join(dir, entry.Name(), "information"))
-		if gpu, ok := parse(string(text)); ok {
-			gpu.BusID = entry.Name()
-			gpus = append(gpus, gpu)
+		information := readFields(filepath.Join(dir, entry.Name(), "information"))
+		if minor, ok := number(information["Device Minor"]); ok && minor <= LastGPUMinor {
+			gpus = append(gpus, GPU{UUID: uuidIn(information), BusID: entry.Name(), Minor: minor})
 		}
 	}
 	return gpus, nil
 }
 
-func parse(information string) (GPU, bool) {
+// uuidIn takes the question marks of older drivers for no UUID.
+func uuidIn(information map[string]string) string {
+	if uuid := information["GPU UUID"]; !strings.Contains(uuid, "?") {
+		return uuid
+	}
+	return ""
+}
+
+// readFields reads one of the driver's files of "key: value" lines, which is
+// empty if it cannot be read.
+func readFields(path string) map[string]string {
+	text, _ := os.ReadFile(path)
 	fields := map[string]string{}
-	for line := range strings.Lines(information) {
+	for line := range strings.Lines(string(text)) {
 		key, value, _ := strings.Cut(line, ":")
 		fields[key] = strings.TrimSpace(value)
 	}
-	minor, err := strconv.ParseUint(fields["Device Minor"], 10, 32)
-	return GPU{UUID: fields["GPU UUID"], Minor: uint32(minor)}, err == nil && minor <= LastGPUMinor
+	return fields
+}
+
+func number(text string) (uint32, bool) {
+	value, err := strconv.ParseUint(text, 10, 32)
+	return uint32(value), err == nil
 }

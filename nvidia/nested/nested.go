@@ -1,5 +1,5 @@
 // Package nested keeps the containers that a privileged container starts
-// inside its cgroup, and so inside the fence.
+// inside its cgroup, and so inside the fence, and lets it give them its GPUs.
 package nested
 
 import (

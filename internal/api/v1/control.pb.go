@@ -221,6 +221,78 @@ func (x *PodStoppingResponse) GetDeletion() PodStoppingResponse_Deletion {
 	return PodStoppingResponse_DELETION_UNKNOWN
 }
 
+type ScanGPUsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ScanGPUsRequest) Reset() {
+	*x = ScanGPUsRequest{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ScanGPUsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ScanGPUsRequest) ProtoMessage() {}
+
+func (x *ScanGPUsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ScanGPUsRequest.ProtoReflect.Descriptor instead.
+func (*ScanGPUsRequest) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{3}
+}
+
+type ScanGPUsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ScanGPUsResponse) Reset() {
+	*x = ScanGPUsResponse{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ScanGPUsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ScanGPUsResponse) ProtoMessage() {}
+
+func (x *ScanGPUsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ScanGPUsResponse.ProtoReflect.Descriptor instead.
+func (*ScanGPUsResponse) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{4}
+}
+
 type ReadNoticesRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -229,7 +301,7 @@ type ReadNoticesRequest struct {
 
 func (x *ReadNoticesRequest) Reset() {
 	*x = ReadNoticesRequest{}
-	mi := &file_internal_api_v1_control_proto_msgTypes[3]
+	mi := &file_internal_api_v1_control_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -241,7 +313,7 @@ func (x *ReadNoticesRequest) String() string {
 func (*ReadNoticesRequest) ProtoMessage() {}
 
 func (x *ReadNoticesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_api_v1_control_proto_msgTypes[3]
+	mi := &file_internal_api_v1_control_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -254,7 +326,7 @@ func (x *ReadNoticesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadNoticesRequest.ProtoReflect.Descriptor instead.
 func (*ReadNoticesRequest) Descriptor() ([]byte, []int) {
-	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{3}
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{5}
 }
 
 type ReadNoticesResponse struct {
@@ -267,7 +339,7 @@ type ReadNoticesResponse struct {
 
 func (x *ReadNoticesResponse) Reset() {
 	*x = ReadNoticesResponse{}
-	mi := &file_internal_api_v1_control_proto_msgTypes[4]
+	mi := &file_internal_api_v1_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -279,7 +351,7 @@ func (x *ReadNoticesResponse) String() string {
 func (*ReadNoticesResponse) ProtoMessage() {}
 
 func (x *ReadNoticesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_api_v1_control_proto_msgTypes[4]
+	mi := &file_internal_api_v1_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -292,7 +364,7 @@ func (x *ReadNoticesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadNoticesResponse.ProtoReflect.Descriptor instead.
 func (*ReadNoticesResponse) Descriptor() ([]byte, []int) {
-	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{4}
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ReadNoticesResponse) GetSignalled() uint32 {
@@ -303,17 +375,18 @@ func (x *ReadNoticesResponse) GetSignalled() uint32 {
 }
 
 type PodDevicesResponse_Allocation struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Container     string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
-	Resource      string                 `protobuf:"bytes,2,opt,name=resource,proto3" json:"resource,omitempty"`
-	Ids           []string               `protobuf:"bytes,3,rep,name=ids,proto3" json:"ids,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
+	// For a DRA claim, "claim:" and the driver's name; the IDs are CDI names.
+	Resource      string   `protobuf:"bytes,2,opt,name=resource,proto3" json:"resource,omitempty"`
+	Ids           []string `protobuf:"bytes,3,rep,name=ids,proto3" json:"ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PodDevicesResponse_Allocation) Reset() {
 	*x = PodDevicesResponse_Allocation{}
-	mi := &file_internal_api_v1_control_proto_msgTypes[5]
+	mi := &file_internal_api_v1_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -325,7 +398,7 @@ func (x *PodDevicesResponse_Allocation) String() string {
 func (*PodDevicesResponse_Allocation) ProtoMessage() {}
 
 func (x *PodDevicesResponse_Allocation) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_api_v1_control_proto_msgTypes[5]
+	mi := &file_internal_api_v1_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -383,14 +456,17 @@ const file_internal_api_v1_control_proto_rawDesc = "" +
 	"\bDeletion\x12\x14\n" +
 	"\x10DELETION_UNKNOWN\x10\x00\x12\x16\n" +
 	"\x12DELETION_REQUESTED\x10\x01\x12\x1a\n" +
-	"\x16DELETION_NOT_REQUESTED\x10\x02\"\x14\n" +
+	"\x16DELETION_NOT_REQUESTED\x10\x02\"\x11\n" +
+	"\x0fScanGPUsRequest\"\x12\n" +
+	"\x10ScanGPUsResponse\"\x14\n" +
 	"\x12ReadNoticesRequest\"3\n" +
 	"\x13ReadNoticesResponse\x12\x1c\n" +
-	"\tsignalled\x18\x01 \x01(\rR\tsignalled2\xab\x01\n" +
+	"\tsignalled\x18\x01 \x01(\rR\tsignalled2\x84\x02\n" +
 	"\x05Agent\x12O\n" +
 	"\n" +
 	"PodDevices\x12\x18.gpuguard.control.v1.Pod\x1a'.gpuguard.control.v1.PodDevicesResponse\x12Q\n" +
-	"\vPodStopping\x12\x18.gpuguard.control.v1.Pod\x1a(.gpuguard.control.v1.PodStoppingResponse2h\n" +
+	"\vPodStopping\x12\x18.gpuguard.control.v1.Pod\x1a(.gpuguard.control.v1.PodStoppingResponse\x12W\n" +
+	"\bScanGPUs\x12$.gpuguard.control.v1.ScanGPUsRequest\x1a%.gpuguard.control.v1.ScanGPUsResponse2h\n" +
 	"\x04Shim\x12`\n" +
 	"\vReadNotices\x12'.gpuguard.control.v1.ReadNoticesRequest\x1a(.gpuguard.control.v1.ReadNoticesResponseB2Z0github.com/gpuguard/gpuguard/internal/api/v1;apib\x06proto3"
 
@@ -407,27 +483,31 @@ func file_internal_api_v1_control_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_api_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_api_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_internal_api_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_internal_api_v1_control_proto_goTypes = []any{
 	(PodStoppingResponse_Deletion)(0),     // 0: gpuguard.control.v1.PodStoppingResponse.Deletion
 	(*Pod)(nil),                           // 1: gpuguard.control.v1.Pod
 	(*PodDevicesResponse)(nil),            // 2: gpuguard.control.v1.PodDevicesResponse
 	(*PodStoppingResponse)(nil),           // 3: gpuguard.control.v1.PodStoppingResponse
-	(*ReadNoticesRequest)(nil),            // 4: gpuguard.control.v1.ReadNoticesRequest
-	(*ReadNoticesResponse)(nil),           // 5: gpuguard.control.v1.ReadNoticesResponse
-	(*PodDevicesResponse_Allocation)(nil), // 6: gpuguard.control.v1.PodDevicesResponse.Allocation
+	(*ScanGPUsRequest)(nil),               // 4: gpuguard.control.v1.ScanGPUsRequest
+	(*ScanGPUsResponse)(nil),              // 5: gpuguard.control.v1.ScanGPUsResponse
+	(*ReadNoticesRequest)(nil),            // 6: gpuguard.control.v1.ReadNoticesRequest
+	(*ReadNoticesResponse)(nil),           // 7: gpuguard.control.v1.ReadNoticesResponse
+	(*PodDevicesResponse_Allocation)(nil), // 8: gpuguard.control.v1.PodDevicesResponse.Allocation
 }
 var file_internal_api_v1_control_proto_depIdxs = []int32{
-	6, // 0: gpuguard.control.v1.PodDevicesResponse.allocations:type_name -> gpuguard.control.v1.PodDevicesResponse.Allocation
+	8, // 0: gpuguard.control.v1.PodDevicesResponse.allocations:type_name -> gpuguard.control.v1.PodDevicesResponse.Allocation
 	0, // 1: gpuguard.control.v1.PodStoppingResponse.deletion:type_name -> gpuguard.control.v1.PodStoppingResponse.Deletion
 	1, // 2: gpuguard.control.v1.Agent.PodDevices:input_type -> gpuguard.control.v1.Pod
 	1, // 3: gpuguard.control.v1.Agent.PodStopping:input_type -> gpuguard.control.v1.Pod
-	4, // 4: gpuguard.control.v1.Shim.ReadNotices:input_type -> gpuguard.control.v1.ReadNoticesRequest
-	2, // 5: gpuguard.control.v1.Agent.PodDevices:output_type -> gpuguard.control.v1.PodDevicesResponse
-	3, // 6: gpuguard.control.v1.Agent.PodStopping:output_type -> gpuguard.control.v1.PodStoppingResponse
-	5, // 7: gpuguard.control.v1.Shim.ReadNotices:output_type -> gpuguard.control.v1.ReadNoticesResponse
-	5, // [5:8] is the sub-list for method output_type
-	2, // [2:5] is the sub-list for method input_type
+	4, // 4: gpuguard.control.v1.Agent.ScanGPUs:input_type -> gpuguard.control.v1.ScanGPUsRequest
+	6, // 5: gpuguard.control.v1.Shim.ReadNotices:input_type -> gpuguard.control.v1.ReadNoticesRequest
+	2, // 6: gpuguard.control.v1.Agent.PodDevices:output_type -> gpuguard.control.v1.PodDevicesResponse
+	3, // 7: gpuguard.control.v1.Agent.PodStopping:output_type -> gpuguard.control.v1.PodStoppingResponse
+	5, // 8: gpuguard.control.v1.Agent.ScanGPUs:output_type -> gpuguard.control.v1.ScanGPUsResponse
+	7, // 9: gpuguard.control.v1.Shim.ReadNotices:output_type -> gpuguard.control.v1.ReadNoticesResponse
+	6, // [6:10] is the sub-list for method output_type
+	2, // [2:6] is the sub-list for method input_type
 	2, // [2:2] is the sub-list for extension type_name
 	2, // [2:2] is the sub-list for extension extendee
 	0, // [0:2] is the sub-list for field type_name
@@ -444,7 +524,7 @@ func file_internal_api_v1_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_api_v1_control_proto_rawDesc), len(file_internal_api_v1_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   6,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -10,6 +10,7 @@ import (
 type AgentService interface {
 	PodDevices(context.Context, *Pod) (*PodDevicesResponse, error)
 	PodStopping(context.Context, *Pod) (*PodStoppingResponse, error)
+	ScanGPUs(context.Context, *ScanGPUsRequest) (*ScanGPUsResponse, error)
 }
 
 func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
@@ -28,6 +29,13 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.PodStopping(ctx, &req)
+			},
+			"ScanGPUs": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req ScanGPUsRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.ScanGPUs(ctx, &req)
 			},
 		},
 	})
@@ -54,6 +62,14 @@ func (c *agentClient) PodDevices(ctx context.Context, req *Pod) (*PodDevicesResp
 func (c *agentClient) PodStopping(ctx context.Context, req *Pod) (*PodStoppingResponse, error) {
 	var resp PodStoppingResponse
 	if err := c.client.Call(ctx, "gpuguard.control.v1.Agent", "PodStopping", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) ScanGPUs(ctx context.Context, req *ScanGPUsRequest) (*ScanGPUsResponse, error) {
+	var resp ScanGPUsResponse
+	if err := c.client.Call(ctx, "gpuguard.control.v1.Agent", "ScanGPUs", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -61,6 +61,7 @@ func allocationsOf(listing []*podresourcesv1.PodResources, pod workload.Pod) ([]
 					IDs:       devices.GetDeviceIds(),
 				})
 			}
+			allocations = append(allocations, claimsOf(container)...)
 		}
 	}
 	// The service has no UIDs, so a pod cannot be told from its predecessor.
@@ -68,4 +69,17 @@ func allocationsOf(listing []*podresourcesv1.PodResources, pod workload.Pod) ([]
 		return nil, fmt.Errorf("kubelet lists %d pods named %s", matches, pod)
 	}
 	return allocations, nil
+}
+
+func claimsOf(container *podresourcesv1.ContainerResources) (claims []grant.Allocation) {
+	for _, claim := range container.GetDynamicResources() {
+		for _, device := range claim.GetClaimResources() {
+			allocation := grant.Allocation{Resource: grant.ClaimPrefix + device.GetDriverName()}
+			for _, name := range device.GetCdiDevices() {
+				allocation.IDs = append(allocation.IDs, name.GetName())
+			}
+			claims = append(claims, allocation)
+		}
+	}
+	return claims
 }

@@ -1,0 +1,114 @@
+package oci
+
+import (
+	"flag"
+	"fmt"
+	"io"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/gpuguard/gpuguard/internal/ldcache"
+	"github.com/gpuguard/gpuguard/internal/rootfs"
+)
+
+const (
+	loaderCache = "/etc/ld.so.cache"
+	// loaderConfig keeps the driver in the cache when the container runs ldconfig.
+	loaderConfig = "/etc/ld.so.conf.d/00-gpuguard.conf"
+	// maxCacheSize is some 200,000 libraries.
+	maxCacheSize = 16 << 20
+)
+
+type symlink struct{ target, name string }
+
+// linkDriver makes the driver's mounted libraries loadable. Its arguments are
+// --library=PATH for each, and --link=TARGET::NAME for further links.
+func linkDriver(root rootfs.Root, args []string) error {
+	var libraries []string
+	var links []symlink
+	flags := flag.NewFlagSet("link-driver", flag.ContinueOnError)
+	flags.Func("library", "", func(name string) error { libraries = append(libraries, name); return nil })
+	flags.Func("link", "", func(link string) error {
+		target, name, _ := strings.Cut(link, "::")
+		if target == "" || !path.IsAbs(name) {
+			return fmt.Errorf("%q is not TARGET::/NAME", link)
+		}
+		links = append(links, symlink{target, name})
+		return nil
+	})
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
+
+	var entries []ldcache.Entry
+	for _, name := range libraries {
+		file, err := root.Open(name)
+		if err != nil {
+			return err
+		}
+		entry, hasSoname := ldcache.Describe(file, path.Dir(name))
+		file.Close()
+		if !hasSoname {
+			continue
+		}
+		entries = append(entries, entry)
+		if entry.Path != name {
+			links = append(links, symlink{path.Base(name), entry.Path})
+		}
+	}
+	for _, link := range links {
+		if err := unlessVolume(root.Symlink(link.target, link.name)); err != nil {
+			return err
+		}
+	}
+	if len(entries) == 0 {
+		return nil
+	}
+	return updateLoader(root, append(entries, aliases(entries, links)...))
+}
+
+// aliases returns entries for links such as libcuda.so, by which programs also load the driver.
+func aliases(entries []ldcache.Entry, links []symlink) (found []ldcache.Entry) {
+	for _, entry := range entries {
+		for _, link := range links {
+			if path.Join(path.Dir(link.name), link.target) == entry.Path && path.Dir(link.name) == path.Dir(entry.Path) {
+				found = append(found, ldcache.Entry{Name: path.Base(link.name), Path: link.name, Flags: entry.Flags})
+			}
+		}
+	}
+	return found
+}
+
+func updateLoader(root rootfs.Root, entries []ldcache.Entry) error {
+	cache, err := readCache(root)
+	if err != nil {
+		return err
+	}
+	cache.Prefer(entries...)
+	var dirs []string
+	for _, entry := range entries {
+		if line := path.Dir(entry.Path) + "\n"; !slices.Contains(dirs, line) {
+			dirs = append(dirs, line)
+		}
+	}
+	if err := unlessVolume(root.WriteFile(loaderConfig, []byte(strings.Join(dirs, "")))); err != nil {
+		return err
+	}
+	return unlessVolume(root.WriteFile(loaderCache, cache.Bytes()))
+}
+
+// readCache takes a file that the loader would pass over for an empty one.
+func readCache(root rootfs.Root) (ldcache.Cache, error) {
+	file, err := root.Open(loaderCache)
+	if err != nil {
+		return ldcache.Cache{}, nil
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxCacheSize+1))
+	if len(data) > maxCacheSize {
+		err = fmt.Errorf("the image's %s is larger than the limit of %d MiB", loaderCache, maxCacheSize>>20)
+	}
+	cache, _ := ldcache.Parse(data)
+	return cache, err
+}

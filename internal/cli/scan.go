@@ -1,0 +1,29 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/gpuguard/gpuguard/internal/agent"
+	"github.com/gpuguard/gpuguard/nvidia/scan/nvml"
+)
+
+func scanCommand() *cli.Command {
+	return &cli.Command{
+		Name:      agent.ScanCommand,
+		Usage:     "print what NVML knows of the GPUs; the agent runs this",
+		ArgsUsage: "DRIVER-ROOT",
+		Hidden:    true,
+		Before:    atMostArgs(1),
+		Action: func(_ context.Context, command *cli.Command) error {
+			report, err := nvml.Scan(cmp.Or(command.Args().First(), "/"))
+			if err != nil {
+				return err
+			}
+			return json.NewEncoder(command.Root().Writer).Encode(report)
+		},
+	}
+}

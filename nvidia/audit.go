@@ -1,0 +1,68 @@
+package nvidia
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/containerd/log"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/nvidia/fence"
+	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/inject"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
+	"github.com/gpuguard/gpuguard/nvidia/nested"
+)
+
+// maxNamed keeps a finding readable on a host with hundreds of nodes.
+const maxNamed = 24
+
+// findings says what the fence would take from a container, if anything.
+func findings(c Creation, host inventory.Host, share grant.Share, policy fence.Policy) string {
+	var found []string
+	all, own := len(inventory.BusIDs(host.GPUs)), len(inventory.BusIDs(share.GPUs))
+	if nested.Privileged(c.Spec) && own < all {
+		found = append(found, fmt.Sprintf("deny this privileged container %d of the node's %d GPUs", all-own, all))
+	}
+	if denied := deniedNodes(c.Spec, policy); len(denied) > maxNamed {
+		found = append(found, fmt.Sprintf("take away %s and %d more", strings.Join(denied[:maxNamed], ", "), len(denied)-maxNamed))
+	} else if len(denied) > 0 {
+		found = append(found, "take away "+strings.Join(denied, ", "))
+	}
+	requested := inject.RequestedDevices(c.Spec.Process)
+	if inject.IsNVIDIARuntime(c.Runtime) && asksForMore(requested, host, share) {
+		found = append(found, fmt.Sprintf("not honour NVIDIA_VISIBLE_DEVICES=%.200q", strings.Join(requested, ",")))
+	}
+	if len(found) == 0 {
+		return ""
+	}
+	return "the fence would " + strings.Join(found, "; ")
+}
+
+func deniedNodes(spec *specs.Spec, policy fence.Policy) (paths []string) {
+	for _, device := range spec.Linux.Devices {
+		if device.Type == "c" && policy.Denies(uint32(device.Major), uint32(device.Minor)) {
+			paths = append(paths, device.Path)
+		}
+	}
+	slices.Sort(paths)
+	return paths
+}
+
+// asksForMore passes over what names no GPU, such as "void".
+func asksForMore(requested []string, host inventory.Host, share grant.Share) bool {
+	return slices.ContainsFunc(requested, func(name string) bool {
+		asked, _ := grant.Requested("", []string{name}, host)
+		return slices.ContainsFunc(asked.Pod(), func(gpu inventory.GPU) bool { return !slices.Contains(share.GPUs, gpu) })
+	})
+}
+
+func (g *Guard) report(ctx context.Context, container, finding string) {
+	log.G(ctx).Warn("audit: " + finding)
+	if g.host.Record != nil {
+		g.host.Record(journal.Entry{Kind: journal.KindAudit, Pod: g.pod, Container: container, Message: "audit: " + finding})
+	}
+}
