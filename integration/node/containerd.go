@@ -2,43 +2,59 @@ package node
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"path/filepath"
 
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
-const containerdSocket = "/run/containerd/containerd.sock"
+const (
+	containerdSocket = "/run/containerd/containerd.sock"
+	baseSpecPath     = "/etc/containerd/base-spec.json"
+)
 
 const containerdConfig = `version = 3
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 
 [plugins."io.containerd.cri.v1.images"]
-pinned_images = { sandbox = %[1]q }
+pinned_images = { sandbox = %q }
 registry = { config_path = "/etc/containerd/certs.d" }
 
 [plugins."io.containerd.cri.v1.runtime"]
 # The node may lack CAP_SYS_RESOURCE, and must load no profile into the machine's kernel.
 restrict_oom_score_adj = true
 disable_apparmor = true
-cni = { bin_dirs = [%[2]q] }
+cni = { bin_dirs = [%q] }
 
-[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.runc]
-runtime_type = "io.containerd.runc.v2"
-options = { BinaryName = %[3]q }
+[plugins."io.containerd.cri.v1.runtime".containerd]
+default_runtime_name = %q
+`
 
-[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.gpuguard]
-runtime_type = "io.containerd.runc.v2"
-runtime_path = %[4]q
+const handlerConfig = `
+[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.%s]
+%s
+base_runtime_spec = "` + baseSpecPath + `"
+options = { BinaryName = %q, Root = %q, SystemdCgroup = %t }
+`
+
+const guardedConfig = `runtime_type = "io.containerd.runc.v2"
+runtime_path = %q
 pod_annotations = ["gpuguard.io/*"]
-container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]
-options = { BinaryName = %[3]q }
+container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`
 
-[plugins."io.containerd.cri.v1.runtime".containerd.runtimes.gpuguard-by-type]
-runtime_type = "io.containerd.gpuguard.v2"
-options = { BinaryName = %[3]q, Root = %[5]q }
+// nvidiaRuntimeConfig accepts every form of request, as the GPU Operator's can.
+const nvidiaRuntimeConfig = `accept-nvidia-visible-devices-as-volume-mounts = true
+nvidia-container-cli = { root = "` + DriverRoot + `" }
+nvidia-container-runtime = { mode = "jit-cdi", runtimes = ["runc"] }
+nvidia-ctk = { path = %q }
 `
 
 // ByTypeRuncRoot is an option of the [GuardedByType] handler alone.
@@ -47,13 +63,53 @@ const ByTypeRuncRoot = "/run/runc-by-type"
 // ShimPath returns the gpuguard shim that the node runs.
 func ShimPath() string { return filepath.Join(buildDir(), "containerd-shim-gpuguard-v2") }
 
-func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
-	runc := "runc"
+func containerdSettings(kind Kind) string {
+	runc, nvidia, standard := "runc", filepath.Join(cacheDir(), "toolkit/nvidia-container-runtime"), Stock
 	if kind == CgroupV2 {
 		runc = "runc-without-limits"
+	} else if kind == VM {
+		// A kubelet without an API server knows no RuntimeClass.
+		standard = Guarded
 	}
-	settings := fmt.Sprintf(containerdConfig, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), runc, ShimPath(), ByTypeRuncRoot)
-	if err := WriteFile("/etc/containerd/config.toml", settings); err != nil {
+	settings := fmt.Sprintf(containerdConfig, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), standard)
+	stock, guarded := `runtime_type = "io.containerd.runc.v2"`, fmt.Sprintf(guardedConfig, ShimPath())
+	for _, handler := range []struct {
+		name               Runtime
+		shim, binary, root string
+	}{
+		{Stock, stock, runc, ""},
+		{Guarded, guarded, runc, ""},
+		{GuardedByType, `runtime_type = "io.containerd.gpuguard.v2"`, runc, ByTypeRuncRoot},
+		{StockNVIDIA, stock, nvidia, ""},
+		{GuardedNVIDIA, guarded, nvidia, ""},
+	} {
+		settings += fmt.Sprintf(handlerConfig, handler.name, handler.shim, handler.binary, handler.root, kind == VM)
+	}
+	return settings
+}
+
+// writeBaseSpec has the simulated driver's files show in every container's
+// procfs, as a real driver's do.
+func writeBaseSpec(ctx context.Context) error {
+	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "k8s.io"), nil, &containers.Container{})
+	if err != nil {
+		return err
+	}
+	// CRI leaves these out of a spec of its own making.
+	spec.Process.Rlimits = nil
+	// runc runs the hook in the root filesystem.
+	spec.Hooks = &specs.Hooks{CreateContainer: []specs.Hook{{Path: "/bin/mount", Args: []string{"mount", "--no-mtab", "--bind", "/proc/driver", "proc/driver"}}}}
+	text, err := json.Marshal(spec)
+	return errors.Join(err, WriteFile(baseSpecPath, string(text)))
+}
+
+func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
+	err := errors.Join(
+		writeBaseSpec(ctx),
+		WriteFile("/etc/containerd/config.toml", containerdSettings(kind)),
+		WriteFile("/etc/nvidia-container-runtime/config.toml", fmt.Sprintf(nvidiaRuntimeConfig, filepath.Join(cacheDir(), "toolkit/nvidia-cdi-hook"))),
+	)
+	if err != nil {
 		return err
 	}
 	conn, err := imagestore.Dial(containerdSocket)

@@ -92,7 +92,9 @@ func Run(ctx context.Context, args ...string) (string, error) {
 
 // Patience is how long anything may take on a busy machine. It bounds a
 // failure, and is no target.
-const Patience = 2 * time.Minute
+var Patience = 2 * time.Minute
+
+var pollPeriod = 150 * time.Millisecond
 
 // Eventually calls check until it succeeds, and otherwise returns its last error.
 func Eventually(ctx context.Context, limit time.Duration, what string, check func() error) error {
@@ -106,7 +108,7 @@ func Eventually(ctx context.Context, limit time.Duration, what string, check fun
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("gave up waiting for %s: %w", what, err)
-		case <-time.After(150 * time.Millisecond):
+		case <-time.After(pollPeriod):
 		}
 	}
 }

@@ -3,9 +3,12 @@ package node
 import (
 	"context"
 	"fmt"
+	"path"
 	"path/filepath"
 	"strings"
+	"testing"
 
+	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
@@ -15,7 +18,7 @@ import (
 )
 
 const (
-	// GPUResource is what the device plugin offers.
+	// GPUResource is what the node's own device plugin offers.
 	GPUResource = "nvidia.com/gpu"
 	// AllocatedVariable carries kubelet's allocation past gpuguard, which
 	// rewrites NVIDIA_VISIBLE_DEVICES, for tests to compare against.
@@ -26,17 +29,44 @@ const (
 	podResourcesSocket = "/var/lib/kubelet/pod-resources/kubelet.sock"
 )
 
-// devicePlugin behaves as NVIDIA's does by default: it sets a variable, and
-// leaves the rest to the runtime.
-type devicePlugin struct {
+// Plugin is a device plugin.
+type Plugin struct {
+	Resource string
+	IDs      []string
+	// Answer is what a container with the given devices is to get. Without it
+	// the plugin behaves as NVIDIA's does by default: it sets a variable, and
+	// leaves the rest to the runtime.
+	Answer func(ids []string) *pluginapi.ContainerAllocateResponse
+}
+
+type pluginServer struct {
 	pluginapi.UnimplementedDevicePluginServer
+	Plugin
 
 	server *grpc.Server
 }
 
-// startDevicePlugin is called for each kubelet, which removes the plugins' sockets as it starts.
-func startDevicePlugin(ctx context.Context) (*devicePlugin, error) {
-	const endpoint = "simulated-gpus.sock"
+// startGPUPlugin is called for each kubelet, which removes the plugins' sockets as it starts.
+func (n *Node) startGPUPlugin(ctx context.Context) (err error) {
+	plugin := Plugin{Resource: GPUResource}
+	for _, gpu := range GPUs {
+		plugin.IDs = append(plugin.IDs, gpu.UUID)
+	}
+	n.plugin, err = plugin.start(ctx)
+	return err
+}
+
+// RunPlugin offers a further resource for the length of the test.
+func (n *Node) RunPlugin(t *testing.T, plugin Plugin) {
+	t.Helper()
+	running, err := plugin.start(t.Context())
+	require.NoError(t, err)
+	t.Cleanup(running.server.Stop)
+	require.NoError(t, n.waitAllocatable(t.Context(), plugin.Resource, len(plugin.IDs)))
+}
+
+func (p Plugin) start(ctx context.Context) (*pluginServer, error) {
+	endpoint := path.Base(p.Resource) + ".sock"
 	// Kubelet opens its own socket only after it has cleared the directory.
 	err := Eventually(ctx, Patience, "kubelet's plugin socket", func() error { return accepts("unix", pluginapi.KubeletSocket)(ctx) })
 	if err != nil {
@@ -46,7 +76,7 @@ func startDevicePlugin(ctx context.Context) (*devicePlugin, error) {
 	if err != nil {
 		return nil, err
 	}
-	plugin := &devicePlugin{server: grpc.NewServer()}
+	plugin := &pluginServer{Plugin: p, server: grpc.NewServer()}
 	pluginapi.RegisterDevicePluginServer(plugin.server, plugin)
 	go func() { _ = plugin.server.Serve(listener) }()
 
@@ -55,35 +85,41 @@ func startDevicePlugin(ctx context.Context) (*devicePlugin, error) {
 		return plugin, err
 	}
 	defer conn.Close()
-	request := &pluginapi.RegisterRequest{Version: pluginapi.Version, Endpoint: endpoint, ResourceName: GPUResource}
+	request := &pluginapi.RegisterRequest{Version: pluginapi.Version, Endpoint: endpoint, ResourceName: p.Resource}
 	if _, err := pluginapi.NewRegistrationClient(conn).Register(ctx, request); err != nil {
 		return plugin, err
 	}
-	return plugin, Eventually(ctx, Patience, "kubelet to have the GPUs", func() error { return checkAllocatable(ctx) })
+	return plugin, Eventually(ctx, Patience, "kubelet to have "+p.Resource, func() error { return p.checkAllocatable(ctx) })
 }
 
 // checkAllocatable asks kubelet itself: the Node object may be its predecessor's.
-func checkAllocatable(ctx context.Context) error {
+func (p Plugin) checkAllocatable(ctx context.Context) error {
 	conn, err := grpc.NewClient("unix://"+podResourcesSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	reply, err := podresourcesv1.NewPodResourcesListerClient(conn).GetAllocatableResources(ctx, &podresourcesv1.AllocatableResourcesRequest{})
-	if count := len(reply.GetDevices()); err == nil && count != len(GPUs) {
+	count := 0
+	for _, device := range reply.GetDevices() {
+		if device.GetResourceName() == p.Resource {
+			count++
+		}
+	}
+	if err == nil && count != len(p.IDs) {
 		return fmt.Errorf("it has %d", count)
 	}
 	return err
 }
 
-func (*devicePlugin) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*pluginapi.DevicePluginOptions, error) {
+func (*pluginServer) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*pluginapi.DevicePluginOptions, error) {
 	return &pluginapi.DevicePluginOptions{}, nil
 }
 
-func (*devicePlugin) ListAndWatch(_ *pluginapi.Empty, stream pluginapi.DevicePlugin_ListAndWatchServer) error {
+func (p *pluginServer) ListAndWatch(_ *pluginapi.Empty, stream pluginapi.DevicePlugin_ListAndWatchServer) error {
 	listing := &pluginapi.ListAndWatchResponse{}
-	for _, gpu := range GPUs {
-		listing.Devices = append(listing.Devices, &pluginapi.Device{ID: gpu.UUID, Health: pluginapi.Healthy})
+	for _, id := range p.IDs {
+		listing.Devices = append(listing.Devices, &pluginapi.Device{ID: id, Health: pluginapi.Healthy})
 	}
 	if err := stream.Send(listing); err != nil {
 		return err
@@ -92,13 +128,19 @@ func (*devicePlugin) ListAndWatch(_ *pluginapi.Empty, stream pluginapi.DevicePlu
 	return nil
 }
 
-func (*devicePlugin) Allocate(_ context.Context, request *pluginapi.AllocateRequest) (*pluginapi.AllocateResponse, error) {
+func (p *pluginServer) Allocate(_ context.Context, request *pluginapi.AllocateRequest) (*pluginapi.AllocateResponse, error) {
 	reply := &pluginapi.AllocateResponse{}
 	for _, container := range request.GetContainerRequests() {
 		ids := strings.Join(container.GetDevicesIds(), ",")
-		reply.ContainerResponses = append(reply.ContainerResponses, &pluginapi.ContainerAllocateResponse{
-			Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": ids, AllocatedVariable: ids},
-		})
+		answer := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": ids}}
+		if p.Answer != nil {
+			answer = p.Answer(container.GetDevicesIds())
+		}
+		if answer.Envs == nil {
+			answer.Envs = map[string]string{}
+		}
+		answer.Envs[AllocatedVariable] = ids
+		reply.ContainerResponses = append(reply.ContainerResponses, answer)
 	}
 	return reply, nil
 }

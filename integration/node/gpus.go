@@ -2,21 +2,23 @@ package node
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
+	"strings"
+	"testing"
 
-	cdi "tags.cncf.io/container-device-interface/specs-go"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 // GPUs are the simulated GPUs: device nodes with no driver behind them, on
 // which the kernel's access checks work as on real ones. As on real machines,
-// the minors are not in bus order.
+// the minors are not in bus order. integration/driver has the same list.
 var GPUs = []inventory.GPU{
 	{UUID: "GPU-aaaaaaaa-0000-4000-8000-000000000000", BusID: "0000:17:00.0", Minor: 2},
 	{UUID: "GPU-bbbbbbbb-0000-4000-8000-000000000000", BusID: "0000:31:00.0", Minor: 3},
@@ -24,12 +26,35 @@ var GPUs = []inventory.GPU{
 	{UUID: "GPU-dddddddd-0000-4000-8000-000000000000", BusID: "0000:ca:00.0", Minor: 1},
 }
 
+// The kernel hands out dynamic majors from 511 down, and does not get to these.
 const (
-	// CDISpec describes the simulated GPUs.
-	CDISpec = "/etc/cdi/nvidia.json"
-	// DriverLibrary is where the spec mounts the simulated driver's one file.
-	DriverLibrary = "/usr/lib/libcuda.so.1"
+	capsMajor = 400 + iota
+	channelMajor
+	uvmMajor
 )
+
+const driverProcDir = "/proc/driver/nvidia"
+
+// Further simulated devices. No real card has such high DRM minors.
+var (
+	MIGConfig, MIGMonitor = inventory.CapabilityNode(capsMajor, 1), inventory.CapabilityNode(capsMajor, 2)
+	// OtherVendorsCard stands for the graphics of a server's management controller.
+	OtherVendorsCard = inventory.Node{Path: "/dev/dri/card59", Major: inventory.DRMMajor, Minor: 59}
+)
+
+// Channel returns an IMEX channel. The host has nodes for 0 and 1.
+func Channel(id uint32) inventory.Node {
+	return inventory.Node{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: channelMajor, Minor: id}
+}
+
+// DRM returns a GPU's card and render nodes.
+func DRM(gpu inventory.GPU) []inventory.Node {
+	card := 63 - gpu.Minor
+	return []inventory.Node{
+		{Path: fmt.Sprint("/dev/dri/card", card), Major: inventory.DRMMajor, Minor: card},
+		{Path: fmt.Sprint("/dev/dri/renderD", card+128), Major: inventory.DRMMajor, Minor: card + 128},
+	}
+}
 
 // Minors returns the sorted minors of the GPUs with the given UUIDs.
 func Minors(uuids ...string) (minors []int) {
@@ -42,28 +67,89 @@ func Minors(uuids ...string) (minors []int) {
 	return minors
 }
 
+// simulateGPUs makes what the kernel's part of the driver would.
 func simulateGPUs(context.Context) error {
-	const library = workDir + "/driver/libcuda.so.1"
-	spec := cdi.Spec{Version: "0.5.0", Kind: "nvidia.com/gpu", ContainerEdits: cdi.ContainerEdits{
-		Env:         []string{"NVIDIA_VISIBLE_DEVICES=void"},
-		DeviceNodes: []*cdi.DeviceNode{{Path: "/dev/nvidiactl"}},
-		Mounts:      []*cdi.Mount{{HostPath: library, ContainerPath: DriverLibrary, Options: []string{"ro", "bind"}}},
-		// A real driver's files show in every procfs. runc runs this in the root filesystem.
-		Hooks: []*cdi.Hook{{HookName: "createContainer", Path: "/bin/mount", Args: []string{"mount", "--no-mtab", "--bind", "/proc/driver", "proc/driver"}}},
-	}}
-	err := errors.Join(WriteFile(library, "simulated driver\n"), makeCharDevice("/dev/nvidiactl", inventory.Major, 255))
-	all := cdi.Device{Name: "all"}
-	for index, gpu := range GPUs {
-		information := fmt.Sprintf("Model: \t\t Simulated GPU\nGPU UUID: \t %s\nBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n", gpu.UUID, gpu.BusID, gpu.Minor)
-		err = errors.Join(err,
-			WriteFile(filepath.Join(inventory.ProcDir, gpu.BusID, "information"), information),
-			makeCharDevice(gpu.DevicePath(), inventory.Major, gpu.Minor),
-		)
-		nodes := []*cdi.DeviceNode{{Path: gpu.DevicePath()}}
-		spec.Devices = append(spec.Devices, cdi.Device{Name: strconv.Itoa(index), ContainerEdits: cdi.ContainerEdits{DeviceNodes: nodes}})
-		all.ContainerEdits.DeviceNodes = append(all.ContainerEdits.DeviceNodes, nodes...)
+	if err := errors.Join(simulateMajors(), coverSysfs()); err != nil {
+		return err
 	}
-	spec.Devices = append(spec.Devices, all)
-	text, marshalErr := json.Marshal(spec)
-	return errors.Join(err, marshalErr, WriteFile(CDISpec, string(text)))
+	nodes := []inventory.Node{
+		{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}, {Path: "/dev/nvidia-uvm", Major: uvmMajor}, MIGConfig, MIGMonitor, Channel(0), Channel(1),
+	}
+	err := errors.Join(
+		WriteFile(driverProcDir+"/params", "ModifyDeviceFiles: 1\nDeviceFileMode: 438\nImexChannelCount: 2048\n"),
+		WriteFile("/proc/driver/nvidia-caps/mig-minors", migMinors()),
+		simulateDRM("0000:03:00.0", OtherVendorsCard),
+	)
+	for _, gpu := range GPUs {
+		err = errors.Join(err, describeGPU(gpu), simulateDRM(gpu.BusID, DRM(gpu)...))
+		nodes = append(nodes, gpu.Nodes()...)
+	}
+	return errors.Join(err, makeNodes(nodes...))
+}
+
+func describeGPU(gpu inventory.GPU) error {
+	uuid := ""
+	if gpu.UUID != "" {
+		uuid = "GPU UUID: \t " + gpu.UUID + "\n"
+	}
+	return WriteFile(filepath.Join(inventory.ProcDir, gpu.BusID, "information"),
+		fmt.Sprintf("Model: \t\t Simulated GPU\n%sBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n", uuid, gpu.BusID, gpu.Minor))
+}
+
+func makeNodes(nodes ...inventory.Node) (err error) {
+	for _, node := range nodes {
+		err = errors.Join(err, os.MkdirAll(filepath.Dir(node.Path), 0o755), makeCharDevice(node.Path, node.Major, node.Minor))
+	}
+	return err
+}
+
+func simulateMajors() error {
+	listing, err := os.ReadFile("/proc/devices")
+	if err != nil {
+		return err
+	}
+	const heading, standIn = "Character devices:\n", workDir + "/devices"
+	majors := fmt.Sprintf("%d nvidia-caps-imex-channels\n%d nvidia-caps\n%d nvidia-uvm\n", channelMajor, capsMajor, uvmMajor)
+	if err := WriteFile(standIn, strings.Replace(string(listing), heading, heading+majors, 1)); err != nil {
+		return err
+	}
+	return mount(standIn, "/proc/devices", "", unix.MS_BIND, "")
+}
+
+// coverSysfs makes two directories of links writable, with the links they had.
+func coverSysfs() (err error) {
+	for _, dir := range []string{"/sys/dev/char", "/sys/bus/pci/devices"} {
+		links := map[string]string{}
+		names, _ := filepath.Glob(dir + "/*")
+		for _, name := range names {
+			links[name], _ = os.Readlink(name)
+		}
+		if err := mountTmpfs(dir); err != nil {
+			return err
+		}
+		for name, target := range links {
+			if !strings.Contains(target, "/drm/") {
+				err = errors.Join(err, os.Symlink(target, name))
+			}
+		}
+	}
+	return err
+}
+
+func simulateDRM(busID string, nodes ...inventory.Node) error {
+	device := "/sys/bus/pci/devices/" + busID
+	err := errors.Join(os.RemoveAll(device), makeNodes(nodes...))
+	for _, node := range nodes {
+		dir := filepath.Join(device, "drm", filepath.Base(node.Path))
+		err = errors.Join(err, os.MkdirAll(dir, 0o755), os.Symlink(dir, fmt.Sprintf("/sys/dev/char/%d:%d", node.Major, node.Minor)))
+	}
+	return err
+}
+
+// ForgetUUID takes a GPU's UUID out of procfs for the length of the test, as a
+// driver does that has not read it from the card.
+func ForgetUUID(t *testing.T, gpu inventory.GPU) {
+	t.Helper()
+	require.NoError(t, describeGPU(inventory.GPU{BusID: gpu.BusID, Minor: gpu.Minor}))
+	undo(t, func(context.Context) error { return describeGPU(gpu) })
 }

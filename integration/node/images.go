@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -65,53 +63,8 @@ func baseFiles(ctx context.Context) ([]registry.File, error) {
 // PushImage stores an image of the base layer with the given ones on top. It
 // waits until it is stopped.
 func (n *Node) PushImage(name string, layers ...registry.Layer) error {
-	config := ocispec.ImageConfig{Cmd: []string{"workload", "pause"}, Env: []string{"PATH=/bin", "IMAGE=" + name}}
+	config := ocispec.ImageConfig{Cmd: []string{"workload", "pause"}, Env: []string{"PATH=/usr/bin:/bin", "IMAGE=" + name}}
 	return n.Registry.Push(name, config, append([]registry.Layer{n.baseLayer}, layers...)...)
-}
-
-// DockerImage returns an image with Debian's dockerd, and nothing from NVIDIA.
-// Its /nested.tar is a root filesystem for "docker import".
-func (n *Node) DockerImage() (string, error) { return Image("docker"), n.pushDocker() }
-
-var libraryPath = regexp.MustCompile(`(/\S+) \(0x`)
-
-func (n *Node) pushDockerImage() error {
-	sources := map[string]string{}
-	for _, name := range []string{"dockerd", "docker", "containerd", "containerd-shim-runc-v2", "runc"} {
-		path, err := debianProgram(name)
-		if err != nil {
-			return err
-		}
-		sources["bin/"+name] = path
-		ldd := exec.Command("ldd", path)
-		ldd.Env = debianEnvironment()
-		// It fails on a static program, which needs nothing.
-		listing, _ := ldd.Output()
-		for _, match := range libraryPath.FindAllStringSubmatch(string(listing), -1) {
-			sources[strings.TrimPrefix(strings.TrimPrefix(match[1], debianDir()), "/")] = match[1]
-		}
-	}
-	workload, err := os.ReadFile(filepath.Join(buildDir(), "workload"))
-	if err != nil {
-		return err
-	}
-	nested, err := registry.Tar(registry.File{Name: "workload", Data: workload})
-	if err != nil {
-		return err
-	}
-	files := []registry.File{{Name: "nested.tar", Data: nested}}
-	for name, path := range sources {
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return err
-		}
-		files = append(files, registry.File{Name: name, Data: data})
-	}
-	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayer, files...)
-	if err != nil {
-		return err
-	}
-	return n.PushImage("docker", layer)
 }
 
 // RemoveImages removes every image but "pause" and "base", and waits for their space.

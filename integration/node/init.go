@@ -137,7 +137,7 @@ func mountScratch() error {
 	if err := mount("overlay", "/etc", "overlay", 0, "lowerdir=/etc,upperdir="+upper+",workdir="+work); err != nil {
 		return err
 	}
-	for _, name := range []string{"gpuguard", "cdi", "containerd", "docker", "cni", "nri", "resolv.conf", "hosts"} {
+	for _, name := range []string{"gpuguard", "cdi", "nvidia-container-runtime", "nvidia-container-toolkit", "containerd", "docker", "cni", "nri", "resolv.conf", "hosts"} {
 		err = errors.Join(err, os.RemoveAll("/etc/"+name))
 	}
 	return errors.Join(err,

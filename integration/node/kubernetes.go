@@ -13,6 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	typedresourcev1 "k8s.io/client-go/kubernetes/typed/resource/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/keyutil"
@@ -41,7 +42,7 @@ const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix://` + containerdSocket + `
 imageServiceEndpoint: unix://%s
-cgroupDriver: cgroupfs
+cgroupDriver: %s
 failSwapOn: false
 failCgroupV1: false
 makeIPTablesUtilChains: false
@@ -50,8 +51,8 @@ maxOpenFiles: 1024
 volumePluginDir: /var/lib/kubelet/volume-plugins
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
-nodeStatusUpdateFrequency: 1s
-volumeStatsAggPeriod: 2s
+nodeStatusUpdateFrequency: %s
+volumeStatsAggPeriod: %s
 evictionPressureTransitionPeriod: 1s
 `
 
@@ -87,7 +88,11 @@ func (n *Node) startControlPlane(ctx context.Context) error {
 		return err
 	}
 	const class = "---\n{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: %s}, handler: %[1]s}\n"
-	if err := WriteFile(workDir+"/classes.yaml", fmt.Sprintf(class, Stock)+fmt.Sprintf(class, GuardedByType)); err != nil {
+	var classes strings.Builder
+	for _, runtime := range []Runtime{Stock, GuardedByType, StockNVIDIA, GuardedNVIDIA} {
+		fmt.Fprintf(&classes, class, runtime)
+	}
+	if err := WriteFile(workDir+"/classes.yaml", classes.String()); err != nil {
 		return err
 	}
 	_, err = Run(ctx, "kubectl", "create", "--validate=false", "-f", filepath.Join(sourceDir(), "packaging/runtimeclass.yaml"), "-f", workDir+"/classes.yaml")
@@ -102,6 +107,9 @@ func (n *Node) connect(ctx context.Context) error {
 	}
 	cfg.QPS, cfg.WarningHandler = -1, rest.NoWarnings{}
 	if n.API, err = typedcorev1.NewForConfig(cfg); err != nil {
+		return err
+	}
+	if n.claims, err = typedresourcev1.NewForConfig(cfg); err != nil {
 		return err
 	}
 	if err := n.API.RESTClient().Get().AbsPath("/readyz").Do(ctx).Error(); err != nil {
@@ -126,7 +134,7 @@ func (n *Node) StartKubelet(ctx context.Context, images Runtime, settings ...str
 	if err := os.RemoveAll(DeviceCheckpoint); err != nil {
 		return err
 	}
-	if err := WriteFile(kubeletConfigPath, fmt.Sprintf(kubeletConfig, endpoint)+strings.Join(settings, "\n")); err != nil {
+	if err := WriteFile(kubeletConfigPath, fmt.Sprintf(kubeletConfig, endpoint, "cgroupfs", "1s", "2s")+strings.Join(settings, "\n")); err != nil {
 		return err
 	}
 	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", podResourcesSocket), args: []string{
@@ -135,13 +143,16 @@ func (n *Node) StartKubelet(ctx context.Context, images Runtime, settings ...str
 	if err := n.Kubelet.Start(ctx); err != nil {
 		return err
 	}
-	var err error
-	if n.plugin, err = startDevicePlugin(ctx); err != nil {
+	if err := n.startGPUPlugin(ctx); err != nil {
 		return err
 	}
-	return n.WaitNode(ctx, "be ready with its GPUs", func(node *corev1.Node) bool {
-		gpus := node.Status.Allocatable[GPUResource]
-		return HasCondition(node, corev1.NodeReady) && gpus.Value() == int64(len(GPUs))
+	return n.waitAllocatable(ctx, GPUResource, len(GPUs))
+}
+
+func (n *Node) waitAllocatable(ctx context.Context, resource string, count int) error {
+	return n.WaitNode(ctx, "be ready with its "+resource, func(node *corev1.Node) bool {
+		devices := node.Status.Allocatable[corev1.ResourceName(resource)]
+		return HasCondition(node, corev1.NodeReady) && devices.Value() == int64(count)
 	})
 }
 

@@ -30,6 +30,9 @@ const (
 	// CgroupV2 has containerd on cgroup v2, whatever the machine runs. It has no
 	// kubelet, which needs the controllers.
 	CgroupV2
+	// VM is a virtual machine with systemd, the systemd cgroup driver, and a
+	// kubelet that runs static pods.
+	VM
 )
 
 // ErrMissing marks a prerequisite that the machine lacks.
@@ -55,6 +58,9 @@ func Main(kind Kind, body func(context.Context, *Node) int) (int, error) {
 		}
 		return status, err
 	default:
+		if kind == VM {
+			return launchVM()
+		}
 		return launch(kind)
 	}
 }

@@ -3,14 +3,16 @@ package node
 import (
 	"context"
 	"net"
+	"slices"
 	"strings"
-	"sync"
 
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	typedresourcev1 "k8s.io/client-go/kubernetes/typed/resource/v1"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/nvidia/scan"
 )
 
 const (
@@ -30,6 +32,9 @@ const (
 	Guarded Runtime = "gpuguard"
 	// GuardedByType is gpuguard under its own runtime type.
 	GuardedByType Runtime = "gpuguard-by-type"
+	// StockNVIDIA and GuardedNVIDIA have nvidia-container-runtime beneath the shim.
+	StockNVIDIA   Runtime = "nvidia"
+	GuardedNVIDIA Runtime = "gpuguard-nvidia"
 )
 
 // Node is a running test node.
@@ -41,31 +46,40 @@ type Node struct {
 
 	Containerd, Agent, Gate *Daemon
 
-	// API and Kubelet are nil on a node without Kubernetes.
+	// API is nil on a node without an API server, and Kubelet on one without that.
 	API     typedcorev1.CoreV1Interface
 	Kubelet *Daemon
 
-	baseLayer  registry.Layer
-	pushDocker func() error
-	plugin     *devicePlugin
+	baseLayer registry.Layer
+	pushed    map[string]bool
+	plugin    *pluginServer
+	claims    typedresourcev1.ResourceClaimsGetter
 }
 
 func start(ctx context.Context, kind Kind) (*Node, error) {
 	n := &Node{
-		Agent: &Daemon{name: "agent", args: []string{"gpuguard", "agent"}, ready: accepts("unix", paths.AgentSocket)},
-		Gate:  &Daemon{name: "gate", args: []string{"gpuguard", "gate"}, ready: accepts("unix", paths.GateSocket)},
+		Agent:  &Daemon{name: "agent", args: []string{"gpuguard", "agent"}, ready: accepts("unix", paths.AgentSocket)},
+		Gate:   &Daemon{name: "gate", args: []string{"gpuguard", "gate"}, ready: accepts("unix", paths.GateSocket)},
+		pushed: map[string]bool{},
 	}
-	n.pushDocker = sync.OnceValue(n.pushDockerImage)
 	steps := []func(context.Context) error{
 		setUpNetwork,
 		simulateGPUs,
+		startDriver,
 		n.startRegistry,
 		func(ctx context.Context) error { return n.startContainerd(ctx, kind) },
 		n.Gate.Start,
 	}
-	if kind == Kubernetes {
-		steps = append(steps, n.startControlPlane, func(ctx context.Context) error { return n.StartKubelet(ctx, Guarded) }, n.Agent.Start)
+	switch kind {
+	case Kubernetes:
+		steps = append(steps, n.startControlPlane, func(ctx context.Context) error { return n.StartKubelet(ctx, Guarded) })
+	case VM:
+		steps = append(slices.Insert(steps, 0, prepareVM), n.startStandaloneKubelet)
+	case CgroupV2:
 	}
+	steps = append(steps, n.Agent.Start, func(ctx context.Context) error {
+		return WaitScan(ctx, func(scan.Report) bool { return true })
+	})
 	for _, step := range steps {
 		if err := step(ctx); err != nil {
 			return nil, err

@@ -27,7 +27,12 @@ func Privileged(c corev1.Container) corev1.Container {
 
 // WithGPUs returns the container with a limit of some GPUs.
 func WithGPUs(c corev1.Container, count int) corev1.Container {
-	c.Resources.Limits = corev1.ResourceList{GPUResource: *resource.NewQuantity(int64(count), resource.DecimalSI)}
+	return WithDevices(c, GPUResource, count)
+}
+
+// WithDevices returns the container with a limit of some devices of a [Plugin].
+func WithDevices(c corev1.Container, name string, count int) corev1.Container {
+	c.Resources.Limits = corev1.ResourceList{corev1.ResourceName(name): *resource.NewQuantity(int64(count), resource.DecimalSI)}
 	return c
 }
 

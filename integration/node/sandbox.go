@@ -1,4 +1,4 @@
-package cgroupv2
+package node
 
 import (
 	"context"
@@ -11,21 +11,21 @@ import (
 
 	"github.com/stretchr/testify/require"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
-
-	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// sandbox is a pod made as kubelet would make it. Kubelet itself cannot run on
+// Sandbox is a pod made as kubelet would make it. Kubelet itself cannot run on
 // a v2 hierarchy whose controllers are bound to v1.
-type sandbox struct {
-	n      *node.Node
-	id     string
-	config *cri.PodSandboxConfig
+type Sandbox struct {
+	Config *cri.PodSandboxConfig
+
+	n  *Node
+	id string
 }
 
-func newSandbox(n *node.Node) *sandbox {
+// NewSandbox returns a pod that has yet to run.
+func (n *Node) NewSandbox() *Sandbox {
 	uid := strings.ToLower(rand.Text())
-	return &sandbox{n: n, config: &cri.PodSandboxConfig{
+	return &Sandbox{n: n, Config: &cri.PodSandboxConfig{
 		Metadata: &cri.PodSandboxMetadata{Namespace: "default", Name: "ci", Uid: uid},
 		Linux: &cri.LinuxPodSandboxConfig{
 			CgroupParent:    "/kubepods/besteffort/pod" + uid,
@@ -34,62 +34,98 @@ func newSandbox(n *node.Node) *sandbox {
 	}}
 }
 
-func (s *sandbox) uid() string { return s.config.GetMetadata().GetUid() }
+// UID returns the pod's.
+func (s *Sandbox) UID() string { return s.Config.GetMetadata().GetUid() }
 
-// allocate records GPUs for a container in kubelet's device checkpoint.
-func (s *sandbox) allocate(t *testing.T, container string, uuids ...string) {
-	t.Helper()
-	file, err := json.Marshal(map[string]any{"Data": map[string]any{"PodDeviceEntries": []any{map[string]any{
-		"PodUID": s.uid(), "ContainerName": container, "ResourceName": node.GPUResource, "DeviceIDs": map[string][]string{"-1": uuids},
-	}}}})
-	require.NoError(t, err)
-	require.NoError(t, node.WriteFile(node.DeviceCheckpoint, string(file)))
+// Allocate makes GPUs for a container the one entry of kubelet's device checkpoint.
+func (s *Sandbox) Allocate(tb testing.TB, container string, uuids ...string) {
+	tb.Helper()
+	WriteCheckpoint(tb, s.Entry(container, uuids...))
 }
 
-func (s *sandbox) run(t *testing.T, runtime node.Runtime) {
-	t.Helper()
-	reply, err := s.n.Runtime.RunPodSandbox(t.Context(), &cri.RunPodSandboxRequest{Config: s.config, RuntimeHandler: string(runtime)})
-	require.NoError(t, err)
+// CheckpointEntry is an allocation as kubelet records it.
+type CheckpointEntry struct {
+	PodUID, ContainerName, ResourceName string
+	DeviceIDs                           map[string][]string
+}
+
+// Entry returns the record of GPUs for one of the pod's containers.
+func (s *Sandbox) Entry(container string, uuids ...string) CheckpointEntry {
+	return CheckpointEntry{s.UID(), container, GPUResource, map[string][]string{"-1": uuids}}
+}
+
+// WriteCheckpoint replaces kubelet's device checkpoint.
+func WriteCheckpoint(tb testing.TB, entries ...CheckpointEntry) {
+	tb.Helper()
+	file, err := json.Marshal(map[string]any{"Data": map[string]any{"PodDeviceEntries": entries}})
+	require.NoError(tb, err)
+	require.NoError(tb, WriteFile(DeviceCheckpoint, string(file)))
+}
+
+// Run starts the pod, and removes it when the test ends.
+func (s *Sandbox) Run(tb testing.TB, runtime Runtime) {
+	tb.Helper()
+	reply, err := s.n.Runtime.RunPodSandbox(tb.Context(), &cri.RunPodSandboxRequest{Config: s.Config, RuntimeHandler: string(runtime)})
+	require.NoError(tb, err)
 	s.id = reply.GetPodSandboxId()
-	t.Cleanup(func() { s.remove(t) })
+	tb.Cleanup(func() { s.Remove(tb) })
 }
 
-func (s *sandbox) remove(t *testing.T) {
-	t.Helper()
-	_, err := s.n.Runtime.RemovePodSandbox(context.WithoutCancel(t.Context()), &cri.RemovePodSandboxRequest{PodSandboxId: s.id})
-	require.NoError(t, err)
+// Remove stops and removes the pod, if it is still there.
+func (s *Sandbox) Remove(tb testing.TB) {
+	tb.Helper()
+	_, err := s.n.Runtime.RemovePodSandbox(context.WithoutCancel(tb.Context()), &cri.RemovePodSandboxRequest{PodSandboxId: s.id})
+	require.NoError(tb, err)
 }
 
-type container struct {
-	name, image string
-	command     []string
-	privileged  bool
-	mounts      []*cri.Mount
+// CRIContainer is a container of a [Sandbox].
+type CRIContainer struct {
+	Name, Image string
+	Command     []string
+	Privileged  bool
+	Mounts      []*cri.Mount
+	CDIDevices  []*cri.CDIDevice
 }
 
-func (s *sandbox) start(t *testing.T, c container) node.Exec {
-	t.Helper()
-	image := &cri.ImageSpec{Image: c.image}
-	_, err := s.n.Images.PullImage(t.Context(), &cri.PullImageRequest{Image: image})
-	require.NoError(t, err)
+// Create returns the ID of a container that has yet to start.
+func (s *Sandbox) Create(tb testing.TB, c CRIContainer) string {
+	tb.Helper()
+	image := &cri.ImageSpec{Image: c.Image}
+	if status, _ := s.n.Images.ImageStatus(tb.Context(), &cri.ImageStatusRequest{Image: image}); status.GetImage() == nil {
+		_, err := s.n.Images.PullImage(tb.Context(), &cri.PullImageRequest{Image: image})
+		require.NoError(tb, err)
+	}
 	// The pod's containers share /run, and with it Docker's socket.
-	shared := "/run/emptydirs/" + s.uid()
-	require.NoError(t, os.MkdirAll(shared, 0o755))
-	created, err := s.n.Runtime.CreateContainer(t.Context(), &cri.CreateContainerRequest{PodSandboxId: s.id, SandboxConfig: s.config, Config: &cri.ContainerConfig{
-		Metadata: &cri.ContainerMetadata{Name: c.name},
-		Image:    image,
-		Command:  c.command,
-		Mounts:   append(c.mounts, &cri.Mount{HostPath: shared, ContainerPath: "/run"}),
+	shared := "/run/emptydirs/" + s.UID()
+	require.NoError(tb, os.MkdirAll(shared, 0o755))
+	created, err := s.n.Runtime.CreateContainer(tb.Context(), &cri.CreateContainerRequest{PodSandboxId: s.id, SandboxConfig: s.Config, Config: &cri.ContainerConfig{
+		Metadata:   &cri.ContainerMetadata{Name: c.Name},
+		Image:      image,
+		Command:    c.Command,
+		Mounts:     append(c.Mounts, &cri.Mount{HostPath: shared, ContainerPath: "/run"}),
+		CDIDevices: c.CDIDevices,
 		Linux: &cri.LinuxContainerConfig{SecurityContext: &cri.LinuxContainerSecurityContext{
-			Privileged:       c.privileged,
+			Privileged:       c.Privileged,
 			NamespaceOptions: &cri.NamespaceOption{Pid: cri.NamespaceMode_CONTAINER},
 		}},
 	}})
-	require.NoError(t, err)
-	_, err = s.n.Runtime.StartContainer(t.Context(), &cri.StartContainerRequest{ContainerId: created.GetContainerId()})
-	require.NoError(t, err)
+	require.NoError(tb, err)
+	return created.GetContainerId()
+}
+
+// Start creates and starts a container.
+func (s *Sandbox) Start(tb testing.TB, c CRIContainer) Exec {
+	tb.Helper()
+	id := s.Create(tb, c)
+	_, err := s.n.Runtime.StartContainer(tb.Context(), &cri.StartContainerRequest{ContainerId: id})
+	require.NoError(tb, err)
+	return s.n.InContainer(id)
+}
+
+// InContainer returns an Exec that goes through CRI.
+func (n *Node) InContainer(id string) Exec {
 	return func(ctx context.Context, command ...string) (string, error) {
-		reply, err := s.n.Runtime.ExecSync(ctx, &cri.ExecSyncRequest{ContainerId: created.GetContainerId(), Cmd: command, Timeout: int64(node.Patience.Seconds())})
+		reply, err := n.Runtime.ExecSync(ctx, &cri.ExecSyncRequest{ContainerId: id, Cmd: command, Timeout: int64(Patience.Seconds())})
 		if err == nil && reply.GetExitCode() != 0 {
 			err = fmt.Errorf("%q: exit code %d: %s", command, reply.GetExitCode(), reply.GetStderr())
 		}

@@ -38,12 +38,23 @@ func (s *Suite) Run(m *testing.M, kind Kind) {
 }
 
 // Node returns the node, or skips the test and says what is missing.
-func (s *Suite) Node(t *testing.T) *Node {
-	t.Helper()
+func (s *Suite) Node(tb testing.TB) *Node {
+	tb.Helper()
 	if s.missing != nil {
-		t.Skip(s.missing)
+		tb.Skip(s.missing)
 	}
 	return s.node
+}
+
+// tool returns a program from the tool cache that only some tests need.
+func tool(t *testing.T, dir, name string) string {
+	t.Helper()
+	path := filepath.Join(cacheDir(), dir, name)
+	if _, err := os.Stat(path); err != nil && os.Getenv("CI") == "" {
+		t.Skipf("%v: %s; run make tools", ErrMissing, path)
+	}
+	require.FileExists(t, path)
+	return path
 }
 
 // undo runs when the test has ended, and its context with it.

@@ -61,7 +61,7 @@ func checkPrerequisites(kind Kind) error {
 		}
 	}
 	built := []string{"containerd", "containerd-shim-runc-v2", "ctr"}
-	if kind == Kubernetes {
+	if kind != CgroupV2 {
 		built = append(built, "kubelet", "kube-apiserver", "kubectl")
 	}
 	for _, name := range built {
@@ -92,6 +92,7 @@ func build() error {
 	for _, args := range [][]string{
 		// A fixed version, so that a commit does not replace a binary in use.
 		{"make", "build", "BINDIR=" + buildDir(), "VERSION=test"},
+		{"make", "-C", "integration/driver", "OUT=" + filepath.Join(buildDir(), "driver")},
 		{"go", "build", "-ldflags=-s -w", "-o", buildDir(), "./integration/cmd/..."},
 	} {
 		// Test packages start at the same time.
@@ -111,6 +112,7 @@ func environment() []string {
 		"HOME=" + workDir,
 		"TMPDIR=" + workDir,
 		"TERM=" + os.Getenv("TERM"),
+		"CI=" + os.Getenv("CI"),
 		cacheVariable + "=" + cacheDir(),
 		sourceVariable + "=" + sourceDir(),
 	}

@@ -1,22 +1,23 @@
 #!/usr/bin/env bash
-# Puts the programs that the test node ("node") or the linters ("lint") need
-# into the tool cache. It installs nothing on the machine itself.
+# Puts programs into the tool cache: those of the test node ("node"), the further
+# ones of the fence's tests ("fence"), the virtual machine ("vm") or the linters
+# ("lint"). It installs nothing on the machine itself.
 set -euo pipefail
 shopt -s inherit_errexit
 
-readonly kubernetes_version=1.34.3 runc_version=1.4.1 golangci_version=2.12.2
+readonly kubernetes_version=1.34.3 runc_version=1.4.1 golangci_version=2.12.2 docker_cli_version=29.5.2
 readonly cache=${GPUGUARD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gpuguard}
 readonly releases=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
 here=$(dirname "$(realpath "$0")")
 
 say() { echo "tools: $*" >&2; }
 
-# once NAME COMMAND... runs the command unless it has succeeded since this
-# script or the pinned modules last changed.
+# once NAME COMMAND... runs the command unless it has succeeded since these
+# scripts or the pinned modules last changed.
 once() {
 	local stamp=$cache/stamps/$1 wanted
 	shift
-	wanted=$(cat "$here/install.sh" "$here/go.mod" | sha256sum)
+	wanted=$(cat "$here"/*.sh "$here"/{.,docker,toolkit}/go.mod | sha256sum)
 	if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
 		"$@"
 		echo "$wanted" >"$stamp"
@@ -76,6 +77,35 @@ containerd() {
 		github.com/containerd/containerd/v2/cmd/{containerd,ctr}
 }
 
+toolkit() {
+	say "building NVIDIA's container toolkit"
+	CGO_ENABLED=1 go -C "$here/toolkit" build -ldflags '-s -w -extldflags=-Wl,-z,lazy' -o "$cache/toolkit/" tool
+}
+
+# current_docker is all static, so that its image needs no C library.
+current_docker() {
+	if ! have micromamba; then
+		say "the current Docker's client comes from conda-forge, and this machine has no micromamba"
+		return 1
+	fi
+	conda docker docker-cli="$docker_cli_version"
+	install -D "$cache/conda/docker/bin/docker" "$cache/docker/docker"
+	say "building the current dockerd"
+	CGO_ENABLED=0 go -C "$here/docker" build -tags exclude_graphdriver_btrfs,exclude_graphdriver_zfs,no_libnftables,no_embedded_containerd \
+		-ldflags '-s -w' -o "$cache/docker/" github.com/moby/moby/v2/cmd/dockerd
+	CGO_ENABLED=1 go -C "$here/docker" build -tags netgo,osusergo -ldflags '-s -w -extldflags=-static' \
+		-o "$cache/docker/" github.com/opencontainers/runc
+}
+
+vm() {
+	unpack_debs qemu-system-x86 qemu-system-common qemu-system-data seabios debootstrap wget
+	say "building the virtual machine's image"
+	PATH=$PATH:$(printf '%s:' "$cache"/debian/{usr/,}{s,}bin)/usr/sbin LD_LIBRARY_PATH=$(debian_libraries) \
+		DEBOOTSTRAP_DIR=$cache/debian/usr/share/debootstrap unshare --mount --pid --fork "$here/vm-image.sh" "$cache/vm"
+}
+
+debian_libraries() { echo "$(printf '%s:' "$cache"/debian/{usr/,}lib/*-linux-gnu)/usr/lib"; }
+
 download_release() {
 	local url file=$cache/release/$1
 	url=$releases/v$kubernetes_version/bin/linux/$(go env GOARCH)/$1
@@ -87,8 +117,7 @@ download_release() {
 }
 
 fetch() {
-	LD_LIBRARY_PATH=$(printf '%s:' "$cache"/debian/{usr/,}lib/*-linux-gnu)/usr/lib \
-		"$cache/debian/usr/bin/curl" --fail --silent --show-error --location "$1"
+	LD_LIBRARY_PATH=$(debian_libraries) "$cache/debian/usr/bin/curl" --fail --silent --show-error --location "$1"
 }
 
 kubernetes() {
@@ -134,12 +163,19 @@ node)
 	kubernetes
 	once containerd containerd
 	;;
+fence)
+	once toolkit toolkit
+	once docker current_docker
+	;;
+vm)
+	once vm vm
+	;;
 lint)
 	once debian-lint debian_for_lint
 	once golangci-lint golangci
 	;;
 *)
-	say "usage: $0 node|lint"
+	say "usage: $0 node|fence|vm|lint"
 	exit 2
 	;;
 esac

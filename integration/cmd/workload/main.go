@@ -10,7 +10,7 @@ import (
 )
 
 func main() {
-	err := errors.New("usage: workload pause|probe|train|hog")
+	err := errors.New("usage: workload pause|probe|open|train|hog")
 	switch append(os.Args, "")[1] {
 	case "pause":
 		pause()
@@ -20,6 +20,8 @@ func main() {
 		return
 	case "probe":
 		err = probe(os.Args[2:])
+	case "open":
+		err = openDevices(os.Args[2:])
 	case "train":
 		err = train(os.Args[2:])
 	}

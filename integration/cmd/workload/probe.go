@@ -42,6 +42,28 @@ func probe(args []string) error {
 	return json.NewEncoder(os.Stdout).Encode(result)
 }
 
+// openDevices prints those of the character devices, given as MAJOR:MINOR, that
+// can be opened through a node of its own making.
+func openDevices(devices []string) error {
+	made := fmt.Sprint("/dev/made-", os.Getpid())
+	for _, device := range devices {
+		var major, minor uint32
+		if _, err := fmt.Sscanf(device, "%d:%d", &major, &minor); err != nil {
+			return fmt.Errorf("%q: %w", device, err)
+		}
+		if err := unix.Mknod(made, unix.S_IFCHR|0o600, int(unix.Mkdev(major, minor))); err != nil {
+			return fmt.Errorf("mknod %s: %w", device, err)
+		}
+		if opens(made) {
+			fmt.Println(device)
+		}
+		if err := os.Remove(made); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // opens reports whether an open gets past the kernel's access check. With no
 // driver behind the node it then fails with ENXIO; a denial is EPERM.
 func opens(path string) bool {

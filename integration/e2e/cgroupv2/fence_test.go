@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
@@ -20,30 +21,30 @@ var (
 	allGPUs    = []int{0, 1, 2, 3}
 	first      = node.GPUs[0].UUID
 	last       = node.GPUs[3].UUID
-	privileged = container{name: "main", image: node.Image("base"), privileged: true}
+	privileged = node.CRIContainer{Name: "main", Image: node.Image("base"), Privileged: true}
 )
 
 func nestedDocker(t *testing.T, n *node.Node, runtime node.Runtime, ci incident.CIPod, uuids []string) incident.Nested {
 	t.Helper()
 	image, err := n.DockerImage()
 	require.NoError(t, err)
-	s := newSandbox(n)
-	s.allocate(t, "runner", uuids...)
-	s.run(t, runtime)
-	defer s.remove(t)
+	s := n.NewSandbox()
+	s.Allocate(t, "runner", uuids...)
+	s.Run(t, runtime)
+	defer s.Remove(t)
 
-	daemon := container{name: "runner", image: image, command: incident.Dockerd, privileged: true}
+	daemon := node.CRIContainer{Name: "runner", Image: image, Command: incident.Dockerd, Privileged: true}
 	if ci.HostCgroups {
-		daemon.mounts = []*cri.Mount{{HostPath: cgroup.Mountpoint, ContainerPath: cgroup.Mountpoint}}
+		daemon.Mounts = []*cri.Mount{{HostPath: cgroup.Mountpoint, ContainerPath: cgroup.Mountpoint}}
 	}
 	if ci.Sidecar {
-		daemon.name = "dockerd"
+		daemon.Name = "dockerd"
 	}
-	runner := s.start(t, daemon)
+	runner := s.Start(t, daemon)
 	if ci.Sidecar {
-		runner = s.start(t, container{name: "runner", image: image})
+		runner = s.Start(t, node.CRIContainer{Name: "runner", Image: image})
 	}
-	result, err := incident.ProbeNested(t.Context(), runner, s.uid())
+	result, err := incident.ProbeNested(t.Context(), runner, s.UID())
 	require.NoError(t, err)
 	return result
 }
@@ -90,31 +91,31 @@ func devicePrograms(t *testing.T, group string) int {
 
 func TestAPodHasOneProgramThatFollowsKubelet(t *testing.T) {
 	n := suite.Node(t)
-	s := newSandbox(n)
-	s.allocate(t, "main", first)
-	s.run(t, node.Guarded)
-	s.remove(t)
+	s := n.NewSandbox()
+	s.Allocate(t, "main", first)
+	s.Run(t, node.Guarded)
+	s.Remove(t)
 	// Kubelet makes a second sandbox in the same cgroup when the first has died.
-	s.config.Metadata.Attempt++
-	s.run(t, node.Guarded)
-	assert.Equal(t, node.Minors(first), opened(t, s.start(t, privileged)))
+	s.Config.Metadata.Attempt++
+	s.Run(t, node.Guarded)
+	assert.Equal(t, node.Minors(first), opened(t, s.Start(t, privileged)))
 
-	s.allocate(t, "main", last)
-	later := container{name: "later", image: node.Image("base"), privileged: true}
-	assert.Equal(t, node.Minors(last), opened(t, s.start(t, later)))
+	s.Allocate(t, "main", last)
+	later := node.CRIContainer{Name: "later", Image: node.Image("base"), Privileged: true}
+	assert.Equal(t, node.Minors(last), opened(t, s.Start(t, later)))
 
 	require.NoError(t, os.Remove(node.DeviceCheckpoint))
-	later.name = "after-the-record-is-lost"
-	assert.Equal(t, node.Minors(last), opened(t, s.start(t, later)))
-	assert.Equal(t, 1, devicePrograms(t, s.config.GetLinux().GetCgroupParent()))
+	later.Name = "after-the-record-is-lost"
+	assert.Equal(t, node.Minors(last), opened(t, s.Start(t, later)))
+	assert.Equal(t, 1, devicePrograms(t, s.Config.GetLinux().GetCgroupParent()))
 }
 
 func TestTheFenceOutlivesContainerd(t *testing.T) {
 	n := suite.Node(t)
-	s := newSandbox(n)
-	s.allocate(t, "main", first)
-	s.run(t, node.Guarded)
-	in := s.start(t, privileged)
+	s := n.NewSandbox()
+	s.Allocate(t, "main", first)
+	s.Run(t, node.Guarded)
+	in := s.Start(t, privileged)
 
 	n.Containerd.Stop(syscall.SIGKILL)
 	require.NoError(t, n.Containerd.Start(t.Context()))
@@ -126,19 +127,24 @@ func TestTheFenceOutlivesContainerd(t *testing.T) {
 
 func TestTheRootOfAPrivilegedContainersCgroupsIsVacated(t *testing.T) {
 	n := suite.Node(t)
-	s := newSandbox(n)
-	s.allocate(t, "main", first)
-	s.run(t, node.Guarded)
-	assert.Contains(t, node.Must(t, s.start(t, privileged), "cat", "/proc/1/cgroup"), "0::/init\n")
-	assert.Contains(t, node.Must(t, s.start(t, container{name: "plain", image: node.Image("base")}), "cat", "/proc/1/cgroup"), "0::/\n")
+	s := n.NewSandbox()
+	s.Allocate(t, "main", first)
+	s.Run(t, node.Guarded)
+	assert.Contains(t, node.Must(t, s.Start(t, privileged), "cat", "/proc/1/cgroup"), "0::/init\n")
+	assert.Contains(t, node.Must(t, s.Start(t, node.CRIContainer{Name: "plain", Image: node.Image("base")}), "cat", "/proc/1/cgroup"), "0::/\n")
 }
 
 func TestASharedParentIsNeverFenced(t *testing.T) {
 	n := suite.Node(t)
-	s := newSandbox(n)
-	s.config.Linux.CgroupParent = "/shared"
-	s.allocate(t, "main", first)
-	s.run(t, node.Guarded)
-	assert.Equal(t, node.Minors(first), opened(t, s.start(t, privileged)))
+	s := n.NewSandbox()
+	s.Config.Linux.CgroupParent = "/shared"
+	s.Allocate(t, "main", first)
+	s.Run(t, node.Guarded)
+	assert.Equal(t, node.Minors(first), opened(t, s.Start(t, privileged)))
 	assert.Zero(t, devicePrograms(t, "/shared"))
+}
+
+func TestTheKernelAgreesWithTheGrant(t *testing.T) {
+	suite.Node(t)
+	fencetest.KernelAgreesWithTheGrant(t)
 }

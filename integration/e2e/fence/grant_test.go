@@ -11,8 +11,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -63,6 +65,7 @@ func testShares(t *testing.T, n *node.Node) {
 func TestTheViewAgreesWithTheGrant(t *testing.T) {
 	n := suite.Node(t)
 	container := node.WithGPUs(node.Container("main"), 2)
+	container.Image = n.GlibcImage(t)
 	container.Env = []corev1.EnvVar{{Name: "NVIDIA_VISIBLE_DEVICES", Value: "all"}}
 	pod := node.Pod("view", node.Guarded, container)
 	n.RunPods(t, pod)
@@ -79,7 +82,8 @@ func TestTheViewAgreesWithTheGrant(t *testing.T) {
 	assert.Contains(t, strings.Fields(node.Must(t, in, "env")), variable, "in an exec")
 	assert.Equal(t, busIDs, strings.Fields(node.Must(t, in, "ls", inventory.ProcDir)))
 	assert.Contains(t, node.Must(t, in, "cat", inventory.ProcDir+"/"+busIDs[1]+"/information"), uuids[1])
-	assert.Equal(t, "simulated driver\n", node.Must(t, in, "cat", node.DriverLibrary))
+	assert.Contains(t, node.Must(t, in, "cat", "/proc/driver/nvidia/params"), "ModifyDeviceFiles: 0\nDeviceFileMode: 438\n")
+	assert.Equal(t, fencetest.Listing(uuids...), node.Must(t, in, "nvidia-smi", "-L"))
 	node.Must(t, in, "test", "-c", "/dev/nvidiactl")
 
 	host, err := inventory.Read(inventory.ProcDir)
@@ -166,9 +170,8 @@ func TestAnUnreadableCheckpointFallsBackOnTheAgent(t *testing.T) {
 	n := suite.Node(t)
 	n.Agent.KillFor(t)
 	// Kubelet rewrites the file as it admits a pod, so the pod is first held up by something else.
-	spec, err := os.ReadFile(node.CDISpec)
-	require.NoError(t, err)
-	mend := func() { require.NoError(t, node.WriteFile(node.CDISpec, string(spec))) }
+	require.NoError(t, os.Remove(paths.GPUScan))
+	mend := func() { require.NoError(t, os.RemoveAll(node.CDISpec)) }
 	t.Cleanup(mend)
 	require.NoError(t, node.WriteFile(node.CDISpec, `{"cdiVersion": "0.5.0", "kind": `))
 	pod := node.Pod("fallback", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 2))

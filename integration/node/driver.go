@@ -1,0 +1,80 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/statefile"
+	"github.com/gpuguard/gpuguard/nvidia/scan"
+)
+
+const (
+	// DriverRoot has the stand-in driver's files, where a driver container would put them.
+	DriverRoot = "/run/nvidia/driver"
+	// The node starts with DriverVersion.
+	DriverVersion, NewerDriverVersion = "570.10.01", "580.20.02"
+
+	// NVMLHangs is a file that keeps the stand-in NVML from starting.
+	NVMLHangs = workDir + "/nvml-hangs"
+	// CDISpec is where the host's own spec is, in tests that give it one.
+	CDISpec = "/etc/cdi/nvidia.json"
+)
+
+// InstallDriver puts a version of the driver's files under a root, in place of any others.
+func InstallDriver(ctx context.Context, root, version string) error {
+	if err := errors.Join(os.RemoveAll(root), os.MkdirAll(root, 0o755)); err != nil {
+		return err
+	}
+	_, err := Run(ctx, "cp", "-dR", filepath.Join(buildDir(), "driver", version, "usr"), root)
+	return err
+}
+
+// LoadDriver has the simulated kernel module report a version.
+func LoadDriver(version string) error {
+	return WriteFile(driverProcDir+"/version", "NVRM version: NVIDIA UNIX Open Kernel Module  "+version+"  Release Build\n")
+}
+
+func startDriver(ctx context.Context) error {
+	return errors.Join(InstallDriver(ctx, DriverRoot, DriverVersion), LoadDriver(DriverVersion))
+}
+
+// RestoreDriverLater undoes the test's changes to the driver when it ends.
+func RestoreDriverLater(t *testing.T) {
+	t.Helper()
+	undo(t, startDriver)
+}
+
+// WaitScan waits until the agent has published a scan that passes a check.
+func WaitScan(ctx context.Context, check func(scan.Report) bool) error {
+	return Eventually(ctx, Patience, "the agent's scan of the GPUs", func() error {
+		report, err := statefile.Load[scan.Report](paths.GPUScan)
+		if err == nil && !check(report) {
+			return errors.New("it is not yet the one expected")
+		}
+		return err
+	})
+}
+
+// Toolkit returns a program of NVIDIA's real toolkit.
+func Toolkit(t *testing.T, program string) string {
+	t.Helper()
+	return tool(t, "toolkit", program)
+}
+
+// GenerateCDISpec has NVIDIA's toolkit describe the simulated GPUs, in a file that
+// goes when the test ends.
+func GenerateCDISpec(t *testing.T, path string, flags ...string) {
+	t.Helper()
+	require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	undo(t, func(context.Context) error { return os.RemoveAll(path) })
+	Must(t, Run, append([]string{
+		Toolkit(t, "nvidia-ctk"), "cdi", "generate", "--format=json", "--output=" + path,
+		"--driver-root=" + DriverRoot, "--dev-root=/", "--nvidia-cdi-hook-path=" + Toolkit(t, "nvidia-cdi-hook"),
+	}, flags...)...)
+}

@@ -1,0 +1,59 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
+)
+
+// The driver has capabilities for 15 GPU instances of 8 compute instances on each GPU.
+const gpuInstances, computeInstances = 15, 8
+
+// instanceMinor is that of a GPU instance; those of its compute instances follow.
+func instanceMinor(gpuMinor, gi uint32) uint32 {
+	return 3 + (gpuMinor*gpuInstances+gi)*(1+computeInstances)
+}
+
+func migMinors() string {
+	var text strings.Builder
+	text.WriteString("config 1\nmonitor 2\n")
+	for _, gpu := range GPUs {
+		for gi := range uint32(gpuInstances) {
+			minor := instanceMinor(gpu.Minor, gi)
+			fmt.Fprintf(&text, "gpu%d/gi%d/access %d\ngpu%[1]d/gi%[2]d/ci0/access %[4]d\n", gpu.Minor, gi, minor, minor+1)
+		}
+	}
+	return text.String()
+}
+
+// Slice cuts a GPU into MIG slices for the length of the test, one for each
+// GPU instance from 1 to 7 that is named.
+func Slice(t *testing.T, gpu inventory.GPU, instances ...uint32) (made []inventory.GPU) {
+	t.Helper()
+	for _, gi := range instances {
+		minor := instanceMinor(gpu.Minor, gi)
+		slice := inventory.GPU{UUID: fmt.Sprintf("MIG-%.32s%04d", gpu.UUID[4:], gi), BusID: gpu.BusID, Minor: gpu.Minor, Slice: inventory.Slice{
+			GPUInstance:  gi,
+			Capabilities: [2]inventory.Node{inventory.CapabilityNode(capsMajor, minor), inventory.CapabilityNode(capsMajor, minor+1)},
+		}}
+		dir := fmt.Sprintf("%s/capabilities/gpu%d/mig/gi%d", driverProcDir, gpu.Minor, gi)
+		const access = "DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
+		require.NoError(t, errors.Join(
+			makeNodes(slice.Slice.Capabilities[:]...),
+			WriteFile(dir+"/access", fmt.Sprintf(access, minor)),
+			WriteFile(dir+"/ci0/access", fmt.Sprintf(access, minor+1)),
+		))
+		undo(t, func(context.Context) error {
+			return errors.Join(os.RemoveAll(dir), os.Remove(slice.Slice.Capabilities[0].Path), os.Remove(slice.Slice.Capabilities[1].Path))
+		})
+		made = append(made, slice)
+	}
+	return made
+}

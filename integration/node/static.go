@@ -1,0 +1,114 @@
+package node
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+const (
+	manifestDir = workDir + "/manifests"
+	// statusPeriod is how often the standalone kubelet updates its idea of the node.
+	statusPeriod = 10 * time.Second
+)
+
+// startStandaloneKubelet does without an API server, which would take most of an emulated CPU.
+func (n *Node) startStandaloneKubelet(ctx context.Context) error {
+	settings := fmt.Sprintf(kubeletConfig, paths.GateSocket, "systemd", statusPeriod, time.Minute) + "staticPodPath: " + manifestDir + "\n"
+	if err := errors.Join(WriteFile(kubeletConfigPath, settings), os.MkdirAll(manifestDir, 0o755)); err != nil {
+		return err
+	}
+	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", podResourcesSocket), args: []string{
+		"kubelet", "--config=" + kubeletConfigPath, "--node-ip=" + address, "--housekeeping-interval=1m",
+	}}
+	if err := n.Kubelet.Start(ctx); err != nil {
+		return err
+	}
+	return n.startGPUPlugin(ctx)
+}
+
+// Running is a pod on any kind of node.
+type Running struct {
+	UID string
+	// In has an Exec for each container.
+	In map[string]Exec
+	// Delete returns once the pod has left the node.
+	Delete func()
+}
+
+// RunPod runs a pod under the node's kubelet, until it is deleted or the test ends.
+func (n *Node) RunPod(t *testing.T, pod *corev1.Pod) Running {
+	t.Helper()
+	running := Running{In: map[string]Exec{}}
+	ctx := context.WithoutCancel(t.Context())
+	if n.API != nil {
+		n.RunPods(t, pod)
+		running.Delete = func() { require.NoError(t, n.Delete(ctx, pod)) }
+	} else {
+		running.Delete = n.runStatic(t, pod)
+	}
+	require.NoError(t, Eventually(ctx, Patience, "the containers of pod "+pod.Name, func() error {
+		containers, err := n.runningContainers(ctx, pod)
+		for _, container := range containers {
+			running.UID = container.GetLabels()["io.kubernetes.pod.uid"]
+			running.In[container.GetMetadata().GetName()] = n.InContainer(container.GetId())
+		}
+		if err == nil && len(containers) < len(pod.Spec.Containers) {
+			return fmt.Errorf("%d run", len(containers))
+		}
+		return err
+	}))
+	return running
+}
+
+// podLabels selects a pod in CRI. A static pod's name ends in the node's.
+func (n *Node) podLabels(pod *corev1.Pod) map[string]string {
+	name := pod.Name
+	if n.API == nil {
+		name += "-" + Name
+	}
+	return map[string]string{"io.kubernetes.pod.name": name}
+}
+
+func (n *Node) runningContainers(ctx context.Context, pod *corev1.Pod) ([]*cri.Container, error) {
+	listing, err := n.Runtime.ListContainers(ctx, &cri.ListContainersRequest{Filter: &cri.ContainerFilter{
+		LabelSelector: n.podLabels(pod), State: &cri.ContainerStateValue{State: cri.ContainerState_CONTAINER_RUNNING},
+	}})
+	return listing.GetContainers(), err
+}
+
+func (n *Node) runStatic(t *testing.T, pod *corev1.Pod) (remove func()) {
+	t.Helper()
+	pod.APIVersion, pod.Kind, pod.Spec.RuntimeClassName = "v1", "Pod", nil
+	manifest, err := json.Marshal(pod)
+	require.NoError(t, err)
+	// Kubelet must not see half a file.
+	path, draft := manifestDir+"/"+pod.Name+".json", workDir+"/manifest"
+	require.NoError(t, errors.Join(WriteFile(draft, string(manifest)), os.Rename(draft, path)))
+
+	ctx := context.WithoutCancel(t.Context())
+	remove = func() {
+		require.NoError(t, os.RemoveAll(path))
+		require.NoError(t, Eventually(ctx, Patience, "pod "+pod.Name+" to go", func() error {
+			listing, err := n.Runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{Filter: &cri.PodSandboxFilter{
+				LabelSelector: n.podLabels(pod), State: &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY},
+			}})
+			if len(listing.GetItems()) > 0 {
+				return errors.New("its sandbox still runs")
+			}
+			return err
+		}))
+	}
+	t.Cleanup(remove)
+	return remove
+}

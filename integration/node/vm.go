@@ -1,0 +1,116 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// VMCgroupsVariable is "v1" for a machine that boots on the old hierarchy.
+	VMCgroupsVariable = "GPUGUARD_VM_CGROUPS"
+
+	// exchangeDir is where the machine's image mounts the run's own directory.
+	exchangeDir = "/mnt/exchange"
+	// vmPatience allows for a CPU that is emulated.
+	vmPatience = 10 * time.Minute
+)
+
+// launchVM runs this program in a virtual machine that has no network card. The
+// image's one service runs the script that it finds in the exchange directory.
+func launchVM() (int, error) {
+	image := filepath.Join(cacheDir(), "vm")
+	qemu, err := debianProgram("qemu-system-x86_64")
+	if _, statErr := os.Stat(image + "/root.img"); err != nil || statErr != nil {
+		return 1, fmt.Errorf("%w: the virtual machine is not in %s; run make test-vm", ErrMissing, cacheDir())
+	}
+	if err := errors.Join(checkPrerequisites(VM), build()); err != nil {
+		return 1, err
+	}
+	exchange, err := os.MkdirTemp("", "gpuguard-vm-")
+	if err != nil {
+		return 1, err
+	}
+	defer os.RemoveAll(exchange)
+	if err := writeVMScript(exchange); err != nil {
+		return 1, err
+	}
+
+	kernelArgs := "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off"
+	if os.Getenv(VMCgroupsVariable) == "v1" {
+		kernelArgs += " systemd.unified_cgroup_hierarchy=0"
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	// KVM is no use inside many virtual machines, and then hangs in place of failing.
+	command := exec.CommandContext(ctx, qemu, "-accel", cmp.Or(os.Getenv("GPUGUARD_VM_ACCEL"), "tcg,thread=multi"),
+		"-machine", "q35", "-cpu", "Nehalem", "-smp", "2", "-m", "6144", "-nodefaults", "-display", "none", "-nic", "none", "-no-reboot",
+		"-L", debianDir()+"/usr/share/qemu", "-L", debianDir()+"/usr/share/seabios",
+		"-kernel", image+"/vmlinuz", "-initrd", image+"/initrd.img", "-append", kernelArgs,
+		"-drive", "file="+qemuPath(image+"/root.img")+",format=raw,if=virtio,snapshot=on",
+		"-virtfs", "local,mount_tag=cache,security_model=none,readonly=on,path="+qemuPath(cacheDir()),
+		"-virtfs", "local,mount_tag=exchange,security_model=none,path="+qemuPath(exchange),
+		"-serial", "file:"+exchange+"/console", "-serial", "stdio")
+	command.Env = append(debianEnvironment(), "TMPDIR="+exchange, "QEMU_MODULE_DIR="+debianPath("usr/lib/*-linux-gnu/qemu"))
+	command.Stdout, command.Stderr = os.Stdout, os.Stderr
+	// Pdeathsig follows the thread, not the process.
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	runErr := command.Run()
+
+	text, _ := os.ReadFile(exchange + "/status")
+	status, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		console, _ := os.ReadFile(exchange + "/console")
+		return 1, errors.Join(fmt.Errorf("the virtual machine gave no result; its console:\n%s", console), runErr)
+	}
+	return status, nil
+}
+
+func qemuPath(path string) string { return strings.ReplaceAll(path, ",", ",,") }
+
+func shellWords(words ...string) (line string) {
+	for _, word := range words {
+		line += " '" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+	}
+	return line
+}
+
+func writeVMScript(exchange string) error {
+	self, err := os.ReadFile("/proc/self/exe")
+	if err != nil {
+		return err
+	}
+	program := append(append([]string{"env", "-i", stageVariable + "=" + stageInside}, environment()...), exchangeDir+"/program")
+	for _, arg := range os.Args[1:] {
+		// The go command's own files are not there.
+		if !strings.HasPrefix(arg, "-test.testlogfile") {
+			program = append(program, arg)
+		}
+	}
+	script := fmt.Sprintf("mkdir -p%[1]s\nmount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 cache%[1]s\n%s\necho $? >%s/status\n",
+		shellWords(cacheDir()), shellWords(program...), exchangeDir)
+	return errors.Join(os.WriteFile(exchange+"/program", self, 0o700), os.WriteFile(exchange+"/script", []byte(script), 0o600))
+}
+
+// prepareVM does what a node in namespaces has its PID 1 do.
+func prepareVM(context.Context) error {
+	if _, err := os.Stat(exchangeDir + "/script"); err != nil {
+		return errors.New("refusing to change mounts outside the virtual machine; unset " + stageVariable)
+	}
+	Patience, pollPeriod = vmPatience, time.Second
+	return errors.Join(mountTmpfs("/proc/driver"), unix.Sethostname([]byte(Name)), WriteFile("/etc/hosts", "127.0.0.1 localhost "+Name+"\n"))
+}
