@@ -107,6 +107,14 @@ func (n *Node) CurrentDockerImages(t *testing.T) (daemon, client string) {
 	return daemon, client
 }
 
+// ContainerdImage returns an image with containerd and ctr.
+func (n *Node) ContainerdImage(t *testing.T) string {
+	t.Helper()
+	image, err := n.pushOnce("containerd", true, tool(t, "bin", "containerd"), tool(t, "bin", "ctr"), tool(t, "bin", "containerd-shim-runc-v2"), tool(t, "docker", "runc"))
+	require.NoError(t, err)
+	return image
+}
+
 // ToolkitImage returns an image with NVIDIA's toolkit.
 func (n *Node) ToolkitImage(t *testing.T) string {
 	t.Helper()

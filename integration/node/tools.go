@@ -91,7 +91,7 @@ func build() error {
 	}
 	for _, args := range [][]string{
 		// A fixed version, so that a commit does not replace a binary in use.
-		{"make", "build", "BINDIR=" + buildDir(), "VERSION=test"},
+		{"make", "build", "gpu-test-binary", "BINDIR=" + buildDir(), "VERSION=test"},
 		{"make", "-C", "integration/driver", "OUT=" + filepath.Join(buildDir(), "driver")},
 		{"go", "build", "-ldflags=-s -w", "-o", buildDir(), "./integration/cmd/..."},
 	} {

@@ -10,8 +10,10 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
+	"runtime"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/containerd/log"
@@ -154,6 +156,10 @@ func (s *Scanner) scanRoot(ctx context.Context, root string) (report scan.Report
 	var stderr bytes.Buffer
 	command := exec.CommandContext(ctx, s.Command[0], append(s.Command[1:len(s.Command):len(s.Command)], root)...)
 	command.Stderr = &stderr
+	// It must not outlive the agent. The signal follows the thread, not the process.
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	output, err := command.Output()
 	if err != nil {
 		// A crash in the library prints every thread's stack.
