@@ -30,6 +30,7 @@ func TestParse(t *testing.T) {
 		OnNotice:   true,
 		OnWarning:  true,
 	}, set.Checkpoint)
+	assert.True(t, set.NoNested)
 	assert.True(t, set.Checkpoint.Covers("b"))
 	assert.False(t, set.Checkpoint.Covers("c"))
 }

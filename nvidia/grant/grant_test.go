@@ -32,7 +32,7 @@ func TestResolve(t *testing.T) {
 }
 
 func TestResolveNeverGuesses(t *testing.T) {
-	for _, id := range []string{"GPU-z", "MIG-a", "nvidia0", "0", "", "all"} {
+	for _, id := range []string{"GPU-z", "MIG-a", "nvidia9", "nvidia0/gi1", "0", "", "all"} {
 		_, err := Resolve([]Allocation{{"main", "nvidia.com/gpu", []string{id}}}, host)
 		assert.ErrorContains(t, err, "nvidia.com/gpu of container main: ", id)
 	}

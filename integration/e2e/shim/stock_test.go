@@ -158,6 +158,8 @@ func TestCtr(t *testing.T) {
 	}
 	assert.Contains(t, node.Must(t, node.Run, run()...), `"OpenedAfterMknod":null`)
 	assert.Contains(t, node.Must(t, node.Run, run("--annotation=gpuguard.io/gpus="+node.GPUs[0].UUID)...), `"Opened":[2],"OpenedAfterMknod":[2]`)
+	// The index is nvidia-smi's, and not the minor.
+	assert.Contains(t, node.Must(t, node.Run, run("--annotation=gpuguard.io/gpus=1")...), `"Opened":[3],"OpenedAfterMknod":[3]`)
 	_, err = node.Run(t.Context(), run("--annotation=gpuguard.io/gpus=GPU-elsewhere")...)
 	require.ErrorContains(t, err, "the driver lists no GPU-elsewhere")
 	n.RequireNoLeftovers(t)

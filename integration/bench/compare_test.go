@@ -1,0 +1,48 @@
+package bench
+
+import (
+	"math"
+	"slices"
+	"testing"
+	"time"
+)
+
+// compare times the two in pairs, each going first in turn, so that what else
+// the machine does falls on both. It reports medians, and the half-width of the
+// 95% interval of the median difference.
+func compare(b *testing.B, without, with func() time.Duration) {
+	b.Helper()
+	without()
+	with()
+	var bases, differences, ratios []float64
+	for b.Loop() {
+		var base, measured time.Duration
+		if len(bases)%2 == 0 {
+			base, measured = without(), with()
+		} else {
+			measured, base = with(), without()
+		}
+		bases = append(bases, milliseconds(base))
+		differences = append(differences, milliseconds(measured-base))
+		ratios = append(ratios, float64(measured)/float64(base))
+	}
+	// How many samples lie below the median is binomial.
+	margin := 1.96 * 0.5 / math.Sqrt(float64(len(bases)))
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(quantile(bases, 0.5), "base-ms")
+	b.ReportMetric(quantile(differences, 0.5), "added-ms")
+	b.ReportMetric((quantile(differences, 0.5+margin)-quantile(differences, 0.5-margin))/2, "added-±ms")
+	b.ReportMetric(quantile(ratios, 0.5), "ratio")
+}
+
+func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
+
+func quantile(samples []float64, q float64) float64 {
+	return slices.Sorted(slices.Values(samples))[int(math.Round(min(max(q, 0), 1)*float64(len(samples)-1)))]
+}
+
+func timed(do func()) time.Duration {
+	start := time.Now()
+	do()
+	return time.Since(start)
+}

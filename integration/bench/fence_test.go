@@ -1,0 +1,126 @@
+package bench
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/fencetest"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+const (
+	// A real driver has about as many files.
+	driverFiles = 60
+	// neighbours is how many other pods kubelet's record lists.
+	neighbours = 7
+)
+
+// writeDriverSpec gives the host a CDI spec of a real one's size. It has none of
+// the toolkit's hooks, which would add the same to both sides, and much noise.
+func writeDriverSpec(b *testing.B) {
+	b.Helper()
+	var spec strings.Builder
+	spec.WriteString("cdiVersion: 0.5.0\nkind: nvidia.com/gpu\ndevices:\n")
+	for index, gpu := range node.GPUs {
+		for _, name := range []string{fmt.Sprint(index), gpu.UUID} {
+			fmt.Fprintf(&spec, "- name: %q\n  containerEdits:\n    deviceNodes:\n", name)
+			for _, path := range fencetest.Paths(fencetest.Nodes(gpu)) {
+				fmt.Fprintf(&spec, "    - path: %s\n", path)
+			}
+		}
+	}
+	spec.WriteString("containerEdits:\n  deviceNodes:\n  - path: /dev/nvidiactl\n  - path: /dev/nvidia-uvm\n  mounts:\n")
+	for index := range driverFiles {
+		name := fmt.Sprint("/usr/lib64/libcuda.so.", index)
+		require.NoError(b, node.WriteFile("/run/bench"+name, ""))
+		fmt.Fprintf(&spec, "  - hostPath: /run/bench%s\n    containerPath: %[1]s\n    options:\n    - ro\n    - nosuid\n    - nodev\n    - rbind\n    - rprivate\n", name)
+	}
+	require.NoError(b, node.WriteFile("/etc/cdi/nvidia.yaml", spec.String()))
+}
+
+// newPod returns a pod for which the fence, once the pod runs, is in the given mode.
+func newPod(b *testing.B, n *node.Node, mode config.Mode, gpus int) (*node.Sandbox, node.CheckpointEntry) {
+	b.Helper()
+	require.NoError(b, node.WriteFile(paths.Config, fmt.Sprintf("fence.mode = %q", mode)))
+	pod := n.NewSandbox()
+	pod.Config.Linux.SecurityContext.NamespaceOptions = &cri.NamespaceOption{Network: cri.NamespaceMode_NODE}
+	return pod, pod.Entry("main", fencetest.UUIDs(node.GPUs[:gpus]...)...)
+}
+
+func writeRecord(b *testing.B, n *node.Node, own node.CheckpointEntry) {
+	b.Helper()
+	var entries []node.CheckpointEntry
+	if len(own.DeviceIDs["-1"]) > 0 {
+		entries = append(entries, own)
+	}
+	for range neighbours {
+		entries = append(entries, n.NewSandbox().Entry("main", node.GPUs[3].UUID))
+	}
+	node.WriteCheckpoint(b, entries...)
+}
+
+// BenchmarkFenceOnAContainer times CRI's CreateContainer and StartContainer,
+// with the fence off and on. A GPU comes as a CDI device on both sides.
+func BenchmarkFenceOnAContainer(b *testing.B) {
+	n := suite.Node(b)
+	writeDriverSpec(b)
+	for _, c := range []struct {
+		name       string
+		gpus       int
+		privileged bool
+	}{{"plain", 0, false}, {"privileged", 0, true}, {"gpu", 1, false}, {"privileged-gpu", 1, true}} {
+		b.Run(c.name, func(b *testing.B) {
+			container := node.CRIContainer{Name: "main", Image: node.Image("base"), Privileged: c.privileged}
+			for _, gpu := range node.GPUs[:c.gpus] {
+				container.CDIDevices = append(container.CDIDevices, &cri.CDIDevice{Name: "nvidia.com/gpu=" + gpu.UUID})
+			}
+			creator := func(mode config.Mode) func() time.Duration {
+				pod, entry := newPod(b, n, mode, c.gpus)
+				writeRecord(b, n, entry)
+				pod.Run(b, node.Guarded)
+				return func() time.Duration {
+					var id string
+					took := timed(func() {
+						id = pod.Create(b, container)
+						_, err := n.Runtime.StartContainer(b.Context(), &cri.StartContainerRequest{ContainerId: id})
+						require.NoError(b, err)
+					})
+					_, err := n.Runtime.RemoveContainer(b.Context(), &cri.RemoveContainerRequest{ContainerId: id})
+					require.NoError(b, err)
+					return took
+				}
+			}
+			compare(b, creator(config.Off), creator(config.Enforce))
+		})
+	}
+}
+
+// BenchmarkFenceOnASandbox times RunPodSandbox, where a pod pays once for its
+// grant, the kernel's program and reading the driver's CDI spec.
+func BenchmarkFenceOnASandbox(b *testing.B) {
+	n := suite.Node(b)
+	writeDriverSpec(b)
+	for gpus, name := range []string{"plain", "gpu"} {
+		b.Run(name, func(b *testing.B) {
+			creator := func(mode config.Mode) func() time.Duration {
+				return func() time.Duration {
+					pod, entry := newPod(b, n, mode, gpus)
+					writeRecord(b, n, entry)
+					took := timed(func() { pod.Run(b, node.Guarded) })
+					pod.Remove(b)
+					require.NoError(b, os.Remove("/sys/fs/cgroup"+pod.Config.GetLinux().GetCgroupParent()))
+					return took
+				}
+			}
+			compare(b, creator(config.Off), creator(config.Enforce))
+		})
+	}
+}
