@@ -31,7 +31,7 @@ install: build
 test: unit integration
 
 unit:
-	$(GO) test $$($(GO) list ./... | grep -v /integration/e2e/)
+	$(GO) test $$($(GO) list ./... | grep -v -e /integration/e2e/ -e /integration/bench)
 
 # Outside CI, a tool that cannot be had makes the tests that need it skip and say so.
 integration:
@@ -54,7 +54,7 @@ test-gpu: gpu-test-binary
 
 bench:
 	$(TOOLS) node
-	$(GO) test -run='^$$' -bench=. -benchtime=300x -timeout=30m ./integration/bench
+	$(GO) test -count=1 -run='^$$' -bench=. -benchtime=300x -timeout=30m ./integration/bench
 
 tools:
 	$(TOOLS) node

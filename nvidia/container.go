@@ -18,15 +18,20 @@ import (
 type Container struct {
 	guard *Guard
 	// edited is set if the spec names the visible GPUs.
-	edited  bool
-	visible []inventory.GPU
+	edited, privileged bool
+	visible            []inventory.GPU
 	// listed is the bus IDs that procfs is to list, if not all.
 	listed []string
-	// namespaced is set if the spec was given a cgroup namespace.
-	namespaced bool
 	// vacated is the cgroup whose processes were moved to a leaf.
 	vacated atomic.Pointer[cgroup.Group]
 }
+
+// ReachesNewDevices reports whether only the fence keeps the container from
+// devices that the host gains later, so that its guard has to [Guard.Follow] them.
+func (c *Container) ReachesNewDevices() bool { return c.privileged }
+
+// Guard returns that of the container's pod.
+func (c *Container) Guard() *Guard { return c.guard }
 
 // BeforeStart fences a container that is created and not yet started. The
 // group is nil for one that is being restored from a checkpoint.
@@ -37,7 +42,8 @@ func (c *Container) BeforeStart(group *cgroup.Group, pid int) error {
 	if err := c.narrowProcfs(pid); err != nil {
 		return fmt.Errorf("leave other GPUs out of /proc/driver/nvidia: %w", err)
 	}
-	if !c.namespaced {
+	// Only then was the spec given a cgroup namespace.
+	if !c.privileged || !c.guard.host.UnifiedCgroups {
 		return nil
 	}
 	if err := nested.VacateRoot(*group, pid); err != nil {

@@ -43,7 +43,7 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 		return nil, errors.New("the spec lacks its linux, process or root section")
 	}
 	if c.Container.Role == workload.Member {
-		if err := g.refresh(ctx, c.Container); err != nil {
+		if err := g.refresh(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -57,51 +57,76 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 		return &Container{guard: g}, nil
 	}
 
-	edited := &Container{guard: g, edited: true, visible: share.GPUs, namespaced: privileged && g.host.UnifiedCgroups}
-	if inject.IsNVIDIARuntime(c.Runtime) {
-		// That runtime injects what it is asked for, even if the spec has it.
-		if inject.HasDriver(c.Spec) {
-			edited.visible = nil
-		}
-		inject.RequestOnly(c.Spec, edited.visible, g.record.Answers[c.Container.Name])
-	}
+	edited := &Container{guard: g, edited: true, privileged: privileged, visible: share.GPUs}
 	if err := g.addDevices(ctx, c, share, privileged); err != nil {
 		return nil, fmt.Errorf("add the GPUs of container %s: %w", c.Container.Name, err)
 	}
 	inject.RemoveDenied(c.Spec, policy)
-	inject.SetVisibleDevices(c.Spec.Process, edited.visible)
 	if own := inventory.BusIDs(share.GPUs); len(own) < len(inventory.BusIDs(g.devices.GPUs)) {
 		edited.listed = own
 	}
 	if !privileged {
 		return edited, nil
 	}
-	if len(edited.listed) > 0 {
-		nested.KeepProcMountable(c.Spec)
+	if len(share.GPUs) > 0 && !c.NoNested && nested.HasRoomForKit(c.Spec) {
+		if len(edited.listed) > 0 {
+			nested.KeepProcMountable(c.Spec)
+		}
+		if err := g.equip(c, share); err != nil {
+			return nil, fmt.Errorf("add Docker's GPU support: %w", err)
+		}
 	}
 	return edited, nested.Confine(c.Spec, g.host.UnifiedCgroups)
 }
 
 func (g *Guard) addDevices(ctx context.Context, c Creation, share grant.Share, privileged bool) error {
-	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil || len(share.GPUs) == 0 {
+	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil {
 		return err
 	}
-	if err := g.findDriver(ctx); err != nil {
-		return err
+	chained := inject.IsNVIDIARuntime(c.Runtime)
+	answer, answered := g.record.Answers[c.Container.Name]
+	if c.Container.Role == workload.Standalone {
+		answer, answered = grant.AnswerIn(c.Spec), true
 	}
-	add := g.driver.Inject
-	if inject.IsNVIDIARuntime(c.Runtime) {
-		add = g.driver.InjectNodes
+	if len(share.GPUs) > 0 {
+		if err := g.findDriver(ctx); err != nil {
+			return err
+		}
+		add := g.driver.Inject
+		// NVIDIA's runtime is left only the containers that it would serve without the
+		// shim. Where the plugin uses CDI, it may be set up to know no GPU by its UUID.
+		if chained && answered {
+			add = g.driver.InjectNodes
+		}
+		if err := add(c.Spec, share.GPUs); err != nil {
+			return err
+		}
 	}
-	if err := add(c.Spec, share.GPUs); err != nil || !privileged {
-		return err
+	if privileged {
+		inject.AddMPS(c.Spec, share.MPS)
 	}
-	inject.AddMPS(c.Spec, share.MPS)
-	if c.NoNested {
+	switch {
+	case !chained:
+		inject.SetVisibleDevices(c.Spec.Process, share.GPUs)
+	// That runtime injects what it is asked for, even if the spec has it.
+	case inject.HasDriver(c.Spec):
+		inject.RequestOnly(c.Spec, nil, answer)
+	default:
+		inject.RequestOnly(c.Spec, share.GPUs, answer)
+	}
+	return nil
+}
+
+// equip offers no --gpus where the driver's files are not known: Docker's own
+// error says more than a nested container without them would.
+func (g *Guard) equip(c Creation, share grant.Share) error {
+	if !g.driver.Found() {
 		return nil
 	}
 	path := filepath.Join(c.Bundle, nestedSpecName)
-	text, err := json.Marshal(nested.Equip(c.Spec, nested.Equipment{Share: share, Host: g.devices, Driver: *g.driver, HookPath: g.host.HookPath, SpecPath: path}))
+	text, err := json.Marshal(nested.Equip(c.Spec, nested.Equipment{
+		Share: share, Host: g.devices, Driver: *g.driver, HookPath: g.host.HookPath, SpecPath: path, Chained: inject.IsNVIDIARuntime(c.Runtime),
+	}))
 	if err != nil {
 		return err
 	}

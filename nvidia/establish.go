@@ -1,11 +1,9 @@
 package nvidia
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"reflect"
 	"slices"
 
@@ -19,6 +17,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/scan"
 )
 
+var errUnnamed = errors.New("the UUID is not known")
+
 // holding is a workload's grant, and the facts that it was made from.
 type holding struct {
 	record grant.Record
@@ -28,45 +28,50 @@ type holding struct {
 }
 
 // establish makes the grant, unless the facts are still those of the last one.
-func (g *Guard) establish(ctx context.Context, c workload.Container, requested []string, last *holding) (holding, error) {
+func (g *Guard) establish(ctx context.Context, last *holding) (holding, error) {
 	var h holding
 	var err error
 	sources := inventory.System()
 	sources.GPUDir = g.host.GPUDir
-	if h.surveyed, err = sources.Survey(); err == nil && c.Role != workload.Standalone {
-		h.record, err = g.host.Kubelet.Record(ctx, g.pod)
+	if !g.host.UnifiedCgroups {
+		sources.CapsDir = inventory.CapsDir
+	}
+	standalone := g.first.Role == workload.Standalone
+	if h.surveyed, err = sources.Survey(); err == nil && !standalone {
+		h.record, err = g.host.Kubelet.Record(ctx, g.first.Pod)
 	}
 	if err == nil && last != nil && reflect.DeepEqual(h.record, last.record) && reflect.DeepEqual(h.surveyed, last.surveyed) {
 		return *last, nil
 	}
 	if err == nil {
-		err = g.resolve(&h, c, requested)
+		err = g.resolve(&h)
 		// Only NVML can tell more, and only of a device that it may have to name.
 		if err != nil && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
 			scanErr := g.rescan(ctx)
-			err = withScanFault(g.resolve(&h, c, requested), scanErr)
+			err = withScanFault(g.resolve(&h), scanErr)
 		}
 	}
-	if err != nil {
-		return h, fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.pod, err)
+	// Who asks for "all" or an index needs no names.
+	if err != nil && (!standalone || !errors.Is(err, errUnnamed)) {
+		return h, fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.first.Pod, err)
 	}
 	return h, nil
 }
 
 func lacksUUID(gpu inventory.GPU) bool { return gpu.UUID == "" }
 
-func (g *Guard) resolve(h *holding, c workload.Container, requested []string) (err error) {
+func (g *Guard) resolve(h *holding) (err error) {
 	h.devices = h.surveyed
-	if (len(h.record.Allocations) > 0 || len(requested) > 0) && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
+	if (len(h.record.Allocations) > 0 || len(g.requested) > 0) && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
 		h.devices.GPUs = g.lastScan().Name(h.surveyed.GPUs)
 	}
-	if c.Role == workload.Standalone {
-		h.grant, err = grant.Requested(c.Name, requested, h.devices)
+	if g.first.Role == workload.Standalone {
+		h.grant, err = grant.Requested(g.first.Name, g.requested, h.devices)
 	} else {
 		h.grant, err = grant.Establish(h.record, h.devices, inject.Resolver(g.settings.CDISpecDirs))
 	}
 	if i := slices.IndexFunc(h.grant.Pod(), lacksUUID); i >= 0 {
-		return fmt.Errorf("the UUID of its device on %s is not known", h.grant.Pod()[i].BusID)
+		return fmt.Errorf("its device on %s: %w", h.grant.Pod()[i].BusID, errUnnamed)
 	}
 	return err
 }
@@ -91,50 +96,10 @@ func withScanFault(err, scanErr error) error {
 	return fmt.Errorf("%w; and the gpuguard agent could not ask NVML: %w", err, scanErr)
 }
 
-// findDriver makes sure of a description of the driver that fits the pod's GPUs
-// and the host's files: the host's CDI spec, and otherwise the agent's.
-func (g *Guard) findDriver(ctx context.Context) error {
-	gpus := g.grant.Pod()
-	if len(gpus) == 0 || g.driver != nil && g.driver.Found() && g.driver.Check(gpus) == nil {
-		return nil
-	}
-	if _, err := os.Stat(g.host.HookPath); err != nil {
-		return fmt.Errorf("gpuguard-hook must be installed beside the shim: %w", err)
-	}
-	hosts, hostErr := inject.LoadDriver(g.settings.CDISpecDirs)
-	if hostErr = cmp.Or(hostErr, hosts.Check(gpus)); hosts.Found() && hostErr == nil {
-		g.driver = &hosts
-		return nil
-	}
-	scanned := inject.ScannedDriver(g.lastScan().Spec, g.host.HookPath)
-	err, scanErr := scanned.Check(gpus), error(nil)
-	// A pod that has begun without driver files does not wait for them again.
-	if (err != nil || !scanned.Found()) && (g.driver == nil || g.driver.Found()) {
-		scanErr = g.rescan(ctx)
-		scanned = inject.ScannedDriver(g.lastScan().Spec, g.host.HookPath)
-		err = scanned.Check(gpus)
-	}
-	switch fault := cmp.Or(hostErr, err); {
-	case scanned.Found() && err == nil:
-		if hostErr != nil {
-			log.G(ctx).WithError(hostErr).Warn("using the agent's CDI spec in place of the host's")
-		}
-	// A spec that others make up for is no reason to keep the pod waiting.
-	case fault == nil || g.record.BringsDriver() || inject.IsNVIDIARuntime(g.host.Runtime):
-		fault = cmp.Or(fault, fmt.Errorf("no CDI spec of kind %s in %q", inject.Kind, g.settings.CDISpecDirs))
-		log.G(ctx).Warnf("%v: adding device nodes but no driver files", withScanFault(fault, scanErr))
-		scanned = inject.Driver{}
-	default:
-		return withScanFault(fault, scanErr)
-	}
-	g.driver = &scanned
-	return nil
-}
-
 // refresh follows kubelet, which allocates again if it has lost its record, and
 // the host, whose devices come and go. The caller holds mu.
-func (g *Guard) refresh(ctx context.Context, c workload.Container) error {
-	now, err := g.establish(ctx, c, nil, &g.holding)
+func (g *Guard) refresh(ctx context.Context) error {
+	now, err := g.establish(ctx, &g.holding)
 	// A pod's GPUs never go back while it runs, but the file can be lost.
 	if err == nil && now.grant.PodShare().Empty() && !g.grant.PodShare().Empty() {
 		err = errors.New("kubelet's record no longer lists the pod's GPUs")
@@ -145,8 +110,6 @@ func (g *Guard) refresh(ctx context.Context, c workload.Container) error {
 	}
 	g.holding = now
 	// On v1 a new cgroup copies its parent's rules, so they must be right first.
-	if g.podGroup != nil && !g.policy.Equal(g.policyFor(g.grant.PodShare())) {
-		return g.fencePod(*g.podGroup)
-	}
-	return nil
+	g.forgetGone()
+	return g.applyChanges()
 }

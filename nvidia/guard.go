@@ -4,11 +4,9 @@ package nvidia
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 
-	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
@@ -40,22 +38,22 @@ type Host struct {
 type Guard struct {
 	host     Host
 	settings config.Fence
-	pod      workload.Pod
+	// first is the sandbox or the standalone container, which asked for requested.
+	first     workload.Container
+	requested []string
 
 	mu sync.Mutex
 	holding
 	// driver is nil until the pod has needed one.
 	driver *inject.Driver
-	// podGroup is known once the pod's cgroup is fenced, with policy.
-	podGroup *cgroup.Group
-	policy   fence.Policy
+	fenced []fencedGroup
 }
 
 // NewGuard establishes the grant of a sandbox or a standalone container, which
 // asks for the GPUs in requested. All that can be checked is checked here:
 // kubelet retries a failed sandbox, but may give up on a failed container.
 func NewGuard(ctx context.Context, host Host, settings config.Fence, first workload.Container, requested []string) (*Guard, error) {
-	g := &Guard{host: host, settings: settings, pod: first.Pod}
+	g := &Guard{host: host, settings: settings, first: first, requested: requested}
 	if first.Role != workload.Standalone && slices.Contains(settings.ExemptNamespaces, first.Pod.Namespace) {
 		g.settings.Mode = config.Off
 	}
@@ -63,7 +61,7 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 		return g, nil
 	}
 	var err error
-	if g.holding, err = g.establish(ctx, first, requested, nil); err == nil {
+	if g.holding, err = g.establish(ctx, nil); err == nil {
 		err = g.findDriver(ctx)
 	}
 	if err != nil && g.settings.Mode == config.Audit {
@@ -76,40 +74,4 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 
 func (g *Guard) policyFor(share grant.Share) fence.Policy {
 	return fence.For(g.devices, share.GPUs, share.Nodes)
-}
-
-// enforce fences the pod of the container with the given cgroup, if that is known.
-func (g *Guard) enforce(group *cgroup.Group) error {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	switch {
-	case g.settings.Mode != config.Enforce:
-		return nil
-	case group == nil && g.podGroup != nil:
-		return nil
-	case group == nil:
-		return errors.New("the container has no cgroup to fence before it starts")
-	}
-	parent, ofPod := group.PodParent(g.pod.UID)
-	if !ofPod {
-		// The parent is shared with other workloads.
-		if err := fence.Pin(*group); err != nil {
-			return err
-		}
-		return g.policyFor(g.grant.PodShare()).Apply(*group)
-	}
-	// A v2 program stays. systemd resets the v1 rules of a slice without children.
-	if g.podGroup != nil && parent.Unified {
-		return nil
-	}
-	return g.fencePod(parent)
-}
-
-func (g *Guard) fencePod(group cgroup.Group) error {
-	policy := g.policyFor(g.grant.PodShare())
-	if err := policy.Apply(group); err != nil {
-		return err
-	}
-	g.podGroup, g.policy = &group, policy
-	return nil
 }

@@ -2,16 +2,20 @@ package shim
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/gpuguard/gpuguard/hooks/checkpoint"
 	"github.com/gpuguard/gpuguard/internal/api/v1"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/scan"
 )
 
 const (
@@ -26,8 +30,16 @@ func askForScan(ctx context.Context) error {
 	_, err := api.Call(ctx, paths.AgentSocket, func(client *ttrpc.Client) (*api.ScanGPUsResponse, error) {
 		return api.NewAgentClient(client).ScanGPUs(ctx, &api.ScanGPUsRequest{})
 	})
+	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded) {
+		return unavailableError{err}
+	}
 	return err
 }
+
+// unavailableError is a [scan.ErrUnavailable] in the agent's own words.
+type unavailableError struct{ error }
+
+func (unavailableError) Is(target error) bool { return target == scan.ErrUnavailable }
 
 func askPodDevices(ctx context.Context, pod workload.Pod) ([]grant.Allocation, error) {
 	ctx, cancel := context.WithTimeout(ctx, podDevicesTimeout)

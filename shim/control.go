@@ -17,10 +17,11 @@ import (
 )
 
 // controlServer is the shim's end of the control protocol. Only a shim with a
-// container that takes checkpoints pays for one.
+// container that needs it pays for one.
 type controlServer struct {
-	ctx        context.Context
-	supervisor *checkpoint.Supervisor
+	ctx           context.Context
+	supervisor    *checkpoint.Supervisor
+	followDevices func(context.Context) error
 
 	mu     sync.Mutex
 	server *ttrpc.Server
@@ -33,8 +34,8 @@ func controlSocket(bundle string) (string, error) {
 	return filepath.Join(paths.ShimSockets, filepath.Base(address)+".sock"), err
 }
 
-// serve starts the server unless it runs. Without it the pod hears no notices
-// but still saves on a stop, so a failure is not the container's.
+// serve starts the server unless it runs. Without it the pod is still fenced
+// and saves on a stop, so a failure is not the container's.
 func (c *controlServer) serve(bundle string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -42,7 +43,7 @@ func (c *controlServer) serve(bundle string) {
 		return
 	}
 	if err := c.listen(bundle); err != nil {
-		log.G(c.ctx).WithError(err).Error("this pod will hear no notices")
+		log.G(c.ctx).WithError(err).Error("this pod will hear of no notices or new devices")
 	}
 }
 
@@ -63,7 +64,7 @@ func (c *controlServer) listen(bundle string) error {
 	c.server = server
 	go func() {
 		if err := server.Serve(c.ctx, listener); !errors.Is(err, ttrpc.ErrServerClosed) {
-			log.G(c.ctx).WithError(err).Error("this pod will hear no more notices")
+			log.G(c.ctx).WithError(err).Error("this pod will hear of no more notices or new devices")
 		}
 	}()
 	return nil
@@ -79,4 +80,8 @@ func (c *controlServer) close() {
 
 func (c *controlServer) ReadNotices(context.Context, *api.ReadNoticesRequest) (*api.ReadNoticesResponse, error) {
 	return &api.ReadNoticesResponse{Signalled: uint32(c.supervisor.ReadNotices())}, nil
+}
+
+func (c *controlServer) SurveyDevices(ctx context.Context, _ *api.SurveyDevicesRequest) (*api.SurveyDevicesResponse, error) {
+	return &api.SurveyDevicesResponse{}, c.followDevices(ctx)
 }

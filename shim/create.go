@@ -107,7 +107,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 		return c, err
 	}
 	s.supervisor.Add(ctx, creation)
-	if asked.Checkpoint.Covers(who.Name) {
+	if asked.Checkpoint.Covers(who.Name) || c.fence.ReachesNewDevices() {
 		s.control.serve(r.GetBundle())
 	}
 	return c, nil

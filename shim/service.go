@@ -2,6 +2,7 @@ package shim
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"syscall"
@@ -57,7 +58,7 @@ func newService(ctx context.Context, lifetime shutdown.Service) *service {
 		Kill:       s.killNow,
 		ReportStop: reportStop,
 	})
-	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor}
+	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor, followDevices: s.followDevices}
 	lifetime.RegisterCallback(func(ctx context.Context) error {
 		s.control.close()
 		s.supervisor.Wait()
@@ -70,6 +71,19 @@ func (s *service) container(id string) *container {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.containers[id]
+}
+
+func (s *service) followDevices(ctx context.Context) (err error) {
+	guards := map[*nvidia.Guard]bool{}
+	s.mu.Lock()
+	for _, c := range s.containers {
+		guards[c.fence.Guard()] = true
+	}
+	s.mu.Unlock()
+	for guard := range guards {
+		err = errors.Join(err, guard.Follow(ctx))
+	}
+	return err
 }
 
 // Start sets the fence before any of the container's own code runs. If that

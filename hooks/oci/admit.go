@@ -1,7 +1,6 @@
 package oci
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -18,13 +17,13 @@ import (
 
 // admit adds devices to those that runc has let a nested container open. It
 // cannot open the fence, which is on a cgroup further up.
-func admit(pid int, nodes []*cdispecs.DeviceNode) error {
-	dir, unified, err := deviceCgroup(pid)
+func admit(c container, nodes []*cdispecs.DeviceNode) error {
+	dir, unified, err := deviceCgroup(c.pid)
 	if err != nil || dir == "" {
 		return err
 	}
 	if unified {
-		return admitV2(dir, nodes)
+		return replacePrograms(dir, compile(slices.Concat(c.deviceRules, runcsOwnRules(), rulesFor(nodes))))
 	}
 	for _, node := range nodes {
 		if err := os.WriteFile(filepath.Join(dir, "devices.allow"), fmt.Appendf(nil, "c %d:%d rw", node.Major, node.Minor), 0); err != nil {
@@ -65,8 +64,9 @@ func deviceCgroup(pid int) (dir string, unified bool, err error) {
 	return "", false, err
 }
 
-// admitV2 replaces each of the cgroup's programs, all of which must agree to an open.
-func admitV2(dir string, nodes []*cdispecs.DeviceNode) error {
+// replacePrograms replaces all of the cgroup's programs, each of which can refuse
+// an open. They cannot be extended: a hardened kernel does not show them.
+func replacePrograms(dir string, instructions asm.Instructions) error {
 	group, err := os.Open(dir)
 	if err != nil {
 		return err
@@ -74,37 +74,12 @@ func admitV2(dir string, nodes []*cdispecs.DeviceNode) error {
 	defer group.Close()
 	target := int(group.Fd())
 	attached, err := link.QueryPrograms(link.QueryOptions{Target: target, Attach: ebpf.AttachCGroupDevice})
-	if err != nil {
+	if err != nil || len(attached.Programs) == 0 {
 		return err
 	}
 	// Before Linux 5.11 programs count against this limit.
 	_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY})
-	for _, program := range attached.Programs {
-		if err := widen(target, program.ID, nodes); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func widen(target int, id ebpf.ProgramID, nodes []*cdispecs.DeviceNode) error {
-	narrow, err := ebpf.NewProgramFromID(id)
-	if err != nil {
-		return err
-	}
-	defer narrow.Close()
-	info, err := narrow.Info()
-	if err != nil {
-		return err
-	}
-	earlier, err := info.Instructions()
-	if err != nil {
-		return err
-	}
-	if len(earlier) == 0 {
-		return errors.New("the kernel does not show runc's device program")
-	}
-	wide, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: append(allowing(nodes), earlier...)})
+	wide, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: instructions})
 	if err != nil {
 		return err
 	}
@@ -113,30 +88,15 @@ func widen(target int, id ebpf.ProgramID, nodes []*cdispecs.DeviceNode) error {
 	if err != nil {
 		return err
 	}
-	return link.RawDetachProgram(link.RawDetachProgramOptions{Target: target, Program: narrow, Attach: ebpf.AttachCGroupDevice})
-}
-
-// allowing returns instructions that allow the nodes, and for any other device
-// run on with the argument, a struct bpf_cgroup_dev_ctx, still in R1.
-func allowing(nodes []*cdispecs.DeviceNode) asm.Instructions {
-	const kind, major, minor = asm.R2, asm.R3, asm.R4
-	unless := func(register asm.Register, value int64, skip int16) asm.Instruction {
-		return asm.Instruction{OpCode: asm.JNE.Op(asm.ImmSource), Dst: register, Constant: value, Offset: skip}
+	for _, program := range attached.Programs {
+		narrow, err := ebpf.NewProgramFromID(program.ID)
+		if err != nil {
+			return err
+		}
+		defer narrow.Close()
+		if err := link.RawDetachProgram(link.RawDetachProgramOptions{Target: target, Program: narrow, Attach: ebpf.AttachCGroupDevice}); err != nil {
+			return err
+		}
 	}
-	var program asm.Instructions
-	for _, node := range nodes {
-		// Loaded afresh, or the verifier would follow what it knows into every later branch.
-		program = append(program,
-			asm.LoadMem(kind, asm.R1, 0, asm.Word),
-			asm.And.Imm(kind, 0xffff),
-			asm.LoadMem(major, asm.R1, 4, asm.Word),
-			asm.LoadMem(minor, asm.R1, 8, asm.Word),
-			unless(kind, unix.BPF_DEVCG_DEV_CHAR, 4),
-			unless(major, node.Major, 3),
-			unless(minor, node.Minor, 2),
-			asm.Mov.Imm(asm.R0, 1),
-			asm.Return(),
-		)
-	}
-	return program
+	return nil
 }

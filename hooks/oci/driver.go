@@ -15,7 +15,8 @@ import (
 const (
 	loaderCache = "/etc/ld.so.cache"
 	// loaderConfig keeps the driver in the cache when the container runs ldconfig.
-	loaderConfig = "/etc/ld.so.conf.d/00-gpuguard.conf"
+	// It comes last: its directory may have other libraries, which the image overrides.
+	loaderConfig = "/etc/ld.so.conf.d/zz-gpuguard.conf"
 	// maxCacheSize is some 200,000 libraries.
 	maxCacheSize = 16 << 20
 )
@@ -43,18 +44,17 @@ func linkDriver(root rootfs.Root, args []string) error {
 
 	var entries []ldcache.Entry
 	for _, name := range libraries {
-		file, err := root.Open(name)
+		err := root.Read(name, func(file *io.SectionReader) error {
+			if entry, hasSoname := ldcache.Describe(file, path.Dir(name)); hasSoname {
+				entries = append(entries, entry)
+				if entry.Path != name {
+					links = append(links, symlink{path.Base(name), entry.Path})
+				}
+			}
+			return nil
+		})
 		if err != nil {
 			return err
-		}
-		entry, hasSoname := ldcache.Describe(file, path.Dir(name))
-		file.Close()
-		if !hasSoname {
-			continue
-		}
-		entries = append(entries, entry)
-		if entry.Path != name {
-			links = append(links, symlink{path.Base(name), entry.Path})
 		}
 	}
 	for _, link := range links {
@@ -99,16 +99,15 @@ func updateLoader(root rootfs.Root, entries []ldcache.Entry) error {
 }
 
 // readCache takes a file that the loader would pass over for an empty one.
-func readCache(root rootfs.Root) (ldcache.Cache, error) {
-	file, err := root.Open(loaderCache)
-	if err != nil {
-		return ldcache.Cache{}, nil
-	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxCacheSize+1))
-	if len(data) > maxCacheSize {
-		err = fmt.Errorf("the image's %s is larger than the limit of %d MiB", loaderCache, maxCacheSize>>20)
-	}
-	cache, _ := ldcache.Parse(data)
+func readCache(root rootfs.Root) (cache ldcache.Cache, err error) {
+	_ = root.Read(loaderCache, func(file *io.SectionReader) error {
+		var data []byte
+		if file.Size() > maxCacheSize {
+			err = fmt.Errorf("the image's %s is larger than the limit of %d MiB", loaderCache, maxCacheSize>>20)
+		} else if data, err = io.ReadAll(file); err == nil {
+			cache, _ = ldcache.Parse(data)
+		}
+		return nil
+	})
 	return cache, err
 }

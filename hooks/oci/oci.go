@@ -44,9 +44,10 @@ func Run(args []string) error {
 
 // container is one whose mounts are made and whose root is not yet changed.
 type container struct {
-	pid  int
-	root rootfs.Root
-	env  []string
+	pid         int
+	root        rootfs.Root
+	env         []string
+	deviceRules []specs.LinuxDeviceCgroup
 }
 
 func readContainer(stdin io.Reader) (container, error) {
@@ -61,6 +62,9 @@ func readContainer(stdin io.Reader) (container, error) {
 	var spec struct {
 		Root    struct{ Path string }
 		Process struct{ Env []string }
+		Linux   struct {
+			Resources struct{ Devices []specs.LinuxDeviceCgroup }
+		}
 	}
 	if err := json.Unmarshal(data, &spec); err != nil {
 		return container{}, err
@@ -71,7 +75,7 @@ func readContainer(stdin io.Reader) (container, error) {
 	if !filepath.IsAbs(spec.Root.Path) {
 		spec.Root.Path = filepath.Join(state.Bundle, spec.Root.Path)
 	}
-	return container{state.Pid, rootfs.Root{Path: spec.Root.Path, Descriptors: rootfs.OwnDescriptors}, spec.Process.Env}, nil
+	return container{state.Pid, rootfs.Root{Path: spec.Root.Path, Descriptors: rootfs.OwnDescriptors}, spec.Process.Env, spec.Linux.Resources.Devices}, nil
 }
 
 // unlessVolume passes over a change that would be made in a volume: what the

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moby/sys/userns"
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
 
 	"github.com/gpuguard/gpuguard/internal/rootfs"
@@ -28,7 +29,13 @@ func prestart(c container) error {
 	if err != nil {
 		return err
 	}
-	if err := admit(c.pid, edits.DeviceNodes); err != nil {
+	// Under a rootless dockerd runc sets no device rules, and no node can be made.
+	if userns.RunningInUserNS() {
+		for _, node := range edits.DeviceNodes {
+			edits.Mounts = append(edits.Mounts, &cdispecs.Mount{HostPath: node.Path, ContainerPath: node.Path})
+		}
+		edits.DeviceNodes = nil
+	} else if err := admit(c, edits.DeviceNodes); err != nil {
 		return fmt.Errorf("let the container's cgroup open its GPUs: %w", err)
 	}
 	return rootfs.Enter(c.pid, func(descriptors rootfs.Descriptors) error {

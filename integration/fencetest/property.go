@@ -74,7 +74,10 @@ func randomHost(random *rand.Rand) inventory.Host {
 	if random.IntN(2) == 0 {
 		addDRM("another vendor's")
 	}
-	capMinors := random.Perm(8192)
+	for _, minor := range random.Perm(8192)[:100] {
+		host.Capabilities = append(host.Capabilities, uint32(minor))
+	}
+	capMinors := host.Capabilities
 	for index, minor := range random.Perm(inventory.LastGPUMinor + 1)[:1+random.IntN(8)] {
 		gpu := inventory.GPU{UUID: fmt.Sprint("GPU-", index), BusID: fmt.Sprint("bus-", index), Minor: uint32(minor)}
 		host.GPUs = append(host.GPUs, gpu)
@@ -84,7 +87,7 @@ func randomHost(random *rand.Rand) inventory.Host {
 		for gi := range max(random.IntN(12)-8, 0) {
 			gpu.UUID, gpu.Slice.GPUInstance = fmt.Sprintf("MIG-%d-%d", index, gi), uint32(gi)
 			for i := range gpu.Slice.Capabilities {
-				gpu.Slice.Capabilities[i], capMinors = inventory.CapabilityNode(host.CapsMajor, uint32(capMinors[0])), capMinors[1:]
+				gpu.Slice.Capabilities[i], capMinors = inventory.CapabilityNode(host.CapsMajor, capMinors[0]), capMinors[1:]
 			}
 			host.GPUs = append(host.GPUs, gpu)
 		}
@@ -122,14 +125,14 @@ func probes(random *rand.Rand, host inventory.Host) (guarded, unguarded []invent
 		{Major: inventory.Major},
 		{Major: inventory.Major, Minor: inventory.LastGPUMinor},
 		{Major: inventory.Major, Minor: random.Uint32N(254)},
-		{Major: host.CapsMajor},
-		{Major: host.CapsMajor, Minor: 8191},
-		{Major: host.CapsMajor, Minor: random.Uint32N(8192)},
 		{Major: inventory.DRMMajor, Minor: 195},
 	}
 	unguarded = []inventory.Node{{Major: 1, Minor: 3}, {Major: inventory.Major, Minor: 254}, {Major: inventory.Major, Minor: 255}, {Major: 389, Minor: random.Uint32N(254)}}
 	for _, gpu := range host.GPUs {
 		guarded = append(guarded, gpu.Nodes()...)
+	}
+	for _, minor := range host.Capabilities {
+		guarded = append(guarded, inventory.Node{Major: host.CapsMajor, Minor: minor})
 	}
 	for channel := range host.Channels {
 		guarded = append(guarded, inventory.Node{Major: host.ChannelMajor, Minor: channel})

@@ -77,7 +77,7 @@ func simulateGPUs(context.Context) error {
 	}
 	err := errors.Join(
 		WriteFile(driverProcDir+"/params", "ModifyDeviceFiles: 1\nDeviceFileMode: 438\nImexChannelCount: 2048\n"),
-		WriteFile("/proc/driver/nvidia-caps/mig-minors", migMinors()),
+		WriteFile(inventory.CapsDir+"/mig-minors", migMinors()),
 		simulateDRM("0000:03:00.0", OtherVendorsCard),
 	)
 	for _, gpu := range GPUs {

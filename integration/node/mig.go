@@ -13,8 +13,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// The driver has capabilities for 15 GPU instances of 8 compute instances on each GPU.
-const gpuInstances, computeInstances = 15, 8
+// The driver has capabilities for 15 GPU instances of 8 compute instances on each of 32 GPUs.
+const gpuInstances, computeInstances, tableGPUs = 15, 8, 32
 
 // instanceMinor is that of a GPU instance; those of its compute instances follow.
 func instanceMinor(gpuMinor, gi uint32) uint32 {
@@ -24,10 +24,13 @@ func instanceMinor(gpuMinor, gi uint32) uint32 {
 func migMinors() string {
 	var text strings.Builder
 	text.WriteString("config 1\nmonitor 2\n")
-	for _, gpu := range GPUs {
+	for gpu := range uint32(tableGPUs) {
 		for gi := range uint32(gpuInstances) {
-			minor := instanceMinor(gpu.Minor, gi)
-			fmt.Fprintf(&text, "gpu%d/gi%d/access %d\ngpu%[1]d/gi%[2]d/ci0/access %[4]d\n", gpu.Minor, gi, minor, minor+1)
+			minor := instanceMinor(gpu, gi)
+			fmt.Fprintf(&text, "gpu%d/gi%d/access %d\n", gpu, gi, minor)
+			for ci := range uint32(computeInstances) {
+				fmt.Fprintf(&text, "gpu%d/gi%d/ci%d/access %d\n", gpu, gi, ci, minor+1+ci)
+			}
 		}
 	}
 	return text.String()

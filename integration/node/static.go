@@ -53,6 +53,9 @@ func (n *Node) RunPod(t *testing.T, pod *corev1.Pod) Running {
 	ctx := context.WithoutCancel(t.Context())
 	if n.API != nil {
 		n.RunPods(t, pod)
+		for _, status := range pod.Status.ContainerStatuses {
+			require.Nil(t, status.State.Terminated, status.Name)
+		}
 		running.Delete = func() { require.NoError(t, n.Delete(ctx, pod)) }
 	} else {
 		running.Delete = n.runStatic(t, pod)

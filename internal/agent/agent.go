@@ -52,8 +52,9 @@ func Run(ctx context.Context, settings *config.Source) error {
 	a := &agent{ctx: ctx, settings: settings, scanner: newScanner(ctx, settings), claimed: map[string]time.Time{}}
 	api.RegisterAgentService(server, a)
 
-	// Not one of the tasks: reading the files of a hung driver can block for good.
+	// Not among the tasks: reading the files of a hung driver can block for good.
 	go a.scanner.Follow(ctx)
+	go followDevices(ctx)
 	complete := a.learn(ctx)
 	tasks.Go(func() error { return a.keepLearning(ctx, complete) })
 	tasks.Go(func() error { return a.publishEvents(ctx) })

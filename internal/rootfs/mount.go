@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"runtime"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,49 +19,6 @@ const OwnDescriptors Descriptors = "/proc/self/fd"
 
 // Path returns a name for an open file.
 func (d Descriptors) Path(file *os.File) string { return fmt.Sprintf("%s/%d", d, file.Fd()) }
-
-// Enter runs do in the mount namespace of a process, on a thread that then ends.
-// The root is that of the namespace; do must not rely on its working directory.
-func Enter(pid int, do func(Descriptors) error) error {
-	result := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		// The main thread cannot end, and all of /proc/self follows it.
-		if unix.Gettid() == unix.Getpid() {
-			defer runtime.UnlockOSThread()
-			result <- Enter(pid, do)
-			return
-		}
-		if err := joinMounts(pid); err != nil {
-			result <- fmt.Errorf("enter the mounts of process %d: %w", pid, err)
-			return
-		}
-		result <- do("self/fd")
-	}()
-	return <-result
-}
-
-// joinMounts leaves the thread in the /proc that it knew: the container's own
-// does not list it.
-func joinMounts(pid int) error {
-	proc, err := os.Open("/proc")
-	if err != nil {
-		return err
-	}
-	defer proc.Close()
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-	if err != nil {
-		return err
-	}
-	defer namespace.Close()
-	if err := unix.Unshare(unix.CLONE_FS); err != nil {
-		return err
-	}
-	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS); err != nil {
-		return err
-	}
-	return proc.Chdir()
-}
 
 // Bind mounts a file or a directory from outside the root on a name inside it.
 // The calling thread must be in the container's mount namespace.

@@ -7,6 +7,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path"
@@ -104,25 +105,32 @@ func (r Root) Exists(name string) bool {
 	}) == nil
 }
 
-// Open opens a regular file for reading. Opening a device or a FIFO that the
-// image has put in its place could block, or do harm.
-func (r Root) Open(name string) (file *os.File, err error) {
+// Read gives do a regular file, up to the size that it claims. The image may have
+// put a device, a FIFO or /proc/kmsg in its place, which could block or do harm.
+func (r Root) Read(name string, do func(*io.SectionReader) error) (err error) {
 	if name, err = r.resolve(name); err != nil {
-		return nil, err
+		return err
 	}
-	err = r.inDir(name, existing, func(dir int, base string) error {
+	return r.inDir(name, existing, func(dir int, base string) error {
 		handle, err := openHandle(dir, base)
 		if err != nil {
 			return err
 		}
 		defer handle.Close()
-		if info, err := handle.Stat(); err != nil || !info.Mode().IsRegular() {
+		info, err := handle.Stat()
+		if err != nil || !info.Mode().IsRegular() {
 			return errors.Join(fs.ErrInvalid, err)
 		}
-		file, err = os.Open(r.Descriptors.Path(handle))
-		return err
+		if info.Size() == 0 {
+			return do(io.NewSectionReader(handle, 0, 0))
+		}
+		file, err := os.Open(r.Descriptors.Path(handle))
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		return do(io.NewSectionReader(file, 0, info.Size()))
 	})
-	return file, err
 }
 
 func openHandle(dir int, base string) (*os.File, error) {

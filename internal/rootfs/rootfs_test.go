@@ -13,6 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+func read(root Root, name string) (data []byte, err error) {
+	err = root.Read(name, func(file *io.SectionReader) error { data, err = io.ReadAll(file); return err })
+	return data, err
+}
+
 func TestLinksResolveInsideTheRoot(t *testing.T) {
 	for name, prefix := range map[string]string{"absolute": "", "climbing": strings.Repeat("../", 30)} {
 		t.Run(name, func(t *testing.T) {
@@ -22,16 +27,13 @@ func TestLinksResolveInsideTheRoot(t *testing.T) {
 			require.NoError(t, os.Symlink(prefix+outside+"/secret", root.Path+"/file"))
 
 			assert.False(t, root.Exists("/etc/secret"))
-			_, err := root.Open("/file")
+			_, err := read(root, "/file")
 			require.ErrorIs(t, err, fs.ErrNotExist)
 
 			require.NoError(t, root.WriteFile("/etc/secret", []byte("the container's")))
 			require.NoError(t, root.Symlink("secret", "/etc/link"))
 			require.NoError(t, root.WriteFile("/file", []byte("in place of the link")))
-			file, err := root.Open("/etc/link")
-			require.NoError(t, err)
-			defer file.Close()
-			text, err := io.ReadAll(file)
+			text, err := read(root, "/etc/link")
 			require.NoError(t, err)
 			assert.Equal(t, "the container's", string(text))
 
@@ -45,11 +47,16 @@ func TestLinksResolveInsideTheRoot(t *testing.T) {
 	}
 }
 
-func TestOpenDoesNotWaitOnAFIFO(t *testing.T) {
+func TestReadLeavesSpecialFilesAlone(t *testing.T) {
 	root := Root{t.TempDir(), OwnDescriptors}
 	require.NoError(t, unix.Mkfifo(root.Path+"/fifo", 0o600))
-	_, err := root.Open("/fifo")
+	_, err := read(root, "/fifo")
 	require.ErrorIs(t, err, fs.ErrInvalid)
+
+	// It stands for kmsg, of the same type and size.
+	data, err := read(Root{"/proc", OwnDescriptors}, "/uptime")
+	require.NoError(t, err)
+	assert.Empty(t, data)
 }
 
 func TestAFailedWriteNamesThePathAndLeavesNothing(t *testing.T) {

@@ -5,6 +5,7 @@ package fence
 import (
 	"fmt"
 	"math"
+	"reflect"
 	"slices"
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
@@ -29,8 +30,24 @@ type Policy struct {
 
 type device struct{ major, minor uint32 }
 
-// minorRange is the minors from 0 to last, of which a device can have the first count.
-type minorRange struct{ major, last, count uint32 }
+// minorRange is the minors from 0 to last.
+type minorRange struct {
+	major, last uint32
+	// A device can have those that are listed, or else the first count.
+	count  uint32
+	listed []uint32
+}
+
+func (r minorRange) possible() []uint32 {
+	if r.listed != nil {
+		return r.listed
+	}
+	minors := make([]uint32, r.count)
+	for minor := range r.count {
+		minors[minor] = minor
+	}
+	return minors
+}
 
 // Granting returns the policy that allows the given whole GPUs alone, and
 // decides nothing else. [For] also covers a GPU's other nodes.
@@ -40,19 +57,19 @@ func Granting(gpus []inventory.GPU) Policy { return For(inventory.Host{}, gpus, 
 // the given GPUs and further nodes. It guards every minor that such a device
 // can have, and so covers those that appear later.
 func For(host inventory.Host, gpus []inventory.GPU, further []inventory.Node) Policy {
-	p := Policy{guarded: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1}}}
+	p := Policy{guarded: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1, nil}}}
 	if host.CapsMajor != 0 {
-		p.guarded = append(p.guarded, minorRange{host.CapsMajor, everyMinor, capabilityMinors})
+		p.guarded = append(p.guarded, minorRange{host.CapsMajor, everyMinor, capabilityMinors, host.Capabilities})
 	}
 	if host.ChannelMajor != 0 {
-		p.guarded = append(p.guarded, minorRange{host.ChannelMajor, everyMinor, host.Channels})
+		p.guarded = append(p.guarded, minorRange{host.ChannelMajor, everyMinor, host.Channels, nil})
 	}
 	allowed := slices.Concat(further, host.DRMOf(gpus...))
 	for _, gpu := range gpus {
 		allowed = append(allowed, gpu.Nodes()...)
 	}
 	if len(host.GPUs) > 0 {
-		drm, nvidias := minorRange{inventory.DRMMajor, everyMinor, drmMinors}, host.DRMOf(host.GPUs...)
+		drm, nvidias := minorRange{inventory.DRMMajor, everyMinor, drmMinors, nil}, host.DRMOf(host.GPUs...)
 		for _, node := range host.DRM {
 			drm.count = max(drm.count, node.Minor+1)
 			if !slices.Contains(nvidias, node.Node) {
@@ -76,9 +93,7 @@ func (p Policy) Denies(major, minor uint32) bool {
 }
 
 // Equal reports whether two policies are the same.
-func (p Policy) Equal(other Policy) bool {
-	return slices.Equal(p.guarded, other.guarded) && slices.Equal(p.granted, other.granted)
-}
+func (p Policy) Equal(other Policy) bool { return reflect.DeepEqual(p, other) }
 
 // Apply sets the policy on a cgroup, in place of any that it had before. The
 // fence needs no clean-up: it goes when the cgroup does.

@@ -25,9 +25,9 @@ func (p Policy) applyV1(dir string) error {
 }
 
 // rulesV1 has a rule for each minor where a wildcard will not do, since the
-// controller knows no ranges. They leave "m" alone: runc allows mknod of
-// everything in each container, and the kernel refuses a child what its parent
-// is denied.
+// controller knows no ranges. The kernel's time for them grows with the square of
+// their number. They leave "m" alone: runc allows mknod of everything in each
+// container, and the kernel refuses a child what its parent is denied.
 func (p Policy) rulesV1() (allow, deny []string) {
 	for _, guarded := range p.guarded {
 		if guarded.last == everyMinor {
@@ -38,7 +38,7 @@ func (p Policy) rulesV1() (allow, deny []string) {
 			}
 			allow = append(allow, wildcard)
 		}
-		for minor := range guarded.count {
+		for _, minor := range guarded.possible() {
 			rule := fmt.Sprintf("c %d:%d rw", guarded.major, minor)
 			if p.Denies(guarded.major, minor) {
 				deny = append(deny, rule)

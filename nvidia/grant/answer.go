@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
@@ -70,6 +71,19 @@ func bytesFields(message []byte) (map[protowire.Number][][]byte, error) {
 	return fields, nil
 }
 
+// AnswerIn takes the variables and mounts of a spec whose maker is trusted.
+func AnswerIn(spec *specs.Spec) Answer {
+	answer := Answer{Env: map[string]string{}, Mounts: map[string]string{}}
+	for _, entry := range spec.Process.Env {
+		name, value, _ := strings.Cut(entry, "=")
+		answer.Env[name] = value
+	}
+	for _, mount := range spec.Mounts {
+		answer.Mounts[mount.Destination] = mount.Source
+	}
+	return answer
+}
+
 // channelRequest matches an IMEX channel as a CDI name, and as a mount.
 var channelRequest = regexp.MustCompile(`(?:/imex-channel=|^/var/run/nvidia-container-devices/imex/)(\d+)`)
 
@@ -95,11 +109,14 @@ func (a Answer) channels() (ids []uint32) {
 // shares a GPU. It is zero for a GPU that is not shared in that way.
 type MPS struct{ PipeDir, SharedMemoryDir string }
 
-// mpsVariable tells CUDA where the daemon's pipes are.
-const mpsVariable = "CUDA_MPS_PIPE_DIRECTORY"
+// CUDA looks for the daemon's pipes where mpsVariable says, or else in DefaultMPSPipeDir.
+const (
+	mpsVariable       = "CUDA_MPS_PIPE_DIRECTORY"
+	DefaultMPSPipeDir = "/tmp/nvidia-mps"
+)
 
 func (a Answer) mps() MPS {
-	if pipes := a.Mounts[a.Env[mpsVariable]]; pipes != "" {
+	if pipes := a.Mounts[cmp.Or(a.Env[mpsVariable], DefaultMPSPipeDir)]; pipes != "" {
 		return MPS{PipeDir: pipes, SharedMemoryDir: a.Mounts["/dev/shm"]}
 	}
 	return MPS{}

@@ -24,6 +24,8 @@ const draStateName = "dra_manager_state"
 
 func (a Allocation) isClaim() bool { return strings.HasPrefix(a.Resource, ClaimPrefix) }
 
+func (a Allocation) isGPUClaim() bool { return a.Resource == ClaimPrefix+"gpu.nvidia.com" }
+
 // readClaims returns the claims that kubelet has prepared for a pod. A file
 // that does not mention the pod, in whatever format, gives it none.
 func readClaims(path, uid string) ([]Allocation, error) {
@@ -89,7 +91,7 @@ func resolveClaim(claim Allocation, host inventory.Host, resolve CDIResolver) (S
 		}
 		return Share{}, err
 	}
-	share := Share{GPUs: inventory.Usable(presentIn(added, host.GPUs)), MPS: answerIn(added).mps()}
+	share := Share{GPUs: inventory.Usable(presentIn(added, host.GPUs)), MPS: AnswerIn(added).mps()}
 	for _, device := range added.Linux.Devices {
 		node := inventory.Node{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}
 		switch {
@@ -101,18 +103,6 @@ func resolveClaim(claim Allocation, host inventory.Host, resolve CDIResolver) (S
 		}
 	}
 	return share, nil
-}
-
-func answerIn(spec *specs.Spec) Answer {
-	answer := Answer{Env: map[string]string{}, Mounts: map[string]string{}}
-	for _, entry := range spec.Process.Env {
-		name, value, _ := strings.Cut(entry, "=")
-		answer.Env[name] = value
-	}
-	for _, mount := range spec.Mounts {
-		answer.Mounts[mount.Destination] = mount.Source
-	}
-	return answer
 }
 
 // presentIn returns those of the GPUs whose nodes are all in the spec.

@@ -39,7 +39,7 @@ func TestEachFormOfID(t *testing.T) {
 }
 
 func TestRequested(t *testing.T) {
-	for name, want := range map[string][]inventory.GPU{"all": {one, two, whole}, "1": {whole}, "MIG-2": {two}, "imex/3": nil} {
+	for name, want := range map[string][]inventory.GPU{"all": {one, two, whole}, "1": {whole}, "GPU-a": {one, two}, "MIG-2": {two}, "imex/3": nil} {
 		g, err := Requested("main", []string{name}, sliced)
 		require.NoError(t, err)
 		assert.Equal(t, want, g.Container("main", false), name)
@@ -69,6 +69,7 @@ func TestAnAnswerIsReadAsKubeletWritesIt(t *testing.T) {
 	assert.Equal(t, []uint32{0, 1, 2, 3}, answer.channels())
 	assert.Equal(t, MPS{PipeDir: "/run/pipe", SharedMemoryDir: "/run/shm"}, answer.mps())
 	require.Error(t, answer.merge(response[:len(response)-1]))
+	assert.Equal(t, MPS{PipeDir: "/run/pipe"}, Answer{Mounts: map[string]string{"/tmp/nvidia-mps": "/run/pipe"}}.mps(), "GKE sets no variable")
 }
 
 func specWith(nodes ...inventory.Node) *specs.Spec {

@@ -163,7 +163,17 @@ func Requested(container string, names []string, host inventory.Host) (Grant, er
 		if err != nil {
 			return Grant{}, err
 		}
+		share.GPUs = withSlices(share.GPUs, host.GPUs)
 		total = total.plus(share, host.GPUs)
 	}
 	return Grant{pod: total, byContainer: map[string]Share{container: total}}, nil
+}
+
+// withSlices puts its slices in the place of each GPU that is cut into some.
+func withSlices(gpus, host []inventory.GPU) []inventory.GPU {
+	return slices.DeleteFunc(inventory.Usable(host), func(candidate inventory.GPU) bool {
+		return !slices.ContainsFunc(gpus, func(gpu inventory.GPU) bool {
+			return gpu == candidate || !gpu.IsSlice() && gpu.Minor == candidate.Minor
+		})
+	})
 }

@@ -34,7 +34,7 @@ func (r Record) BringsDriver() bool {
 			return true
 		}
 	}
-	return slices.ContainsFunc(r.Allocations, Allocation.isClaim)
+	return slices.ContainsFunc(r.Allocations, Allocation.isGPUClaim)
 }
 
 // Kubelet reads a pod's allocations from kubelet's records.
@@ -75,7 +75,7 @@ func (k Kubelet) Record(ctx context.Context, pod workload.Pod) (Record, error) {
 // claims. A pod with a claim for a GPU needs [Kubelet.Record] and [Establish].
 func (k Kubelet) Allocations(ctx context.Context, pod workload.Pod) ([]Allocation, error) {
 	record, err := k.Record(ctx, pod)
-	if slices.ContainsFunc(record.Allocations, func(a Allocation) bool { return a.Resource == ClaimPrefix+"gpu.nvidia.com" }) {
+	if slices.ContainsFunc(record.Allocations, Allocation.isGPUClaim) {
 		return nil, errors.New("its GPUs come from a DRA claim")
 	}
 	if allocations := slices.DeleteFunc(record.Allocations, Allocation.isClaim); len(allocations) > 0 {

@@ -94,7 +94,7 @@ func emptySpec() *specs.Spec { return &specs.Spec{Process: &specs.Process{}, Lin
 func (d Driver) Found() bool { return len(d.devices) > 0 }
 
 // Check reports what would keep a container with the GPUs from starting, such
-// as a spec from before a driver upgrade or a change of MIG slices.
+// as a spec from before a driver upgrade.
 func (d Driver) Check(gpus []inventory.GPU) error {
 	if !d.Found() {
 		return nil
@@ -139,23 +139,25 @@ func HasDriver(spec *specs.Spec) bool {
 	})
 }
 
-// Common returns the edits that come with any GPU: the driver's files and their hooks.
-func (d Driver) Common() cdispecs.ContainerEdits {
-	if !d.Found() {
-		return cdispecs.ContainerEdits{}
+// Common returns the edits that come with any of the GPUs: the driver's files
+// and their hooks. A host can have several specs, not all of them current.
+func (d Driver) Common(gpus []inventory.GPU) cdispecs.ContainerEdits {
+	for _, gpu := range gpus {
+		if found, ok := d.find(gpu); ok {
+			return *found.common
+		}
 	}
-	return *d.devices[0].common
+	return cdispecs.ContainerEdits{}
 }
 
 func (d Driver) edits(gpus []inventory.GPU) (*cdi.ContainerEdits, error) {
 	edits := &cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{}}
 	seen := map[*cdispecs.ContainerEdits]bool{}
 	for _, gpu := range gpus {
-		index := slices.IndexFunc(d.devices, func(candidate device) bool { return isExactly(candidate, gpu) })
-		if index < 0 {
+		found, ok := d.find(gpu)
+		if !ok {
 			return nil, fmt.Errorf("%s has no device for %s (%s); %s", d.origin, gpu.UUID, gpu.DevicePath(), d.remedy)
 		}
-		found := d.devices[index]
 		if !seen[found.common] {
 			seen[found.common] = true
 			edits.Append(&cdi.ContainerEdits{ContainerEdits: found.common})
@@ -165,17 +167,31 @@ func (d Driver) edits(gpus []inventory.GPU) (*cdi.ContainerEdits, error) {
 	return edits, nil
 }
 
-// isExactly matches by device nodes: a spec may name its devices by NVML's
-// index alone, and the nodes are what the fence decides.
-func isExactly(candidate device, gpu inventory.GPU) bool {
-	has, wanted := map[string]bool{}, map[string]bool{}
-	for _, node := range candidate.own.DeviceNodes {
-		if strings.HasPrefix(node.Path, "/dev/nvidia") && !IsShared(node.Path) {
-			has[node.Path] = true
-		}
-	}
+// find matches by device nodes: a spec may name its devices by NVML's index
+// alone, and the nodes are what the fence decides.
+func (d Driver) find(gpu inventory.GPU) (device, bool) {
+	wanted := map[string]bool{}
+	byNumber := &cdispecs.ContainerEdits{}
 	for _, node := range gpu.Nodes() {
 		wanted[node.Path] = true
+		byNumber.DeviceNodes = append(byNumber.DeviceNodes, CDINode(node))
 	}
-	return maps.Equal(has, wanted)
+	if i := slices.IndexFunc(d.devices, func(c device) bool { return maps.Equal(c.gpuNodes(), wanted) }); i >= 0 {
+		return d.devices[i], true
+	}
+	// The toolkit leaves out a slice's capabilities if nothing has made their nodes yet.
+	if i := slices.IndexFunc(d.devices, func(c device) bool { return c.gpuNodes()[gpu.DevicePath()] }); i >= 0 && gpu.IsSlice() {
+		return device{byNumber, d.devices[i].common}, true
+	}
+	return device{}, false
+}
+
+func (d device) gpuNodes() map[string]bool {
+	paths := map[string]bool{}
+	for _, node := range d.own.DeviceNodes {
+		if strings.HasPrefix(node.Path, "/dev/nvidia") && !IsShared(node.Path) {
+			paths[node.Path] = true
+		}
+	}
+	return paths
 }

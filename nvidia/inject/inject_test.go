@@ -60,6 +60,25 @@ func TestInject(t *testing.T) {
 	require.ErrorContains(t, driver.Check(gpus), "has no device for GPU-c (/dev/nvidia2)")
 }
 
+func TestASliceNeedsNoDeviceOfItsOwnInTheSpec(t *testing.T) {
+	driver, err := load(t, map[string]string{"nvidia.yaml": cdiSpec})
+	require.NoError(t, err)
+	slice := gpus[0]
+	slice.Slice.Capabilities = [2]inventory.Node{inventory.CapabilityNode(236, 12), inventory.CapabilityNode(236, 13)}
+	spec := emptySpec()
+	require.NoError(t, driver.Inject(spec, []inventory.GPU{slice}))
+	assert.Equal(t, []string{"/dev/nvidia1", "/dev/nvidia-caps/nvidia-cap12", "/dev/nvidia-caps/nvidia-cap13"}, devicePaths(spec))
+	assert.Len(t, spec.Mounts, 1)
+}
+
+func TestTheDriversFilesComeFromTheSpecThatHasTheGPU(t *testing.T) {
+	driver, err := load(t, map[string]string{"nvidia.yaml": cdiSpec, "old.yaml": `{cdiVersion: 0.5.0, kind: nvidia.com/gpu,
+  devices: [{name: 0-old, containerEdits: {deviceNodes: [{path: /dev/nvidia7}]}}], containerEdits: {env: [OLD=1]}}`})
+	require.NoError(t, err)
+	assert.Len(t, driver.Common(gpus[:1]).Mounts, 1)
+	assert.Equal(t, []string{"OLD=1"}, driver.Common([]inventory.GPU{{Minor: 7}}).Env)
+}
+
 func TestABrokenSpecIsNotTakenForNone(t *testing.T) {
 	_, err := load(t, map[string]string{"nvidia.yaml": "broken: ["})
 	require.ErrorContains(t, err, "nvidia.yaml")

@@ -12,7 +12,7 @@ import (
 // by default, since neither an exec nor a prestart hook could be given a variable.
 func MPSMounts(mps grant.MPS) (mounts []specs.Mount) {
 	if mps.PipeDir != "" {
-		mounts = append(mounts, BindMount(mps.PipeDir, "/tmp/nvidia-mps", "rw"))
+		mounts = append(mounts, BindMount(mps.PipeDir, grant.DefaultMPSPipeDir, "rw"))
 	}
 	if mps.SharedMemoryDir != "" {
 		mounts = append(mounts, BindMount(mps.SharedMemoryDir, "/dev/shm", "rw"))

@@ -29,7 +29,7 @@ func (d Driver) InjectNodes(spec *specs.Spec, gpus []inventory.GPU) error {
 			return err
 		}
 	}
-	shared := slices.DeleteFunc(slices.Clone(d.Common().DeviceNodes), func(node *cdispecs.DeviceNode) bool { return !IsShared(node.Path) })
+	shared := slices.DeleteFunc(slices.Clone(d.Common(gpus).DeviceNodes), func(node *cdispecs.DeviceNode) bool { return !IsShared(node.Path) })
 	for _, path := range sharedNodes {
 		if _, err := os.Stat(path); err == nil {
 			shared = append(shared, &cdispecs.DeviceNode{Path: path})

@@ -40,7 +40,8 @@ func RemoveDenied(spec *specs.Spec, policy fence.Policy) {
 }
 
 // SetVisibleDevices makes NVIDIA_VISIBLE_DEVICES name the given GPUs, whatever
-// the image or the pod put there. With none, it adds no variable.
+// the image or the pod put there. With none, it adds no variable. Where a UUID is
+// not known it says "all", which inside the fence means the same.
 func SetVisibleDevices(process *specs.Process, gpus []inventory.GPU) {
 	count := len(process.Env)
 	process.Env = slices.DeleteFunc(process.Env, func(entry string) bool { return strings.HasPrefix(entry, visibleDevices+"=") })
@@ -48,6 +49,9 @@ func SetVisibleDevices(process *specs.Process, gpus []inventory.GPU) {
 		uuids := make([]string, len(gpus))
 		for i, gpu := range gpus {
 			uuids[i] = gpu.UUID
+		}
+		if slices.Contains(uuids, "") {
+			uuids = []string{"all"}
 		}
 		process.Env = append(process.Env, visibleDevices+"="+strings.Join(uuids, ","))
 	} else if len(process.Env) < count {

@@ -22,6 +22,9 @@ type Host struct {
 	GPUs []GPU
 	// CapsMajor and ChannelMajor are dynamic, and 0 where the driver has none.
 	CapsMajor, ChannelMajor uint32
+	// Capabilities are the minors that the GPUs and the node itself can have
+	// capabilities under, if those have been read.
+	Capabilities []uint32
 	// Channels is how many IMEX channels the driver offers.
 	Channels uint32
 	// DRM has the nodes of every vendor, on a host with an NVIDIA GPU.
@@ -42,6 +45,8 @@ type Sources struct {
 	GPUDir string
 	// Devices is /proc/devices, and CharDir is /sys/dev/char.
 	Devices, CharDir string
+	// CapsDir is [CapsDir], or empty to leave its thousands of lines unread.
+	CapsDir string
 }
 
 // System returns the sources of the running kernel.
@@ -63,6 +68,9 @@ func (s Sources) Survey() (Host, error) {
 	driverDir := filepath.Dir(s.GPUDir)
 	for _, gpu := range whole {
 		host.GPUs = append(append(host.GPUs, gpu), readSlices(driverDir, gpu, host.CapsMajor)...)
+	}
+	if s.CapsDir != "" {
+		host.Capabilities = readCapabilities(s.CapsDir, whole)
 	}
 	if host.ChannelMajor != 0 {
 		var known bool

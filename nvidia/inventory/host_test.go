@@ -12,13 +12,15 @@ import (
 func TestSurvey(t *testing.T) {
 	dir := t.TempDir()
 	for name, text := range map[string]string{
-		"devices":                              "Character devices:\n234 nvidia-caps-imex-channels\n511 nvidia-caps\n\nBlock devices:\n  7 nvidia-caps\n",
-		"params":                               "ImexChannelCount: 16\n",
-		"gpus/0000:17:00.0/information":        "GPU UUID: \t GPU-????????-????\nDevice Minor: \t 1\n",
+		"devices":                               "Character devices:\n234 nvidia-caps-imex-channels\n511 nvidia-caps\n\nBlock devices:\n  7 nvidia-caps\n",
+		"params":                                "ImexChannelCount: 16\n",
+		"gpus/0000:17:00.0/information":         "GPU UUID: \t GPU-????????-????\nDevice Minor: \t 1\n",
 		"capabilities/gpu1/mig/gi10/access":     "DeviceFileMinor: 228\n",
 		"capabilities/gpu1/mig/gi10/ci0/access": "DeviceFileMinor: 229\n",
 		"capabilities/gpu1/mig/gi2/access":      "DeviceFileMinor: 156\n",
 		"capabilities/gpu1/mig/gi2/ci1/access":  "DeviceFileMinor: 158\n",
+		"mig-minors":                            "config 1\ngpu0/gi0/access 3\ngpu1/gi0/access 138\ngpu10/gi0/access 1353\n",
+		"sys-minors":                            "fabric-imex-mgmt 4323\n",
 		// It has no compute instance yet.
 		"capabilities/gpu1/mig/gi3/access": "DeviceFileMinor: 165\n",
 	} {
@@ -28,7 +30,7 @@ func TestSurvey(t *testing.T) {
 	for name, target := range map[string]string{"226:0": "0000:03:00.0/drm/card0", "226:129": "0000:17:00.0/drm/renderD129", "1:3": "mem/null"} {
 		require.NoError(t, os.Symlink("../../devices/pci0000:00/"+target, filepath.Join(dir, name)))
 	}
-	host, err := Sources{GPUDir: dir + "/gpus", Devices: dir + "/devices", CharDir: dir}.Survey()
+	host, err := Sources{GPUDir: dir + "/gpus", Devices: dir + "/devices", CharDir: dir, CapsDir: dir}.Survey()
 	require.NoError(t, err)
 
 	parent := GPU{BusID: "0000:17:00.0", Minor: 1}
@@ -38,7 +40,7 @@ func TestSurvey(t *testing.T) {
 	render := Node{"/dev/dri/renderD129", DRMMajor, 129}
 	assert.Equal(t, Host{
 		GPUs:      []GPU{parent, slice(2, 1, 156, 158), slice(10, 0, 228, 229)},
-		CapsMajor: 511, ChannelMajor: 234, Channels: 16,
+		CapsMajor: 511, ChannelMajor: 234, Channels: 16, Capabilities: []uint32{1, 138, 4323},
 		DRM: []DRMNode{{Node{"/dev/dri/card0", DRMMajor, 0}, "0000:03:00.0"}, {render, parent.BusID}},
 	}, host)
 	assert.Equal(t, host.GPUs[1:], Usable(host.GPUs))

@@ -9,6 +9,9 @@ import (
 	"strings"
 )
 
+// CapsDir has the driver's tables of capabilities.
+const CapsDir = "/proc/driver/nvidia-caps"
+
 // Slice is a MIG device: a compute instance inside a GPU instance.
 type Slice struct {
 	GPUInstance, ComputeInstance uint32
@@ -19,6 +22,30 @@ type Slice struct {
 // CapabilityNode returns the node with the given minor of the nvidia-caps driver.
 func CapabilityNode(major, minor uint32) Node {
 	return Node{Path: fmt.Sprintf("/dev/nvidia-caps/nvidia-cap%d", minor), Major: major, Minor: minor}
+}
+
+// readCapabilities returns the minors in the driver's tables, but for those that
+// it keeps for GPUs that the host lacks. It returns none if a table cannot be read.
+func readCapabilities(dir string, gpus []GPU) (minors []uint32) {
+	tables, _ := filepath.Glob(filepath.Join(dir, "*-minors"))
+	present := map[string]bool{}
+	for _, gpu := range gpus {
+		present[fmt.Sprint("gpu", gpu.Minor)] = true
+	}
+	for _, table := range tables {
+		text, err := os.ReadFile(table)
+		if err != nil {
+			return nil
+		}
+		for line := range strings.Lines(string(text)) {
+			name, digits, _ := strings.Cut(strings.TrimSpace(line), " ")
+			gpu, _, ofGPU := strings.Cut(name, "/gi")
+			if minor, ok := number(digits); ok && (!ofGPU || present[gpu]) {
+				minors = append(minors, minor)
+			}
+		}
+	}
+	return minors
 }
 
 // readSlices lists the slices that a GPU has now. The driver keeps a directory

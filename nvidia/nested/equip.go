@@ -25,6 +25,14 @@ type Equipment struct {
 	Driver inject.Driver
 	// HookPath and SpecPath are the host's files for the [kit].
 	HookPath, SpecPath string
+	// Chained is set if NVIDIA's runtime is beneath the shim.
+	Chained bool
+}
+
+// HasRoomForKit reports whether the kit's mount points would stay out of the
+// pod's volumes, which may be read-only or the host's.
+func HasRoomForKit(spec *specs.Spec) bool {
+	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return within(kit.Dir, m.Destination) })
 }
 
 // Equip adds the kit to a spec that already has its GPUs, and returns the CDI
@@ -33,7 +41,7 @@ func Equip(spec *specs.Spec, e Equipment) *cdispecs.Spec {
 	spec.Mounts = append(spec.Mounts, inject.BindMount(e.HookPath, kit.HookPath, "ro"), inject.BindMount(e.SpecPath, kit.SpecPath, "ro"))
 	inject.AddHook(spec, e.HookPath, kit.OfferDockerCommand)
 
-	driver := inject.WithOwnHook(e.Driver.Common(), kit.HookPath)
+	driver := inject.WithOwnHook(e.Driver.Common(e.Share.GPUs), kit.HookPath)
 	common := cdispecs.ContainerEdits{Hooks: driver.Hooks, DeviceNodes: cdiNodes(e.Share.Nodes)}
 	for _, device := range spec.Linux.Devices {
 		if inject.IsShared(device.Path) {
@@ -52,7 +60,7 @@ func Equip(spec *specs.Spec, e Equipment) *cdispecs.Spec {
 	for _, mount := range inject.MPSMounts(e.Share.MPS) {
 		handOn(mount.Source, mount.Destination, mount.Options)
 	}
-	return &cdispecs.Spec{Version: cdiVersion, Kind: inject.Kind, ContainerEdits: common, Devices: devices(e.Share.GPUs, e.Host)}
+	return &cdispecs.Spec{Version: cdiVersion, Kind: inject.Kind, ContainerEdits: common, Devices: devices(e)}
 }
 
 // reach returns where the container has a host's file, and mounts it in the kit
@@ -74,14 +82,17 @@ func reach(spec *specs.Spec, source string, options []string) string {
 
 // devices names the GPUs as the toolkit would on a host that had no others. A
 // slice also gets a plain number, which is what "--gpus 1" asks for.
-func devices(gpus []inventory.GPU, host inventory.Host) (named []cdispecs.Device) {
+func devices(e Equipment) (named []cdispecs.Device) {
+	gpus := e.Share.GPUs
 	add := func(name string, nodes []inventory.Node) {
-		named = append(named, cdispecs.Device{Name: name, ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: cdiNodes(nodes)}})
+		if name != "" {
+			named = append(named, cdispecs.Device{Name: name, ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: cdiNodes(nodes)}})
+		}
 	}
 	var all []inventory.Node
 	slicesSeen := map[string]int{}
 	for index, gpu := range gpus {
-		nodes := append(gpu.Nodes(), host.DRMOf(gpu)...)
+		nodes := append(gpu.Nodes(), e.Host.DRMOf(gpu)...)
 		add(strconv.Itoa(index), nodes)
 		add(gpu.UUID, nodes)
 		if gpu.IsSlice() {
@@ -91,6 +102,10 @@ func devices(gpus []inventory.GPU, host inventory.Host) (named []cdispecs.Device
 		all = append(all, nodes...)
 	}
 	add("all", all)
+	// That runtime leaves this in NVIDIA_VISIBLE_DEVICES, which CI scripts pass to --gpus.
+	if e.Chained {
+		add("void", all)
+	}
 	return named
 }
 

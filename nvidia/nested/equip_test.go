@@ -15,14 +15,17 @@ import (
 )
 
 func equip(spec *specs.Spec, mounts ...*cdispecs.Mount) *cdispecs.Spec {
-	driver := &cdispecs.Spec{Devices: make([]cdispecs.Device, 1), ContainerEdits: cdispecs.ContainerEdits{Mounts: mounts}}
+	driver := &cdispecs.Spec{
+		Devices:        []cdispecs.Device{{ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: []*cdispecs.DeviceNode{{Path: "/dev/nvidia5"}}}}},
+		ContainerEdits: cdispecs.ContainerEdits{Mounts: mounts},
+	}
 	share := grant.Share{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
 	return Equip(spec, Equipment{Share: share, Driver: inject.ScannedDriver(driver, "/hook")})
 }
 
 func TestThePodsGPUsAreNumberedFromZero(t *testing.T) {
 	offered := equip(&specs.Spec{Linux: &specs.Linux{}})
-	for list, want := range map[string][]int64{"all": {5, 2}, "0": {5}, "1, GPU-a": {2, 5}, "nvidia.com/gpu=1": {2}, "none": nil} {
+	for list, want := range map[string][]int64{"all": {5, 2}, "0": {5}, "1, GPU-a": {2, 5}, "nvidia.com/gpu=1": {2}, "none": nil, "void": nil, "": nil} {
 		edits, err := kit.Select(offered, list)
 		require.NoError(t, err)
 		var minors []int64
@@ -31,7 +34,7 @@ func TestThePodsGPUsAreNumberedFromZero(t *testing.T) {
 		}
 		assert.Equal(t, want, minors, list)
 	}
-	for _, list := range []string{"2", "0,GPU-c", "void", ""} {
+	for _, list := range []string{"2", "0,GPU-c", "0,"} {
 		_, err := kit.Select(offered, list)
 		require.ErrorContains(t, err, "is not among this pod's GPUs, which are: 0 (GPU-a), 1 (GPU-b)", list)
 	}

@@ -3,12 +3,16 @@
 package scan
 
 import (
+	"errors"
 	"slices"
 
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
 
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
+
+// ErrUnavailable is a scan of a driver that is installed, but hangs or does not start.
+var ErrUnavailable = errors.New("NVML is unavailable")
 
 // Report is the result of one scan.
 type Report struct {

@@ -41,7 +41,7 @@ func TestListStrategies(t *testing.T) {
 	const vendor = "k8s.device-plugin.nvidia.com"
 	gpu, channel := node.GPUs[1], node.Channel(1)
 	node.GenerateCDISpec(t, "/var/run/cdi/"+vendor+"-gpu.json", "--vendor="+vendor)
-	node.GenerateCDISpec(t, "/var/run/cdi/"+vendor+"-imex.json", "--vendor="+vendor, "--mode=imex")
+	node.GenerateCDISpec(t, "/var/run/cdi/"+vendor+"-imex.json", "--vendor="+vendor, "--mode=imex", "--class=imex-channel")
 	names := []string{vendor + "/gpu=" + gpu.UUID, vendor + "/imex-channel=1"}
 	const requests = "/var/run/nvidia-container-devices"
 

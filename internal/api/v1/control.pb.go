@@ -374,6 +374,78 @@ func (x *ReadNoticesResponse) GetSignalled() uint32 {
 	return 0
 }
 
+type SurveyDevicesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SurveyDevicesRequest) Reset() {
+	*x = SurveyDevicesRequest{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SurveyDevicesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SurveyDevicesRequest) ProtoMessage() {}
+
+func (x *SurveyDevicesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SurveyDevicesRequest.ProtoReflect.Descriptor instead.
+func (*SurveyDevicesRequest) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{7}
+}
+
+type SurveyDevicesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SurveyDevicesResponse) Reset() {
+	*x = SurveyDevicesResponse{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SurveyDevicesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SurveyDevicesResponse) ProtoMessage() {}
+
+func (x *SurveyDevicesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SurveyDevicesResponse.ProtoReflect.Descriptor instead.
+func (*SurveyDevicesResponse) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{8}
+}
+
 type PodDevicesResponse_Allocation struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
@@ -386,7 +458,7 @@ type PodDevicesResponse_Allocation struct {
 
 func (x *PodDevicesResponse_Allocation) Reset() {
 	*x = PodDevicesResponse_Allocation{}
-	mi := &file_internal_api_v1_control_proto_msgTypes[7]
+	mi := &file_internal_api_v1_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -398,7 +470,7 @@ func (x *PodDevicesResponse_Allocation) String() string {
 func (*PodDevicesResponse_Allocation) ProtoMessage() {}
 
 func (x *PodDevicesResponse_Allocation) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_api_v1_control_proto_msgTypes[7]
+	mi := &file_internal_api_v1_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -461,14 +533,17 @@ const file_internal_api_v1_control_proto_rawDesc = "" +
 	"\x10ScanGPUsResponse\"\x14\n" +
 	"\x12ReadNoticesRequest\"3\n" +
 	"\x13ReadNoticesResponse\x12\x1c\n" +
-	"\tsignalled\x18\x01 \x01(\rR\tsignalled2\x84\x02\n" +
+	"\tsignalled\x18\x01 \x01(\rR\tsignalled\"\x16\n" +
+	"\x14SurveyDevicesRequest\"\x17\n" +
+	"\x15SurveyDevicesResponse2\x84\x02\n" +
 	"\x05Agent\x12O\n" +
 	"\n" +
 	"PodDevices\x12\x18.gpuguard.control.v1.Pod\x1a'.gpuguard.control.v1.PodDevicesResponse\x12Q\n" +
 	"\vPodStopping\x12\x18.gpuguard.control.v1.Pod\x1a(.gpuguard.control.v1.PodStoppingResponse\x12W\n" +
-	"\bScanGPUs\x12$.gpuguard.control.v1.ScanGPUsRequest\x1a%.gpuguard.control.v1.ScanGPUsResponse2h\n" +
+	"\bScanGPUs\x12$.gpuguard.control.v1.ScanGPUsRequest\x1a%.gpuguard.control.v1.ScanGPUsResponse2\xd0\x01\n" +
 	"\x04Shim\x12`\n" +
-	"\vReadNotices\x12'.gpuguard.control.v1.ReadNoticesRequest\x1a(.gpuguard.control.v1.ReadNoticesResponseB2Z0github.com/gpuguard/gpuguard/internal/api/v1;apib\x06proto3"
+	"\vReadNotices\x12'.gpuguard.control.v1.ReadNoticesRequest\x1a(.gpuguard.control.v1.ReadNoticesResponse\x12f\n" +
+	"\rSurveyDevices\x12).gpuguard.control.v1.SurveyDevicesRequest\x1a*.gpuguard.control.v1.SurveyDevicesResponseB2Z0github.com/gpuguard/gpuguard/internal/api/v1;apib\x06proto3"
 
 var (
 	file_internal_api_v1_control_proto_rawDescOnce sync.Once
@@ -483,7 +558,7 @@ func file_internal_api_v1_control_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_api_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_api_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_internal_api_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_internal_api_v1_control_proto_goTypes = []any{
 	(PodStoppingResponse_Deletion)(0),     // 0: gpuguard.control.v1.PodStoppingResponse.Deletion
 	(*Pod)(nil),                           // 1: gpuguard.control.v1.Pod
@@ -493,24 +568,28 @@ var file_internal_api_v1_control_proto_goTypes = []any{
 	(*ScanGPUsResponse)(nil),              // 5: gpuguard.control.v1.ScanGPUsResponse
 	(*ReadNoticesRequest)(nil),            // 6: gpuguard.control.v1.ReadNoticesRequest
 	(*ReadNoticesResponse)(nil),           // 7: gpuguard.control.v1.ReadNoticesResponse
-	(*PodDevicesResponse_Allocation)(nil), // 8: gpuguard.control.v1.PodDevicesResponse.Allocation
+	(*SurveyDevicesRequest)(nil),          // 8: gpuguard.control.v1.SurveyDevicesRequest
+	(*SurveyDevicesResponse)(nil),         // 9: gpuguard.control.v1.SurveyDevicesResponse
+	(*PodDevicesResponse_Allocation)(nil), // 10: gpuguard.control.v1.PodDevicesResponse.Allocation
 }
 var file_internal_api_v1_control_proto_depIdxs = []int32{
-	8, // 0: gpuguard.control.v1.PodDevicesResponse.allocations:type_name -> gpuguard.control.v1.PodDevicesResponse.Allocation
-	0, // 1: gpuguard.control.v1.PodStoppingResponse.deletion:type_name -> gpuguard.control.v1.PodStoppingResponse.Deletion
-	1, // 2: gpuguard.control.v1.Agent.PodDevices:input_type -> gpuguard.control.v1.Pod
-	1, // 3: gpuguard.control.v1.Agent.PodStopping:input_type -> gpuguard.control.v1.Pod
-	4, // 4: gpuguard.control.v1.Agent.ScanGPUs:input_type -> gpuguard.control.v1.ScanGPUsRequest
-	6, // 5: gpuguard.control.v1.Shim.ReadNotices:input_type -> gpuguard.control.v1.ReadNoticesRequest
-	2, // 6: gpuguard.control.v1.Agent.PodDevices:output_type -> gpuguard.control.v1.PodDevicesResponse
-	3, // 7: gpuguard.control.v1.Agent.PodStopping:output_type -> gpuguard.control.v1.PodStoppingResponse
-	5, // 8: gpuguard.control.v1.Agent.ScanGPUs:output_type -> gpuguard.control.v1.ScanGPUsResponse
-	7, // 9: gpuguard.control.v1.Shim.ReadNotices:output_type -> gpuguard.control.v1.ReadNoticesResponse
-	6, // [6:10] is the sub-list for method output_type
-	2, // [2:6] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	10, // 0: gpuguard.control.v1.PodDevicesResponse.allocations:type_name -> gpuguard.control.v1.PodDevicesResponse.Allocation
+	0,  // 1: gpuguard.control.v1.PodStoppingResponse.deletion:type_name -> gpuguard.control.v1.PodStoppingResponse.Deletion
+	1,  // 2: gpuguard.control.v1.Agent.PodDevices:input_type -> gpuguard.control.v1.Pod
+	1,  // 3: gpuguard.control.v1.Agent.PodStopping:input_type -> gpuguard.control.v1.Pod
+	4,  // 4: gpuguard.control.v1.Agent.ScanGPUs:input_type -> gpuguard.control.v1.ScanGPUsRequest
+	6,  // 5: gpuguard.control.v1.Shim.ReadNotices:input_type -> gpuguard.control.v1.ReadNoticesRequest
+	8,  // 6: gpuguard.control.v1.Shim.SurveyDevices:input_type -> gpuguard.control.v1.SurveyDevicesRequest
+	2,  // 7: gpuguard.control.v1.Agent.PodDevices:output_type -> gpuguard.control.v1.PodDevicesResponse
+	3,  // 8: gpuguard.control.v1.Agent.PodStopping:output_type -> gpuguard.control.v1.PodStoppingResponse
+	5,  // 9: gpuguard.control.v1.Agent.ScanGPUs:output_type -> gpuguard.control.v1.ScanGPUsResponse
+	7,  // 10: gpuguard.control.v1.Shim.ReadNotices:output_type -> gpuguard.control.v1.ReadNoticesResponse
+	9,  // 11: gpuguard.control.v1.Shim.SurveyDevices:output_type -> gpuguard.control.v1.SurveyDevicesResponse
+	7,  // [7:12] is the sub-list for method output_type
+	2,  // [2:7] is the sub-list for method input_type
+	2,  // [2:2] is the sub-list for extension type_name
+	2,  // [2:2] is the sub-list for extension extendee
+	0,  // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_internal_api_v1_control_proto_init() }
@@ -524,7 +603,7 @@ func file_internal_api_v1_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_api_v1_control_proto_rawDesc), len(file_internal_api_v1_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -77,6 +77,7 @@ func (c *agentClient) ScanGPUs(ctx context.Context, req *ScanGPUsRequest) (*Scan
 
 type ShimService interface {
 	ReadNotices(context.Context, *ReadNoticesRequest) (*ReadNoticesResponse, error)
+	SurveyDevices(context.Context, *SurveyDevicesRequest) (*SurveyDevicesResponse, error)
 }
 
 func RegisterShimService(srv *ttrpc.Server, svc ShimService) {
@@ -88,6 +89,13 @@ func RegisterShimService(srv *ttrpc.Server, svc ShimService) {
 					return nil, err
 				}
 				return svc.ReadNotices(ctx, &req)
+			},
+			"SurveyDevices": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req SurveyDevicesRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.SurveyDevices(ctx, &req)
 			},
 		},
 	})
@@ -106,6 +114,14 @@ func NewShimClient(client *ttrpc.Client) ShimService {
 func (c *shimClient) ReadNotices(ctx context.Context, req *ReadNoticesRequest) (*ReadNoticesResponse, error) {
 	var resp ReadNoticesResponse
 	if err := c.client.Call(ctx, "gpuguard.control.v1.Shim", "ReadNotices", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *shimClient) SurveyDevices(ctx context.Context, req *SurveyDevicesRequest) (*SurveyDevicesResponse, error) {
+	var resp SurveyDevicesResponse
+	if err := c.client.Call(ctx, "gpuguard.control.v1.Shim", "SurveyDevices", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -34,6 +34,10 @@ func Select(spec *cdispecs.Spec, list string) (cdispecs.ContainerEdits, error) {
 			uuids = append(uuids, fmt.Sprintf("%d (%s)", len(uuids), device.Name))
 		}
 	}
+	// As with NVIDIA's hook, these ask for nothing, and "none" for the driver alone.
+	if _, known := byName[list]; !known && (list == "" || list == "void") {
+		return cdispecs.ContainerEdits{}, nil
+	}
 	edits := spec.ContainerEdits
 	for name := range strings.SplitSeq(list, ",") {
 		device, known := byName[strings.TrimPrefix(strings.TrimSpace(name), spec.Kind+"=")]

@@ -2,13 +2,9 @@
 
 package nvml
 
-import (
-	"errors"
+import "github.com/gpuguard/gpuguard/nvidia/scan"
 
-	"github.com/gpuguard/gpuguard/nvidia/scan"
-)
-
-// Scan needs cgo.
-func Scan(string) (scan.Report, error) {
-	return scan.Report{}, errors.New("this gpuguard was built without cgo, and cannot load NVML")
+// Scan needs cgo. Its lack is no error, which would have pods wait for the driver.
+func Scan(root string) (scan.Report, error) {
+	return scan.Report{DriverRoot: root, Faults: []string{"this gpuguard was built without cgo, and cannot load NVML"}}, nil
 }

@@ -4,7 +4,6 @@ package scanner
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -28,8 +27,6 @@ const (
 	// retryPeriod is for a scan that failed on a driver that has not changed since.
 	retryPeriod = time.Minute
 )
-
-var errHung = errors.New("NVML does not answer")
 
 // Scanner runs each scan in a process of its own. That loads the library of the
 // day, holds no GPU open against a driver upgrade, and can be left behind if it hangs.
@@ -118,7 +115,7 @@ func (s *Scanner) run(ctx context.Context, a *attempt) {
 	case <-ctx.Done():
 	}
 	if ctx.Err() != nil {
-		a.err = fmt.Errorf("%w within %s", errHung, s.Timeout)
+		a.err = fmt.Errorf("%w: no answer within %s", scan.ErrUnavailable, s.Timeout)
 	}
 	if a.err != nil {
 		log.G(ctx).WithError(a.err).Warn("cannot scan the GPUs")
@@ -149,7 +146,10 @@ func (s *Scanner) publish(ctx context.Context) error {
 		}
 		return nil
 	}
-	return cmp.Or(faults, fmt.Errorf("no libnvidia-ml.so.1 under any of %q; set fence.driver_roots", roots))
+	if faults != nil {
+		return fmt.Errorf("%w: %w", scan.ErrUnavailable, faults)
+	}
+	return fmt.Errorf("no libnvidia-ml.so.1 under any of %q; set fence.driver_roots", roots)
 }
 
 func (s *Scanner) scanRoot(ctx context.Context, root string) (report scan.Report, err error) {

@@ -78,7 +78,7 @@ func TestAScanThatOutlivesItsKillIsNotJoinedByMore(t *testing.T) {
 	cancel()
 	require.ErrorIs(t, s.Scan(impatient), context.Canceled)
 	for range 3 {
-		require.ErrorIs(t, s.Scan(t.Context()), errHung)
+		require.ErrorIs(t, s.Scan(t.Context()), scan.ErrUnavailable)
 	}
 	started, err := os.ReadFile(root + "/started")
 	require.NoError(t, err)

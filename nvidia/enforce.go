@@ -1,0 +1,82 @@
+package nvidia
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+
+	"github.com/gpuguard/gpuguard/internal/cgroup"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/nvidia/fence"
+)
+
+// fencedGroup is a cgroup that has a policy set on it.
+type fencedGroup struct {
+	cgroup.Group
+
+	policy fence.Policy
+	// witness is a cgroup that, for as long as it exists, shows that the policy is
+	// still in place: systemd resets the v1 rules only of a group without children.
+	witness string
+}
+
+// enforce fences the pod of the container with the given cgroup, if that is known.
+func (g *Guard) enforce(container *cgroup.Group) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.settings.Mode != config.Enforce {
+		return nil
+	}
+	g.forgetGone()
+	if container == nil {
+		if !slices.ContainsFunc(g.fenced, func(f fencedGroup) bool { return f.Path != f.witness }) {
+			return errors.New("the container has no cgroup to fence before it starts")
+		}
+		return nil
+	}
+	group, ofPod := container.PodParent(g.first.Pod.UID)
+	if !ofPod {
+		// The parent is shared with other workloads.
+		group = *container
+		if err := fence.Pin(group); err != nil {
+			return err
+		}
+	}
+	if !slices.ContainsFunc(g.fenced, func(f fencedGroup) bool { return f.Group == group }) {
+		g.fenced = append(g.fenced, fencedGroup{Group: group, witness: container.Path})
+	}
+	return g.applyChanges()
+}
+
+func (g *Guard) forgetGone() {
+	g.fenced = slices.DeleteFunc(g.fenced, func(f fencedGroup) bool {
+		_, err := os.Stat(f.witness)
+		return err != nil
+	})
+}
+
+// applyChanges sets the pod's policy wherever another is in place, or none.
+func (g *Guard) applyChanges() error {
+	policy := g.policyFor(g.grant.PodShare())
+	for i := range g.fenced {
+		if group := &g.fenced[i]; !group.policy.Equal(policy) {
+			if err := policy.Apply(group.Group); err != nil {
+				return err
+			}
+			group.policy = policy
+		}
+	}
+	return nil
+}
+
+// Follow brings the fence up to date with the host's devices, such as those of
+// a driver that was loaded after the pod began.
+func (g *Guard) Follow(ctx context.Context) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.settings.Mode != config.Enforce {
+		return nil
+	}
+	return g.refresh(ctx)
+}
