@@ -50,13 +50,6 @@ runtime_path = %q
 pod_annotations = ["gpuguard.io/*"]
 container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`
 
-// nvidiaRuntimeConfig accepts every form of request, as the GPU Operator's can.
-const nvidiaRuntimeConfig = `accept-nvidia-visible-devices-as-volume-mounts = true
-nvidia-container-cli = { root = "` + DriverRoot + `" }
-nvidia-container-runtime = { mode = "jit-cdi", runtimes = ["runc"] }
-nvidia-ctk = { path = %q }
-`
-
 // ByTypeRuncRoot is an option of the [GuardedByType] handler alone.
 const ByTypeRuncRoot = "/run/runc-by-type"
 
@@ -107,7 +100,7 @@ func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
 	err := errors.Join(
 		writeBaseSpec(ctx),
 		WriteFile("/etc/containerd/config.toml", containerdSettings(kind)),
-		WriteFile("/etc/nvidia-container-runtime/config.toml", fmt.Sprintf(nvidiaRuntimeConfig, filepath.Join(cacheDir(), "toolkit/nvidia-cdi-hook"))),
+		resetNVIDIARuntime(ctx),
 	)
 	if err != nil {
 		return err

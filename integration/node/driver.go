@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/statefile"
 	"github.com/gpuguard/gpuguard/nvidia/scan"
@@ -59,22 +57,4 @@ func WaitScan(ctx context.Context, check func(scan.Report) bool) error {
 		}
 		return err
 	})
-}
-
-// Toolkit returns a program of NVIDIA's real toolkit.
-func Toolkit(t *testing.T, program string) string {
-	t.Helper()
-	return tool(t, "toolkit", program)
-}
-
-// GenerateCDISpec has NVIDIA's toolkit describe the simulated GPUs, in a file that
-// goes when the test ends.
-func GenerateCDISpec(t *testing.T, path string, flags ...string) {
-	t.Helper()
-	require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
-	undo(t, func(context.Context) error { return os.RemoveAll(path) })
-	Must(t, Run, append([]string{
-		Toolkit(t, "nvidia-ctk"), "cdi", "generate", "--format=json", "--output=" + path,
-		"--driver-root=" + DriverRoot, "--dev-root=/", "--nvidia-cdi-hook-path=" + Toolkit(t, "nvidia-cdi-hook"),
-	}, flags...)...)
 }

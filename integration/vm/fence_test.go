@@ -72,5 +72,7 @@ func TestAContainerOfCtrSurvivesAReload(t *testing.T) {
 func TestNestedDocker(t *testing.T) {
 	env := fencetest.UnderKubelet(suite.Node(t))
 	env.Disturb = reload
+	// As on Talos and Bottlerocket, whose kernels then show nobody a BPF program.
+	require.NoError(t, node.WriteFile("/proc/sys/net/core/bpf_jit_harden", "2"))
 	fencetest.NestedDocker(t, env)
 }

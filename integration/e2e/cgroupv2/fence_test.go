@@ -148,3 +148,13 @@ func TestTheKernelAgreesWithTheGrant(t *testing.T) {
 	suite.Node(t)
 	fencetest.KernelAgreesWithTheGrant(t)
 }
+
+func TestTheFenceFollowsALateDriver(t *testing.T) {
+	n := suite.Node(t)
+	fencetest.FollowsALateDriver(t, n, func() node.Exec {
+		s := n.NewSandbox()
+		node.WriteCheckpoint(t)
+		s.Run(t, node.Guarded)
+		return s.Start(t, privileged)
+	})
+}

@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/node"
@@ -51,6 +52,26 @@ func TestNestedDockerOverNVIDIAsRuntime(t *testing.T) {
 	pod := docker.Pod(t, n, "chained")
 	pod.Spec.RuntimeClassName = new(string(node.GuardedNVIDIA))
 	runner := n.RunPod(t, pod).In["runner"]
-	own := fencetest.UUIDs(fencetest.Allocated(t, runner)...)
-	assert.Equal(t, fencetest.Listing(own...), node.Must(t, fencetest.Docker(t, runner)("--gpus=all"), "nvidia-smi", "-L"))
+	own, run := fencetest.Listing(fencetest.UUIDs(fencetest.Allocated(t, runner)...)...), fencetest.Docker(t, runner)
+	// The runtime has changed the variable that the runner's first process has.
+	assert.Contains(t, node.Must(t, runner, "cat", "/proc/1/environ"), "NVIDIA_VISIBLE_DEVICES=void\x00")
+	for _, request := range []string{"all", "device=void"} {
+		assert.Equal(t, own, node.Must(t, run("--gpus="+request), "nvidia-smi", "-L"), request)
+	}
+}
+
+// The GPU Operator has the plugin use CDI, and leaves its runtime no name for a GPU.
+func TestASidecarUnderTheOperatorsRuntime(t *testing.T) {
+	n := suite.Node(t)
+	const vendor, resource = "k8s.device-plugin.nvidia.com", "nvidia.com/gpu-operator"
+	gpu := node.GPUs[0]
+	node.GenerateCDISpec(t, "/var/run/cdi/"+vendor+"-gpu.json", "--vendor="+vendor)
+	node.ConfigureNVIDIARuntime(t, `nvidia-container-runtime = { mode = "cdi", runtimes = ["runc"], modes.cdi.default-kind = "management.nvidia.com/gpu" }`)
+	n.RunPlugin(t, node.Plugin{Resource: resource, IDs: []string{gpu.UUID}, Answer: func([]string) *pluginapi.ContainerAllocateResponse {
+		return &pluginapi.ContainerAllocateResponse{CdiDevices: []*pluginapi.CDIDevice{{Name: vendor + "/gpu=" + gpu.UUID}}}
+	}})
+	sidecar := node.Privileged(node.Container("sidecar"))
+	sidecar.Image = n.GlibcImage(t)
+	pod := node.Pod("operator", node.GuardedNVIDIA, node.WithDevices(node.Container("runner"), resource, 1), sidecar)
+	assert.Equal(t, fencetest.Listing(gpu.UUID), node.Must(t, n.RunPod(t, pod).In["sidecar"], "nvidia-smi", "-L"))
 }

@@ -79,6 +79,20 @@ func TestAnOutdatedScanHoldsThePodUntilTheAgentIsBack(t *testing.T) {
 	assert.Contains(t, node.Must(t, node.In(pod, "main"), "nvidia-smi", "--version"), node.NewerDriverVersion)
 }
 
+func TestAPodWaitsForADriverThatDoesNotStart(t *testing.T) {
+	n := suite.Node(t)
+	waitVersion(t, node.DriverRoot, node.DriverVersion)
+	node.RestoreDriverLater(t)
+	require.NoError(t, node.LoadDriver(node.NewerDriverVersion))
+	require.NoError(t, os.Remove(paths.GPUScan))
+	pod := gpuPod(t, n, "waiting", node.GPUResource, 1)
+	assert.Contains(t, n.RefusePod(t, pod, "the driver's files are not known yet"), "NVML is unavailable")
+
+	upgrade(t, node.DriverRoot)
+	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool { return pod.Status.Phase == corev1.PodRunning }))
+	assert.Contains(t, node.Must(t, node.In(pod, "main"), "nvidia-smi", "--version"), node.NewerDriverVersion)
+}
+
 func TestAUUIDThatProcfsLacksComesFromNVML(t *testing.T) {
 	n := suite.Node(t)
 	node.ForgetUUID(t, node.GPUs[2])

@@ -86,3 +86,10 @@ func TestAuditSaysWhatItWouldDeny(t *testing.T) {
 	assert.Contains(t, why, foreign[0].DevicePath())
 	assert.NotContains(t, why, "modest")
 }
+
+func TestTheFenceFollowsALateDriver(t *testing.T) {
+	n := suite.Node(t)
+	fencetest.FollowsALateDriver(t, n, func() node.Exec {
+		return n.RunPod(t, node.Pod("early", node.Guarded, node.Privileged(node.Container("main")))).In["main"]
+	})
+}

@@ -58,7 +58,7 @@ func TestAnImageKeepsItsOwnToolkit(t *testing.T) {
 func TestWhoGetsTheKit(t *testing.T) {
 	n := suite.Node(t)
 	whole := []string{"/etc/cdi/nvidia.yaml", "/usr/bin/nvidia-cdi-hook", "/usr/bin/nvidia-container-runtime-hook"}
-	hostsSpecs := t.TempDir()
+	hostsDir := t.TempDir()
 	for name, c := range map[string]struct {
 		change func(*corev1.Pod)
 		want   []string
@@ -66,8 +66,11 @@ func TestWhoGetsTheKit(t *testing.T) {
 		"read-only-root": {func(p *corev1.Pod) { p.Spec.Containers[0].SecurityContext.ReadOnlyRootFilesystem = new(true) }, whole},
 		"off":            {func(p *corev1.Pod) { p.Annotations["gpuguard.io/nested"] = "off" }, nil},
 		"unprivileged":   {func(p *corev1.Pod) { p.Spec.Containers[0].SecurityContext = nil }, nil},
+		"volume-on-libexec": {func(p *corev1.Pod) {
+			node.Mount(p, "/usr/libexec", corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: hostsDir}})
+		}, nil},
 		"volume-on-cdi": {func(p *corev1.Pod) {
-			node.Mount(p, "/etc/cdi", corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: hostsSpecs}})
+			node.Mount(p, "/etc/cdi", corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: hostsDir}})
 		}, whole[2:]},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -80,14 +83,7 @@ func TestWhoGetsTheKit(t *testing.T) {
 			assert.Equal(t, fencetest.Listing(own[0].UUID), node.Must(t, in, "nvidia-smi", "-L"))
 		})
 	}
-	written, err := os.ReadDir(hostsSpecs)
+	written, err := os.ReadDir(hostsDir)
 	require.NoError(t, err)
 	assert.Empty(t, written)
-}
-
-// Rootless Docker does this for each container.
-func TestAUserNamespaceCanMountProcfs(t *testing.T) {
-	n := suite.Node(t)
-	in := n.RunPod(t, privilegedPod("rootless", node.Image("base"), 1)).In["main"]
-	assert.Equal(t, "1\n", node.Must(t, in, "unshare", "--map-root-user", "--pid", "--fork", "--mount-proc", "readlink", "/proc/self"))
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 // onEachRuntime holds the stock shim to the same expectations, which shows that they are stock's.
@@ -162,5 +163,10 @@ func TestCtr(t *testing.T) {
 	assert.Contains(t, node.Must(t, node.Run, run("--annotation=gpuguard.io/gpus=1")...), `"Opened":[3],"OpenedAfterMknod":[3]`)
 	_, err = node.Run(t.Context(), run("--annotation=gpuguard.io/gpus=GPU-elsewhere")...)
 	require.ErrorContains(t, err, "the driver lists no GPU-elsewhere")
+
+	n.Agent.KillFor(t)
+	require.NoError(t, os.Remove(paths.GPUScan))
+	node.ForgetUUID(t, node.GPUs[0])
+	assert.Contains(t, node.Must(t, node.Run, run("--annotation=gpuguard.io/gpus=all")...), `"Opened":[0,1,2,3]`, "with no UUID to be had")
 	n.RequireNoLeftovers(t)
 }
