@@ -39,7 +39,8 @@ func LoadDriver(version string) error {
 }
 
 func startDriver(ctx context.Context) error {
-	return errors.Join(InstallDriver(ctx, DriverRoot, DriverVersion), LoadDriver(DriverVersion))
+	// A driver container has the nodes too, and NVIDIA's runtime looks for some only there.
+	return errors.Join(InstallDriver(ctx, DriverRoot, DriverVersion), os.Symlink("/dev", DriverRoot+"/dev"), LoadDriver(DriverVersion))
 }
 
 // RestoreDriverLater undoes the test's changes to the driver when it ends.
