@@ -118,7 +118,7 @@ func UnderKubelet(n *node.Node) Environment {
 // NestedDocker checks all that a pod's own Docker daemon is promised.
 func NestedDocker(t *testing.T, env Environment) {
 	t.Helper()
-	for _, c := range []struct {
+	for i, c := range []struct {
 		name string
 		DockerPod
 	}{
@@ -140,9 +140,10 @@ func NestedDocker(t *testing.T, env Environment) {
 			pod.Delete()
 			requireNoCgroups(t, pod.UID, env.Kubelet != nil)
 		})
-	}
-	if env.API != nil {
-		require.NoError(t, env.RemoveImages(t.Context()))
+		// The node's disk has no room for both Dockers.
+		if i%2 == 1 && env.API != nil {
+			require.NoError(t, env.RemoveImages(t.Context()))
+		}
 	}
 }
 
@@ -192,7 +193,8 @@ func checkMemory(t *testing.T, run func(...string) node.Exec, podUID string) {
 	const readLimit = "cd /sys/fs/cgroup; busybox cat memory.max 2>/dev/null || busybox cat memory/memory.limit_in_bytes"
 	assert.Equal(t, "67108864\n", node.Must(t, run("--memory=64m", "--gpus=all"), "sh", "-c", readLimit))
 
-	_, err := run()(t.Context(), "workload", "hog")
+	// Otherwise the kernel may choose the daemon, which has kubelet's high score.
+	_, err := run("--oom-score-adj=1000")(t.Context(), "workload", "hog")
 	require.Error(t, err, "a nested container with no limit of its own took twice the pod's")
 	if !cgroup.Unified() {
 		assert.ErrorContains(t, err, "exit code 137")

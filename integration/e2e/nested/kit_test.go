@@ -35,7 +35,7 @@ func TestContainerdTakesTheKitsSpec(t *testing.T) {
 
 	own := fencetest.UUIDs(fencetest.Allocated(t, in)...)
 	for name, wanted := range map[string][]string{"all": own, "1": own[1:], own[0]: own[:1]} {
-		assert.Equal(t, fencetest.Listing(wanted...), node.Must(t, in, "sh", "-c", ctr+name+" /nested smi nvidia-smi -L"), name)
+		assert.Equal(t, fencetest.Listing(wanted...), node.Must(t, in, "sh", "-c", ctr+name+" /nested smi /usr/bin/nvidia-smi -L"), name)
 	}
 }
 
