@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -33,6 +34,8 @@ if cd /sys/fs/cgroup && [ -f cgroup.controllers ]; then
 fi
 mount --make-rshared /
 exec "$@"`
+
+const daemonMemory = 512 << 20
 
 // DockerPod is a CI pod with a Docker daemon in an image that has nothing from NVIDIA.
 type DockerPod struct {
@@ -64,7 +67,7 @@ func (d DockerPod) Pod(t *testing.T, n *node.Node, name string) *corev1.Pod {
 	// Both exec into the container before the daemon is up, and the first stays.
 	daemon.Lifecycle = &corev1.Lifecycle{PostStart: &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{"sh", "-c", "sleep 1000 >/dev/null 2>&1 &"}}}}
 	daemon.StartupProbe = &corev1.Probe{ProbeHandler: corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{"test", "-S", "/run/docker.sock"}}}, PeriodSeconds: 1, TimeoutSeconds: 60, FailureThreshold: 600}
-	daemon.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("512Mi")}
+	daemon.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: *resource.NewQuantity(daemonMemory, resource.BinarySI)}
 	if !d.Sidecar && !d.Current {
 		daemon.Name, daemon.Resources.Limits[node.GPUResource] = runner.Name, runner.Resources.Limits[node.GPUResource]
 		// It keeps the pod running when the daemon is killed.
@@ -193,17 +196,19 @@ func checkMemory(t *testing.T, run func(...string) node.Exec, podUID string) {
 	const readLimit = "cd /sys/fs/cgroup; busybox cat memory.max 2>/dev/null || busybox cat memory/memory.limit_in_bytes"
 	assert.Equal(t, "67108864\n", node.Must(t, run("--memory=64m", "--gpus=all"), "sh", "-c", readLimit))
 
-	// Otherwise the kernel may choose the daemon, which has kubelet's high score.
-	_, err := run("--oom-score-adj=1000")(t.Context(), "workload", "hog")
+	_, err := run()(t.Context(), "workload", "hog")
 	require.Error(t, err, "a nested container with no limit of its own took twice the pod's")
+	// The kernel may kill the daemon too, so the client cannot tell why.
+	dirs := podCgroups(podUID)
+	peakFile := dirs[0] + "/memory.peak"
 	if !cgroup.Unified() {
-		assert.ErrorContains(t, err, "exit code 137")
-		return
+		peakFile = dirs[slices.IndexFunc(dirs, func(dir string) bool { return strings.Contains(dir, "/memory/") })] + "/memory.max_usage_in_bytes"
 	}
-	// Kubelet has the kernel kill all of a container's processes, so the client learns nothing.
-	events, err := os.ReadFile(podCgroups(podUID)[0] + "/memory.events")
+	text, err := os.ReadFile(peakFile)
 	require.NoError(t, err)
-	assert.Regexp(t, `oom_kill [1-9]`, string(events))
+	peak, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	require.NoError(t, err)
+	assert.InEpsilon(t, daemonMemory, peak, 0.25, "the most memory that the pod has used")
 }
 
 // podCgroups lists the pod's cgroups in all hierarchies, parents first.
