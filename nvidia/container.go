@@ -11,6 +11,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
+	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
 	"github.com/gpuguard/gpuguard/nvidia/procview"
 )
 
@@ -22,6 +23,8 @@ type Container struct {
 	visible            []inventory.GPU
 	// listed is the bus IDs that procfs is to list, if not all.
 	listed []string
+	// offersDocker is set if the kit is mounted, and no hook links it.
+	offersDocker bool
 	// vacated is the cgroup whose processes were moved to a leaf.
 	vacated atomic.Pointer[cgroup.Group]
 }
@@ -39,11 +42,34 @@ func (c *Container) BeforeStart(group *cgroup.Group, pid int) error {
 	if err := c.guard.enforce(group); err != nil || group == nil {
 		return err
 	}
-	if err := c.narrowProcfs(pid); err != nil {
-		return fmt.Errorf("leave other GPUs out of /proc/driver/nvidia: %w", err)
+	return c.furnish(group, pid)
+}
+
+// Start is [Container.BeforeStart] and then start, in less time.
+func (c *Container) Start(group *cgroup.Group, pid int, start func() error) error {
+	if group == nil || !c.namespaced() {
+		if err := c.BeforeStart(group, pid); err != nil {
+			return err
+		}
+		return start()
 	}
-	// Only then was the spec given a cgroup namespace.
-	if !c.privileged || !c.guard.host.UnifiedCgroups {
+	if err := c.guard.enforce(group); err != nil {
+		return err
+	}
+	// To move a process the kernel waits about as long as runc takes to load.
+	return whileStopped(pid, func() error { return c.furnish(group, pid) }, start)
+}
+
+// namespaced reports whether the spec was given a cgroup namespace.
+func (c *Container) namespaced() bool { return c.privileged && c.guard.host.UnifiedCgroups }
+
+func (c *Container) furnish(group *cgroup.Group, pid int) error {
+	if len(c.listed) > 0 || c.offersDocker {
+		if err := rootfs.Enter(pid, c.furnishRoot); err != nil {
+			return err
+		}
+	}
+	if !c.namespaced() {
 		return nil
 	}
 	if err := nested.VacateRoot(*group, pid); err != nil {
@@ -53,14 +79,17 @@ func (c *Container) BeforeStart(group *cgroup.Group, pid int) error {
 	return nil
 }
 
-// narrowProcfs needs no hook, which would cost more than all the rest of the fence.
-func (c *Container) narrowProcfs(pid int) error {
-	if len(c.listed) == 0 {
-		return nil
+func (c *Container) furnishRoot(descriptors rootfs.Descriptors) error {
+	root := rootfs.Root{Path: "/", Descriptors: descriptors}
+	if len(c.listed) > 0 {
+		if err := procview.Narrow(root, c.listed); err != nil {
+			return fmt.Errorf("leave other GPUs out of /proc/driver/nvidia: %w", err)
+		}
 	}
-	return rootfs.Enter(pid, func(descriptors rootfs.Descriptors) error {
-		return procview.Narrow(rootfs.Root{Path: "/", Descriptors: descriptors}, c.listed)
-	})
+	if c.offersDocker {
+		return kit.OfferDocker(root)
+	}
+	return nil
 }
 
 // EditExec makes an exec's process agree with its container's. containerd

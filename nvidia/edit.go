@@ -16,6 +16,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
+	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
 )
 
 // nestedSpecName is the kit's CDI spec in the bundle, which containerd removes.
@@ -72,7 +73,7 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 		if len(edited.listed) > 0 {
 			nested.KeepProcMountable(c.Spec)
 		}
-		if err := g.equip(c, share); err != nil {
+		if err := g.equip(c, share, edited); err != nil {
 			return nil, fmt.Errorf("add Docker's GPU support: %w", err)
 		}
 	}
@@ -119,9 +120,13 @@ func (g *Guard) addDevices(ctx context.Context, c Creation, share grant.Share, p
 
 // equip offers no --gpus where the driver's files are not known: Docker's own
 // error says more than a nested container without them would.
-func (g *Guard) equip(c Creation, share grant.Share) error {
+func (g *Guard) equip(c Creation, share grant.Share, edited *Container) error {
 	if !g.driver.Found() {
 		return nil
+	}
+	// A hook costs more than all the rest of the fence, but only it can write to these roots.
+	if edited.offersDocker = !c.Spec.Root.Readonly && len(c.Spec.Linux.UIDMappings) == 0; !edited.offersDocker {
+		inject.AddHook(c.Spec, g.host.HookPath, kit.OfferDockerCommand)
 	}
 	path := filepath.Join(c.Bundle, nestedSpecName)
 	text, err := json.Marshal(nested.Equip(c.Spec, nested.Equipment{

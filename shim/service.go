@@ -95,11 +95,16 @@ func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 	}
 	// Ask now: once it runs, a privileged process may move itself.
 	group := groupOf(c.pid)
-	if err := c.fence.BeforeStart(group, c.pid); err != nil {
-		return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
-	}
-	started, err := s.TTRPCTaskService.Start(ctx, r)
+	var started *taskapi.StartResponse
+	var stockErr error
+	err := c.fence.Start(group, c.pid, func() error {
+		started, stockErr = s.TTRPCTaskService.Start(ctx, r)
+		return stockErr
+	})
 	if err != nil {
+		if !errors.Is(err, stockErr) {
+			err = errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
+		}
 		return nil, err
 	}
 	if group == nil {

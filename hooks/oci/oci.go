@@ -27,7 +27,7 @@ func Run(args []string) error {
 	}
 	hooks := map[string]func(container, []string) error{
 		kit.LinkDriverCommand:  func(c container, args []string) error { return linkDriver(c.root, args) },
-		kit.OfferDockerCommand: func(c container, _ []string) error { return offerDocker(c.root) },
+		kit.OfferDockerCommand: func(c container, _ []string) error { return kit.OfferDocker(c.root) },
 		"prestart":             func(c container, _ []string) error { return prestart(c) },
 	}
 	if len(args) == 0 || hooks[args[0]] == nil {
@@ -76,13 +76,4 @@ func readContainer(stdin io.Reader) (container, error) {
 		spec.Root.Path = filepath.Join(state.Bundle, spec.Root.Path)
 	}
 	return container{state.Pid, rootfs.Root{Path: spec.Root.Path, Descriptors: rootfs.OwnDescriptors}, spec.Process.Env, spec.Linux.Resources.Devices}, nil
-}
-
-// unlessVolume passes over a change that would be made in a volume: what the
-// pod has mounted there is the pod's to arrange.
-func unlessVolume(err error) error {
-	if errors.Is(err, rootfs.ErrVolume) {
-		return nil
-	}
-	return err
 }

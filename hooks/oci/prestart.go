@@ -55,7 +55,7 @@ func requestIn(env []string) (list string) {
 
 func furnish(root rootfs.Root, edits cdispecs.ContainerEdits) error {
 	for _, node := range edits.DeviceNodes {
-		if err := unlessVolume(root.Mknod(node.Path, uint32(node.Major), uint32(node.Minor))); err != nil {
+		if err := rootfs.UnlessVolume(root.Mknod(node.Path, uint32(node.Major), uint32(node.Minor))); err != nil {
 			return err
 		}
 	}

@@ -67,8 +67,8 @@ func writeRecord(b *testing.B, n *node.Node, own node.CheckpointEntry) {
 	node.WriteCheckpoint(b, entries...)
 }
 
-// BenchmarkFenceOnAContainer times CRI's CreateContainer and StartContainer,
-// with the fence off and on. A GPU comes as a CDI device on both sides.
+// BenchmarkFenceOnAContainer times CRI's StartContainer, in which the shim creates
+// and starts it, with the fence off and on. A GPU comes as a CDI device on both sides.
 func BenchmarkFenceOnAContainer(b *testing.B) {
 	n := suite.Node(b)
 	writeDriverSpec(b)
@@ -87,9 +87,8 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 				writeRecord(b, n, entry)
 				pod.Run(b, node.Guarded)
 				return func() time.Duration {
-					var id string
+					id := pod.Create(b, container)
 					took := timed(func() {
-						id = pod.Create(b, container)
 						_, err := n.Runtime.StartContainer(b.Context(), &cri.StartContainerRequest{ContainerId: id})
 						require.NoError(b, err)
 					})

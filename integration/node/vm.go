@@ -112,5 +112,7 @@ func prepareVM(context.Context) error {
 		return errors.New("refusing to change mounts outside the virtual machine; unset " + stageVariable)
 	}
 	Patience, pollPeriod = vmPatience, time.Second
-	return errors.Join(mountTmpfs("/proc/driver"), unix.Sethostname([]byte(Name)), WriteFile("/etc/hosts", "127.0.0.1 localhost "+Name+"\n"))
+	// Its /run is noexec, and a driver container's root a mount of its own.
+	err := mkdirAndMount("tmpfs", filepath.Dir(DriverRoot), "tmpfs", 0, "")
+	return errors.Join(err, mountTmpfs("/proc/driver"), unix.Sethostname([]byte(Name)), WriteFile("/etc/hosts", "127.0.0.1 localhost "+Name+"\n"))
 }

@@ -58,7 +58,9 @@ func TestAContainerOfCtrSurvivesAReload(t *testing.T) {
 	ctr := func(ctx context.Context, args ...string) (string, error) {
 		return node.Run(ctx, append([]string{"ctr", "--namespace=k8s.io"}, args...)...)
 	}
-	node.Must(t, ctr, "run", "--detach", "--null-io", "--privileged", "--runtime=io.containerd.gpuguard.v2", "--runc-systemd-cgroup", "--cgroup=system.slice:ctr:alone",
+	options := t.TempDir() + "/options.toml"
+	require.NoError(t, node.WriteFile(options, "SystemdCgroup = true"))
+	node.Must(t, ctr, "run", "--detach", "--null-io", "--privileged", "--runtime=io.containerd.gpuguard.v2", "--runtime-config-path="+options, "--cgroup=system.slice:ctr:alone",
 		"--annotation=gpuguard.io/gpus=1", node.Image("base"), "alone")
 	in := func(ctx context.Context, command ...string) (string, error) {
 		return ctr(ctx, append([]string{"task", "exec", "--exec-id=probe", "alone"}, command...)...)

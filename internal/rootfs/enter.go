@@ -57,6 +57,8 @@ func visit(pid int, do func(Descriptors) error) (err error) {
 	if err != nil {
 		return fmt.Errorf("enter the mounts of process %d: %w", pid, err)
 	}
+	// It is now this thread's alone. What do makes is for the container's user to read.
+	unix.Umask(0)
 	// The container's own /proc does not list this thread.
 	if err = proc.Chdir(); err == nil {
 		err = do("self/fd")

@@ -20,6 +20,15 @@ import (
 // ErrVolume is a write that would land in a volume, which may be the host's.
 var ErrVolume = errors.New("the path is on a volume")
 
+// UnlessVolume passes over a change that would be made in a volume: what the
+// pod has mounted there is the pod's to arrange.
+func UnlessVolume(err error) error {
+	if errors.Is(err, ErrVolume) {
+		return nil
+	}
+	return err
+}
+
 // Root is a container's root filesystem, with its mounts in place.
 type Root struct {
 	// Path is where the calling thread sees it.

@@ -39,7 +39,6 @@ func HasRoomForKit(spec *specs.Spec) bool {
 // spec that the caller must write to SpecPath. Its host is the container.
 func Equip(spec *specs.Spec, e Equipment) *cdispecs.Spec {
 	spec.Mounts = append(spec.Mounts, inject.BindMount(e.HookPath, kit.HookPath, "ro"), inject.BindMount(e.SpecPath, kit.SpecPath, "ro"))
-	inject.AddHook(spec, e.HookPath, kit.OfferDockerCommand)
 
 	driver := inject.WithOwnHook(e.Driver.Common(e.Share.GPUs), kit.HookPath)
 	common := cdispecs.ContainerEdits{Hooks: driver.Hooks, DeviceNodes: cdiNodes(e.Share.Nodes)}

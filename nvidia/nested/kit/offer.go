@@ -1,4 +1,4 @@
-package oci
+package kit
 
 import (
 	"errors"
@@ -6,7 +6,6 @@ import (
 	"path"
 
 	"github.com/gpuguard/gpuguard/internal/rootfs"
-	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
 )
 
 const (
@@ -20,16 +19,16 @@ const (
 	cdiSpecLink = "/etc/cdi/nvidia.yaml"
 )
 
-// offerDocker puts the kit where dockerd looks, unless the image has NVIDIA's
+// OfferDocker puts the kit where dockerd looks, unless the image has NVIDIA's
 // toolkit. Links, unlike mounts, let a package manager install that later.
-func offerDocker(root rootfs.Root) error {
+func OfferDocker(root rootfs.Root) error {
 	if hasToolkit(root) {
 		return nil
 	}
-	err := unlessVolume(root.Symlink(kit.HookPath, "/usr/bin/"+prestartHookName))
+	err := rootfs.UnlessVolume(root.Symlink(HookPath, "/usr/bin/"+prestartHookName))
 	if err == nil && !root.Exists(cdiSpecLink) {
-		if err = root.Symlink(kit.SpecPath, cdiSpecLink); err == nil {
-			err = root.Symlink(kit.HookPath, "/usr/bin/"+cdiHookName)
+		if err = root.Symlink(SpecPath, cdiSpecLink); err == nil {
+			err = root.Symlink(HookPath, "/usr/bin/"+cdiHookName)
 		}
 	}
 	if err != nil && !errors.Is(err, rootfs.ErrVolume) {
