@@ -54,7 +54,7 @@ test-gpu: gpu-test-binary
 
 bench:
 	$(TOOLS) node
-	$(GO) test -count=1 -run='^$$' -bench=. -benchtime=300x -timeout=30m ./integration/bench
+	$(GO) test -count=1 -run='^$$' -bench=. -benchtime=600x -timeout=60m ./integration/bench
 
 tools:
 	$(TOOLS) node

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/rootfs"
@@ -64,19 +65,20 @@ func (c *Container) Start(group *cgroup.Group, pid int, start func() error) erro
 func (c *Container) namespaced() bool { return c.privileged && c.guard.host.UnifiedCgroups }
 
 func (c *Container) furnish(group *cgroup.Group, pid int) error {
+	var tasks errgroup.Group
+	if c.namespaced() {
+		tasks.Go(func() error {
+			if err := nested.VacateRoot(*group, pid); err != nil {
+				return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
+			}
+			c.vacated.Store(group)
+			return nil
+		})
+	}
 	if len(c.listed) > 0 || c.offersDocker {
-		if err := rootfs.Enter(pid, c.furnishRoot); err != nil {
-			return err
-		}
+		tasks.Go(func() error { return rootfs.Enter(pid, c.furnishRoot) })
 	}
-	if !c.namespaced() {
-		return nil
-	}
-	if err := nested.VacateRoot(*group, pid); err != nil {
-		return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
-	}
-	c.vacated.Store(group)
-	return nil
+	return tasks.Wait()
 }
 
 func (c *Container) furnishRoot(descriptors rootfs.Descriptors) error {

@@ -18,7 +18,7 @@ func TestImportBoundaries(t *testing.T) {
 			"k8s.io/", "google.golang.org/grpc\n", "github.com/NVIDIA/", "github.com/prometheus/client_golang",
 			"github.com/containerd/containerd/v2/client", module + "storage/",
 		},
-		"cmd/gpuguard-hook": {"github.com/containerd/", "google.golang.org/", "net\n"},
+		"cmd/gpuguard-hook": {"github.com/containerd/", "google.golang.org/", "github.com/NVIDIA/", "net\n"},
 		"cmd/gpuguard":      {module + "shim", module + "integration/"},
 		"nvidia/...":        {module + "shim", module + "storage/"},
 		"storage/...":       {module + "shim", module + "nvidia"},

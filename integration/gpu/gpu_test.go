@@ -3,6 +3,7 @@
 package gpu
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -143,8 +144,8 @@ func newGroup(t *testing.T) cgroup.Group {
 	mounts, err := mountinfo.GetMounts(mountinfo.SingleEntryFilter(mountpoint))
 	require.NoError(t, err)
 	require.NotEmpty(t, mounts)
-	dir, err := os.MkdirTemp(filepath.Join(mountpoint, strings.TrimPrefix(own, mounts[0].Root)), "gpuguard-test-")
-	require.NoError(t, err, "this test needs root and writable cgroups")
+	dir := filepath.Join(mountpoint, strings.TrimPrefix(own, mounts[0].Root), "gpuguard-test-"+rand.Text())
+	require.NoError(t, os.Mkdir(dir, 0o755), "this test needs root and writable cgroups")
 	t.Cleanup(func() {
 		assert.Eventually(t, func() bool { return os.Remove(dir) == nil }, time.Minute, 50*time.Millisecond)
 	})

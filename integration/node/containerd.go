@@ -58,13 +58,15 @@ func ShimPath() string { return filepath.Join(buildDir(), "containerd-shim-gpugu
 
 func containerdSettings(kind Kind) string {
 	runc, nvidia, standard := "runc", filepath.Join(cacheDir(), "toolkit/nvidia-container-runtime"), Stock
-	if kind == CgroupV2 {
+	switch kind {
+	case Kubernetes:
+	case CgroupV2:
 		runc = "runc-without-limits"
-	} else if kind == VM {
+	case VM:
 		// A kubelet without an API server knows no RuntimeClass.
 		standard = Guarded
 	}
-	settings := fmt.Sprintf(containerdConfig, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), standard)
+	settings := fmt.Appendf(nil, containerdConfig, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), standard)
 	stock, guarded := `runtime_type = "io.containerd.runc.v2"`, fmt.Sprintf(guardedConfig, ShimPath())
 	for _, handler := range []struct {
 		name               Runtime
@@ -76,9 +78,9 @@ func containerdSettings(kind Kind) string {
 		{StockNVIDIA, stock, nvidia, ""},
 		{GuardedNVIDIA, guarded, nvidia, ""},
 	} {
-		settings += fmt.Sprintf(handlerConfig, handler.name, handler.shim, handler.binary, handler.root, kind == VM)
+		settings = fmt.Appendf(settings, handlerConfig, handler.name, handler.shim, handler.binary, handler.root, kind == VM)
 	}
-	return settings
+	return string(settings)
 }
 
 // writeBaseSpec has the simulated driver's files show in every container's

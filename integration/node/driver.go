@@ -15,8 +15,10 @@ import (
 const (
 	// DriverRoot has the stand-in driver's files, where a driver container would put them.
 	DriverRoot = "/run/nvidia/driver"
-	// The node starts with DriverVersion.
-	DriverVersion, NewerDriverVersion = "570.10.01", "580.20.02"
+	// DriverVersion is the one that the node starts with.
+	DriverVersion = "570.10.01"
+	// NewerDriverVersion is the one to upgrade to.
+	NewerDriverVersion = "580.20.02"
 
 	// NVMLHangs is a file that keeps the stand-in NVML from starting.
 	NVMLHangs = workDir + "/nvml-hangs"

@@ -37,7 +37,8 @@ const driverProcDir = "/proc/driver/nvidia"
 
 // Further simulated devices. No real card has such high DRM minors.
 var (
-	MIGConfig, MIGMonitor = inventory.CapabilityNode(capsMajor, 1), inventory.CapabilityNode(capsMajor, 2)
+	MIGConfig  = inventory.CapabilityNode(capsMajor, 1)
+	MIGMonitor = inventory.CapabilityNode(capsMajor, 2)
 	// OtherVendorsCard stands for the graphics of a server's management controller.
 	OtherVendorsCard = inventory.Node{Path: "/dev/dri/card59", Major: inventory.DRMMajor, Minor: 59}
 )

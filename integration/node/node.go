@@ -32,8 +32,9 @@ const (
 	Guarded Runtime = "gpuguard"
 	// GuardedByType is gpuguard under its own runtime type.
 	GuardedByType Runtime = "gpuguard-by-type"
-	// StockNVIDIA and GuardedNVIDIA have nvidia-container-runtime beneath the shim.
-	StockNVIDIA   Runtime = "nvidia"
+	// StockNVIDIA is [Stock] over nvidia-container-runtime.
+	StockNVIDIA Runtime = "nvidia"
+	// GuardedNVIDIA is [Guarded] over it.
 	GuardedNVIDIA Runtime = "gpuguard-nvidia"
 )
 

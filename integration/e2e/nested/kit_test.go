@@ -39,6 +39,17 @@ func TestContainerdTakesTheKitsSpec(t *testing.T) {
 	}
 }
 
+func TestTheKitIsMadeFromTheHostsSpecToo(t *testing.T) {
+	n := suite.Node(t)
+	node.GenerateCDISpec(t, node.CDISpec)
+	n.RelieveLater(t)
+	var docker fencetest.DockerPod
+	docker.GPUs = 1
+	runner := n.RunPod(t, docker.Pod(t, n, "hosts-spec")).In["runner"]
+	assert.NotContains(t, node.Must(t, runner, "ls", "/etc/ld.so.conf.d"), "gpuguard", "the agent's spec")
+	assert.Equal(t, fencetest.Listing(fencetest.Allocated(t, runner)[0].UUID), node.Must(t, fencetest.Docker(t, runner)("--gpus=all"), "nvidia-smi", "-L"))
+}
+
 func TestAnImageKeepsItsOwnToolkit(t *testing.T) {
 	n := suite.Node(t)
 	in := n.RunPod(t, privilegedPod("toolkit", n.ToolkitImage(t), 2)).In["main"]

@@ -98,11 +98,11 @@ func TestANestedImagesLinksDoNotLeadThePrestartHookOut(t *testing.T) {
 	fencetest.Docker(t, runner)
 	node.Must(t, runner, "sh", "-c", makeOutside)
 	for name, prefix := range prefixes {
-		script := "mkdir -p /tmp/$0/etc /tmp/$0/usr && cd /tmp/$0 && tar -xf /nested.tar"
+		steps := []string{"mkdir -p /tmp/$0/etc /tmp/$0/usr", "cd /tmp/$0", "tar -xf /nested.tar"}
 		for path, target := range links(prefix) {
-			script += fmt.Sprintf(" && ln -s %s %s", target, path)
+			steps = append(steps, fmt.Sprintf("ln -s %s %s", target, path))
 		}
-		node.Must(t, runner, "sh", "-c", script+" && tar -c . | docker import - $0", name)
+		node.Must(t, runner, "sh", "-c", strings.Join(append(steps, "tar -c . | docker import - $0"), " && "), name)
 		nested := func(ctx context.Context, command ...string) (string, error) {
 			// The image's own wish comes before dockerd's, and counts for nothing.
 			return runner(ctx, append([]string{"docker", "run", "--rm", "--network=none", "--env=NVIDIA_VISIBLE_DEVICES=elsewhere", "--gpus=all", name}, command...)...)
