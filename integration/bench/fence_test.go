@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
@@ -73,10 +74,17 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 	n := suite.Node(b)
 	writeDriverSpec(b)
 	for _, c := range []struct {
-		name       string
-		gpus       int
-		privileged bool
-	}{{"plain", 0, false}, {"privileged", 0, true}, {"gpu", 1, false}, {"privileged-gpu", 1, true}} {
+		name        string
+		gpus        int
+		privileged  bool
+		annotations map[string]string
+	}{
+		{name: "plain"},
+		{name: "privileged", privileged: true},
+		{name: "gpu", gpus: 1},
+		{name: "privileged-gpu", gpus: 1, privileged: true, annotations: map[string]string{annotation.Prefix + "nested": "off"}},
+		{name: "privileged-gpu-docker", gpus: 1, privileged: true},
+	} {
 		b.Run(c.name, func(b *testing.B) {
 			container := node.CRIContainer{Name: "main", Image: node.Image("base"), Privileged: c.privileged}
 			for _, gpu := range node.GPUs[:c.gpus] {
@@ -85,6 +93,7 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 			creator := func(mode config.Mode) func() time.Duration {
 				pod, entry := newPod(b, n, mode, c.gpus)
 				writeRecord(b, n, entry)
+				pod.Config.Annotations = c.annotations
 				pod.Run(b, node.Guarded)
 				return func() time.Duration {
 					id := pod.Create(b, container)
