@@ -7,6 +7,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
+	"strconv"
+	"strings"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/opencontainers/go-digest"
@@ -55,29 +57,50 @@ func Tar(files ...File) ([]byte, error) {
 	return buffer.Bytes(), err
 }
 
-// NewLayer packs files in one of the OCI layer types: plain, gzip or zstd.
+// NewLayer packs files in one of the layer types: plain, gzip or zstd.
 func NewLayer(mediaType string, files ...File) (Layer, error) {
 	archive, err := Tar(files...)
 	if err != nil {
 		return Layer{}, err
 	}
-	var (
-		packed     bytes.Buffer
-		compressor io.WriteCloser
-	)
-	switch mediaType {
-	case ocispec.MediaTypeImageLayerGzip:
-		compressor, err = gzip.NewWriterLevel(&packed, gzip.BestSpeed)
-	case ocispec.MediaTypeImageLayerZstd:
-		compressor, err = zstd.NewWriter(&packed)
-	default:
-		desc := describe(mediaType, archive)
-		return Layer{Descriptor: desc, DiffID: desc.Digest, data: archive}, nil
+	return Pack(mediaType, gzip.BestSpeed, bytes.NewReader(archive))
+}
+
+// Pack compresses the parts of a tar stream, each as a gzip member or a zstd frame of its own.
+func Pack(mediaType string, gzipLevel int, parts ...io.Reader) (Layer, error) {
+	var packed bytes.Buffer
+	diffID := digest.Canonical.Digester()
+	for _, part := range parts {
+		var (
+			compressor io.WriteCloser = nopCloser{&packed}
+			err        error
+		)
+		switch {
+		case strings.HasSuffix(mediaType, "gzip"):
+			compressor, err = gzip.NewWriterLevel(&packed, gzipLevel)
+		case strings.HasSuffix(mediaType, "zstd"):
+			compressor, err = zstd.NewWriter(&packed)
+		}
+		if err != nil {
+			return Layer{}, err
+		}
+		_, err = io.Copy(compressor, io.TeeReader(part, diffID.Hash()))
+		if err := errors.Join(err, compressor.Close()); err != nil {
+			return Layer{}, err
+		}
 	}
-	if err != nil {
-		return Layer{}, err
-	}
-	_, err = compressor.Write(archive)
-	err = errors.Join(err, compressor.Close())
-	return Layer{Descriptor: describe(mediaType, packed.Bytes()), DiffID: digest.FromBytes(archive), data: packed.Bytes()}, err
+	return Layer{Descriptor: describe(mediaType, packed.Bytes()), DiffID: diffID.Digest(), data: packed.Bytes()}, nil
+}
+
+type nopCloser struct{ io.Writer }
+
+func (nopCloser) Close() error { return nil }
+
+// Data returns the blob.
+func (l Layer) Data() []byte { return l.data }
+
+// Stating returns the layer with an annotation that gives its unpacked size, truly or not.
+func (l Layer) Stating(size int64) Layer {
+	l.Annotations = map[string]string{"ci.umo.uncompressed_blob_size": strconv.FormatInt(size, 10)}
+	return l
 }

@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"sync"
 
+	"github.com/containerd/containerd/v2/core/images"
 	ggcr "github.com/google/go-containerregistry/pkg/registry"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/specs-go"
@@ -27,13 +28,15 @@ type Registry struct {
 
 	mu     sync.Mutex
 	served map[digest.Digest]int64
-	wrap   func(http.Handler) http.Handler
+	// manifests counts what Docker Hub counts.
+	manifests int
+	wrap      func(http.Handler) http.Handler
 }
 
 // Start serves an empty registry.
 func Start() *Registry {
 	r := &Registry{backend: ggcr.New(ggcr.Logger(log.New(io.Discard, "", 0))), served: map[digest.Digest]int64{}}
-	r.server = httptest.NewServer(http.HandlerFunc(r.serve))
+	r.server = httptest.NewServer(r)
 	return r
 }
 
@@ -60,8 +63,19 @@ func (r *Registry) Served(layers ...Layer) (total int64) {
 	return total
 }
 
-func (r *Registry) serve(w http.ResponseWriter, request *http.Request) {
+// ManifestGets returns how many manifests have been fetched so far.
+func (r *Registry) ManifestGets() int {
 	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.manifests
+}
+
+// ServeHTTP lets another server, such as one with TLS, be the registry too.
+func (r *Registry) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	r.mu.Lock()
+	if request.Method == http.MethodGet && path.Base(path.Dir(request.URL.Path)) == "manifests" {
+		r.manifests++
+	}
 	handler := r.backend
 	if r.wrap != nil {
 		handler = r.wrap(handler)
@@ -87,32 +101,59 @@ func (w countingWriter) Write(p []byte) (int, error) {
 
 // Push stores an image under the tag "latest".
 func (r *Registry) Push(name string, config ocispec.ImageConfig, layers ...Layer) error {
-	image := ocispec.Image{
-		Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH},
-		Config:   config,
-		RootFS:   ocispec.RootFS{Type: "layers"},
-	}
-	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: ocispec.MediaTypeImageManifest}
+	_, err := r.PushManifest(name, "latest", OCI, ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, Config: config}, layers...)
+	return err
+}
+
+// Types is a family of media types.
+type Types struct{ Index, Manifest, Config string }
+
+// The two families.
+var (
+	OCI    = Types{ocispec.MediaTypeImageIndex, ocispec.MediaTypeImageManifest, ocispec.MediaTypeImageConfig}
+	Docker = Types{images.MediaTypeDockerSchema2ManifestList, images.MediaTypeDockerSchema2Manifest, images.MediaTypeDockerSchema2Config}
+)
+
+// PushManifest stores an image under a tag, and returns its entry for an index.
+func (r *Registry) PushManifest(name, tag string, types Types, image ocispec.Image, layers ...Layer) (ocispec.Descriptor, error) {
+	image.RootFS.Type = "layers"
+	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: types.Manifest}
 	for _, layer := range layers {
 		if err := r.pushBlob(name, layer.Digest, layer.data); err != nil {
-			return err
+			return ocispec.Descriptor{}, err
 		}
 		image.RootFS.DiffIDs = append(image.RootFS.DiffIDs, layer.DiffID)
 		manifest.Layers = append(manifest.Layers, layer.Descriptor)
 	}
 	configJSON, err := json.Marshal(image)
 	if err != nil {
-		return err
+		return ocispec.Descriptor{}, err
 	}
-	manifest.Config = describe(ocispec.MediaTypeImageConfig, configJSON)
+	manifest.Config = describe(types.Config, configJSON)
 	if err := r.pushBlob(name, manifest.Config.Digest, configJSON); err != nil {
-		return err
+		return ocispec.Descriptor{}, err
 	}
 	manifestJSON, err := json.Marshal(manifest)
 	if err != nil {
+		return ocispec.Descriptor{}, err
+	}
+	desc := describe(types.Manifest, manifestJSON)
+	desc.Platform = &image.Platform
+	return desc, r.PushDocument(name, tag, types.Manifest, manifestJSON)
+}
+
+// PushIndex stores an index under the tag "latest".
+func (r *Registry) PushIndex(name string, types Types, manifests ...ocispec.Descriptor) error {
+	index, err := json.Marshal(ocispec.Index{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: types.Index, Manifests: manifests})
+	if err != nil {
 		return err
 	}
-	return r.upload(http.MethodPut, "/v2/"+name+"/manifests/latest", manifest.MediaType, manifestJSON)
+	return r.PushDocument(name, "latest", types.Index, index)
+}
+
+// PushDocument stores any bytes as a manifest.
+func (r *Registry) PushDocument(name, tag, mediaType string, data []byte) error {
+	return r.upload(http.MethodPut, "/v2/"+name+"/manifests/"+tag, mediaType, data)
 }
 
 func (r *Registry) pushBlob(name string, blob digest.Digest, data []byte) error {

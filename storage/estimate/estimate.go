@@ -3,37 +3,51 @@ package estimate
 
 import (
 	"context"
-	"fmt"
 	"slices"
+	"time"
 
-	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/log"
-	"github.com/containerd/platforms"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
+	"k8s.io/utils/lru"
 )
 
 const (
-	// maxLayers is twice what overlayfs can stack.
-	maxLayers = 1000
-	// maxLayerSize caps a claimed size, so that no sum of them overflows.
-	maxLayerSize = 1 << 48
-	// parallelProbes bounds the requests that one estimate has open.
-	parallelProbes = 8
+	// probeTimeout bounds the delay that a slow registry's blobs add to a pull.
+	probeTimeout = 5 * time.Second
+	cachedLayers = 4096
 )
 
-// Layer is the cost of a layer that is not yet unpacked on the node.
+// Layer is the cost of a layer.
 type Layer struct {
-	Blob    digest.Digest
-	ChainID digest.Digest
+	Blob    digest.Digest `json:"blob"`
+	ChainID digest.Digest `json:"chainID"`
 	// Download is the blob's size. It stays on disk beside the snapshot at
 	// least until the pull has ended.
-	Download int64
-	Snapshot Footprint
+	Download int64     `json:"download"`
+	Snapshot Footprint `json:"snapshot"`
+	// Least is what the snapshot takes if the estimate is as much too high as it can be.
+	Least Footprint `json:"least"`
+	Basis Basis     `json:"basis,omitempty"`
 	// Assumed is set if the registry would not serve the parts that Snapshot is measured from.
-	Assumed bool
+	Assumed bool `json:"assumed"`
+	// Present is set if the node has the snapshot, so that the layer costs nothing.
+	Present bool `json:"present"`
+	// Lazy is set if the snapshotter may mount the layer without downloading it.
+	Lazy bool `json:"lazy"`
+}
+
+func (l *Layer) setSize(size layerSize) {
+	l.Snapshot, l.Least, l.Basis = size.likely, size.least, size.basis
+}
+
+// Plan is what a name stands for now.
+type Plan struct {
+	// Digest is that of the index or manifest that the name resolves to.
+	Digest digest.Digest `json:"digest"`
+	Layers []Layer       `json:"layers"`
 }
 
 // Store is what the node already has.
@@ -43,57 +57,101 @@ type Store interface {
 	ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, error)
 }
 
+// Keeper is a [Store] that takes the documents which an estimate has fetched,
+// so that neither the pull nor the next estimate fetches them again.
+type Keeper interface {
+	KeepBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error
+}
+
 // Image returns the layers that a pull for this machine's platform would add.
 func Image(ctx context.Context, source Source, store Store) ([]Layer, error) {
-	repo, err := openRepository(ctx, source, store)
-	if err != nil {
-		return nil, err
-	}
-	manifest, err := images.Manifest(ctx, repo, repo.root, platforms.Default())
-	if err != nil {
-		return nil, fmt.Errorf("read the manifest: %w", err)
-	}
-	if len(manifest.Layers) > maxLayers {
-		return nil, fmt.Errorf("the image has %d layers, over the limit of %d", len(manifest.Layers), maxLayers)
-	}
-	diffIDs, err := images.RootFS(ctx, repo, manifest.Config)
-	if err != nil {
-		return nil, fmt.Errorf("read the config: %w", err)
-	}
-	blobs := slices.DeleteFunc(manifest.Layers, func(d ocispec.Descriptor) bool { return !images.IsLayerType(d.MediaType) })
-	if len(blobs) != len(diffIDs) {
-		return nil, fmt.Errorf("the manifest has %d layers and the config %d", len(blobs), len(diffIDs))
-	}
+	plan, err := New().Plan(ctx, source, store)
+	return slices.DeleteFunc(plan.Layers, func(l Layer) bool { return l.Present }), err
+}
 
-	var layers []Layer
-	var missing []ocispec.Descriptor
+// Local returns the layers, without their unpacked sizes, of an image whose documents the store has.
+func Local(ctx context.Context, root ocispec.Descriptor, store Store) ([]Layer, error) {
+	repo := &repository{store: store}
+	blobs, diffIDs, err := readLayers(ctx, repo.readDocument, descriptor{MediaType: root.MediaType, Digest: root.Digest, Size: root.Size})
+	layers := make([]Layer, len(blobs))
 	for i, chainID := range identity.ChainIDs(diffIDs) {
-		if err := blobs[i].Digest.Validate(); err != nil || blobs[i].Size < 0 {
-			return nil, fmt.Errorf("layer %d has a bad digest or size", i+1)
-		}
+		layers[i] = Layer{Blob: blobs[i].Digest, ChainID: chainID, Download: blobs[i].Size}
+	}
+	return layers, err
+}
+
+// Estimator samples each layer once.
+type Estimator struct {
+	// sizes maps a layerKey to a layerSize.
+	sizes *lru.Cache
+}
+
+// layerKey has more than the digest, which samples cannot be checked against:
+// one repository must not set the size of another's layer.
+type layerKey struct {
+	repository string
+	blob       digest.Digest
+	size       int64
+	declared   int64
+	codec      *codec
+}
+
+// New returns an Estimator that has seen nothing.
+func New() *Estimator { return &Estimator{sizes: lru.New(cachedLayers)} }
+
+// Plan returns every layer of the image for this machine's platform.
+func (e *Estimator) Plan(ctx context.Context, source Source, store Store) (Plan, error) {
+	repo := &repository{store: store}
+	defer repo.close()
+	if err := repo.open(ctx, source); err != nil {
+		return Plan{}, err
+	}
+	blobs, diffIDs, err := readLayers(ctx, repo.readDocument, repo.root)
+	if err != nil {
+		return Plan{}, err
+	}
+	plan := Plan{Digest: repo.root.Digest, Layers: make([]Layer, len(blobs))}
+	for i, chainID := range identity.ChainIDs(diffIDs) {
 		// containerd downloads nothing for a layer whose snapshot it has.
 		present, err := store.HasSnapshot(ctx, chainID)
 		if err != nil {
-			return nil, err
+			return Plan{}, err
 		}
-		if !present {
-			blobs[i].Size = min(blobs[i].Size, maxLayerSize)
-			missing = append(missing, blobs[i])
-			layers = append(layers, Layer{Blob: blobs[i].Digest, ChainID: chainID, Download: blobs[i].Size})
-		}
+		blob := blobs[i]
+		plan.Layers[i] = Layer{Blob: blob.Digest, ChainID: chainID, Download: blob.Size, Present: present, Lazy: blob.Annotations.lazyOn(source.Snapshotter)}
 	}
+	e.size(ctx, repo, blobs, plan.Layers)
+	return plan, nil
+}
 
+func (e *Estimator) size(ctx context.Context, repo *repository, blobs []descriptor, layers []Layer) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
 	var probes errgroup.Group
-	probes.SetLimit(parallelProbes)
-	for i, blob := range missing {
+	probes.SetLimit(parallelReads)
+	ranges := repo.ranges()
+	for i, blob := range blobs {
+		layer := &layers[i]
+		if layer.Present {
+			continue
+		}
+		key := layerKey{repo.spec.Locator, blob.Digest, blob.Size, blob.Annotations.declaredSize(), codecOf(blob.MediaType)}
+		if cached, found := e.sizes.Get(key); found {
+			layer.setSize(cached.(layerSize))
+			continue
+		}
 		probes.Go(func() error {
-			seen, err := probe(ctx, repo, blob)
-			if err != nil {
-				log.G(ctx).WithError(err).WithField("layer", blob.Digest).Info("sizing a layer by a typical ratio")
+			seen, err := probe(ctx, ranges(blob.Digest), blob)
+			size := seen.layerSize()
+			layer.setSize(size)
+			layer.Assumed = err != nil && layer.Basis != Stated && layer.Basis != Trailer
+			if err == nil {
+				e.sizes.Add(key, size)
 			}
-			layers[i].Snapshot, layers[i].Assumed = seen.footprint(), err != nil
-			return nil
+			return err
 		})
 	}
-	return layers, probes.Wait()
+	if err := probes.Wait(); err != nil {
+		log.G(ctx).WithError(err).Info("sizing layers with less than the usual samples")
+	}
 }

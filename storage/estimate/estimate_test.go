@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
+	"strings"
 	"testing"
 
+	"github.com/containerd/containerd/v2/core/images"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -65,7 +67,8 @@ func TestEachKindOfLayer(t *testing.T) {
 		require.NoError(t, err)
 		require.Len(t, layers, 1)
 		assert.Equal(t, layer.Size, layers[0].Download, name)
-		assert.InDelta(t, 42*megabyte, layers[0].Snapshot.Bytes, 2.1*megabyte, name)
+		assert.InDelta(t, 40*megabyte, layers[0].Least.Bytes, 12.1*megabyte, name)
+		assert.InDelta(t, 45*megabyte, layers[0].Snapshot.Bytes, 5*megabyte, name)
 		assert.Less(t, server.Served(layer), layer.Size/100, name)
 	}
 }
@@ -80,52 +83,81 @@ func TestOnlyMissingSnapshotsCount(t *testing.T) {
 	assert.Equal(t, top.Digest, layers[0].Blob)
 }
 
-func TestARegistryThatIgnoresRange(t *testing.T) {
-	server, source := publish(t, layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", megabyte)))
-	server.Intercept(func(next http.Handler) http.Handler {
-		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			r.Header.Del("Range")
-			next.ServeHTTP(w, r)
-		})
-	})
-	layers, err := Image(t.Context(), source, snapshots{})
-	require.NoError(t, err)
-	assert.InEpsilon(t, softwareRatio*(1+maxOverhead)*megabyte, layers[0].Snapshot.Bytes, 0.01)
-	assert.True(t, layers[0].Assumed)
+func TestThePlatformIsPickedFromAnIndex(t *testing.T) {
+	for layerType, types := range map[string]registry.Types{ocispec.MediaTypeImageLayerGzip: registry.OCI, images.MediaTypeDockerSchema2LayerGzip: registry.Docker} {
+		server, source := publish(t)
+		var manifests []ocispec.Descriptor
+		layers := map[string]registry.Layer{}
+		// "unknown" is how BuildKit marks an attestation.
+		for _, architecture := range []string{"unknown", "s390x", runtime.GOARCH, "riscv64"} {
+			layers[architecture] = layerOf(t, layerType, registry.RandomFile(architecture, 100))
+			manifest, err := server.PushManifest("app", architecture, types, ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}}, layers[architecture])
+			require.NoError(t, err)
+			manifests = append(manifests, manifest)
+		}
+		require.NoError(t, server.PushIndex("app", types, manifests...))
+		got, err := Image(t.Context(), source, snapshots{})
+		require.NoError(t, err)
+		require.Len(t, got, 1)
+		assert.Equal(t, layers[runtime.GOARCH].Digest, got[0].Blob)
+		assert.Equal(t, 2, server.ManifestGets(), "the index, and one manifest")
+
+		require.NoError(t, server.PushIndex("app", types, manifests[:2]...))
+		_, err = Image(t.Context(), source, snapshots{})
+		require.ErrorContains(t, err, "no manifest for linux/"+runtime.GOARCH)
+	}
 }
 
-func TestTarSize(t *testing.T) {
-	const gib = 1 << 30
-	expanding := func(ratio int64) sample { return sample{in: megabyte, out: ratio * megabyte} }
-	for name, c := range map[string]struct {
-		seen observation
-		want int64
-	}{
-		"stated":                 {observation{compressed: gib, declared: 5 * gib}, 5 * gib},
-		"the trailer":            {observation{compressed: gib, trailer: new(uint32(2 * gib)), sample: expanding(1)}, 2 * gib},
-		"weights past 4 GiB":     {observation{compressed: 9 * gib, trailer: new(uint32(gib + gib/2)), sample: expanding(1)}, 9*gib + gib/2},
-		"software past 4 GiB":    {observation{compressed: 5 * gib, trailer: new(uint32(2 * gib)), sample: expanding(2)}, 10 * gib},
-		"weights behind text":    {observation{compressed: gib + gib/8, trailer: new(uint32(gib + gib/4)), sample: expanding(4)}, gib + gib/4},
-		"never below the blob":   {observation{compressed: 3 * gib, trailer: new(uint32(2 * gib)), sample: expanding(1)}, 6 * gib},
-		"the last of many parts": {observation{compressed: 100 * megabyte, trailer: new(uint32(1024)), sample: expanding(2)}, 200 * megabyte},
-		"a head of zeros":        {observation{compressed: 101 * megabyte, sample: expanding(200)}, 500 * megabyte},
+func TestALayerIsSampledOnce(t *testing.T) {
+	layer := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", 5*megabyte))
+	server, source := publish(t, layer)
+	estimator := New()
+	first, err := estimator.Plan(t.Context(), source, snapshots{})
+	require.NoError(t, err)
+	served := server.Served(layer)
+	require.Positive(t, served)
+	second, err := estimator.Plan(t.Context(), source, snapshots{})
+	require.NoError(t, err)
+	assert.Equal(t, first, second)
+	assert.Equal(t, served, server.Served(layer))
+}
+
+func TestLazyLayers(t *testing.T) {
+	plain := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 10))
+	indexed := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("b", 10))
+	indexed.Annotations = map[string]string{"containerd.io/snapshot/stargz/toc.digest": plain.Digest.String()}
+	_, source := publish(t, plain, indexed)
+	for snapshotter, want := range map[string][2]bool{"overlayfs": {}, "nydus": {}, "stargz": {false, true}, "soci": {true, true}} {
+		source.Snapshotter = snapshotter
+		layers, err := Image(t.Context(), source, snapshots{})
+		require.NoError(t, err)
+		assert.Equal(t, want, [2]bool{layers[0].Lazy, layers[1].Lazy}, snapshotter)
+	}
+}
+
+func TestDocumentsPastTheLimits(t *testing.T) {
+	for want, manifest := range map[string]string{
+		"more than the limit of 1000 entries": `{"layers":[` + strings.Repeat("{},", 1_300_000) + `{}]}`,
+		"over the limit of 8388608":           `{"config":{"size":9000000000}}`,
+		"read the config":                     `{"config":{"digest":"../../etc/shadow"}}`,
 	} {
-		assert.Equal(t, c.want, c.seen.tarSize(), name)
+		server, source := publish(t)
+		require.NoError(t, server.PushDocument("app", "latest", ocispec.MediaTypeImageManifest, []byte(manifest)))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := Image(t.Context(), source, snapshots{})
+		runtime.ReadMemStats(&after)
+		require.ErrorContains(t, err, want)
+		assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2*maxDocumentSize), want)
 	}
 }
 
-func TestSmallFilesTakeWholeBlocks(t *testing.T) {
-	files := make([]registry.File, 100)
-	for i := range files {
-		files[i] = registry.RandomFile(fmt.Sprint(i), 10)
-	}
-	archive, err := registry.Tar(files...)
-	require.NoError(t, err)
-	seen, err := takeSample(archive, uncompressed)
-	require.NoError(t, err)
-	footprint := observation{declared: int64(len(archive)), sample: seen}.footprint()
-	assert.InEpsilon(t, 102*blockSize, footprint.Bytes, 0.01)
-	assert.EqualValues(t, 102, footprint.Inodes)
+func TestIndexesWithinIndexesEnd(t *testing.T) {
+	index := descriptor{MediaType: ocispec.MediaTypeImageIndex}
+	_, _, err := readLayers(t.Context(), func(context.Context, descriptor) (document, error) {
+		return document{Manifests: []descriptor{index}}, nil
+	}, index)
+	require.ErrorContains(t, err, "nested past the limit")
 }
 
 func TestCredentials(t *testing.T) {

@@ -1,113 +1,124 @@
 package estimate
 
 import (
-	"archive/tar"
-	"bytes"
-	"compress/gzip"
 	"context"
 	"encoding/binary"
-	"io"
-	"strconv"
+	"math"
 	"strings"
+	"sync"
 
 	"github.com/klauspost/compress/zstd"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
-	// A sample is a two-hundredth of its layer, within these bounds.
-	sampleShare   = 200
-	minSampleSize = 4 << 10
-	maxSampleSize = 1 << 20
-	// maxSampleOutput bounds the work that a sample of zeros can cause.
-	maxSampleOutput = 256 << 20
-	// maxZstdWindow bounds the memory that a sample's header can ask for.
-	maxZstdWindow = 32 << 20
+	// All that is read of a layer stays within this share of it.
+	readShare = 0.009
+	// The head gets a sixth of that, within these bounds.
+	minHeadSize = 2 << 10
+	maxHeadSize = 160 << 10
+	// Stretches are read in rounds, until their mean is known well enough.
+	stretchesPerRound = 8
+	maxStretches      = 64
+	wantedError       = 0.04
 )
 
-// sizeAnnotations state a layer's unpacked size; stargz and umoci write them.
-var sizeAnnotations = []string{"io.containers.estargz.uncompressed-size", "ci.umo.uncompressed_blob_size"}
-
-type decompressor func(io.Reader) (io.ReadCloser, error)
-
-func uncompressed(r io.Reader) (io.ReadCloser, error) { return io.NopCloser(r), nil }
-
-func gunzip(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
-
-func unzstd(r io.Reader) (io.ReadCloser, error) {
-	decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
-	if err != nil {
-		return nil, err
-	}
-	return decoder.IOReadCloser(), nil
+// codec is a way to compress a layer.
+type codec struct {
+	decompress decompressor
+	// ratio measures a stretch of the given length from within the stream. It is nil for plain tar.
+	ratio   func([]byte) float64
+	stretch int64
+	// typical is how far programs, libraries and text expand.
+	typical float64
 }
 
-// probe reads the two ends of a layer. On an error it returns what it has so far.
-func probe(ctx context.Context, repo *repository, blob ocispec.Descriptor) (observation, error) {
-	seen := observation{compressed: blob.Size}
-	for _, key := range sizeAnnotations {
-		if size, err := strconv.ParseInt(blob.Annotations[key], 10, 64); err == nil {
-			seen.declared = size
-		}
-	}
-	var decompress decompressor
+var (
+	plainCodec = &codec{decompress: uncompressed, typical: 1}
+	gzipCodec  = &codec{decompress: gunzip, ratio: deflateRatio, stretch: 64 << 10, typical: 3.4}
+	zstdCodec  = &codec{decompress: unzstd, ratio: zstdRatio, stretch: 128 << 10, typical: 4}
+)
+
+// codecOf returns nil for a layer that cannot be looked into, such as an encrypted one.
+func codecOf(mediaType string) *codec {
 	switch {
-	case strings.HasSuffix(blob.MediaType, "gzip"):
-		decompress = gunzip
-		if seen.declared <= 0 && blob.Size >= 4 {
-			field, err := repo.readRange(ctx, blob, blob.Size-4, 4)
-			if err != nil {
-				return seen, err
-			}
-			seen.trailer = new(binary.LittleEndian.Uint32(field))
-		}
-	case strings.HasSuffix(blob.MediaType, "zstd"):
-		decompress = unzstd
-	case strings.HasSuffix(blob.MediaType, "tar"):
-		seen.declared = blob.Size
-		decompress = uncompressed
+	case strings.HasSuffix(mediaType, "gzip"):
+		return gzipCodec
+	case strings.HasSuffix(mediaType, "zstd"):
+		return zstdCodec
+	case strings.HasSuffix(mediaType, "tar"):
+		return plainCodec
 	}
-	length := min(blob.Size/sampleShare, maxSampleSize)
-	if decompress == nil || length < minSampleSize {
+	return nil
+}
+
+// rangeReader reads a part of a blob, and lends it to use.
+type rangeReader func(ctx context.Context, offset, length int64, use func([]byte)) error
+
+// decoding has one head unpacked at a time, since each can take a zstd window of memory.
+var decoding sync.Mutex
+
+// probe reads a layer's two ends and some stretches between. On an error it
+// returns what it has so far.
+func probe(ctx context.Context, read rangeReader, blob descriptor) (observation, error) {
+	seen := observation{codec: codecOf(blob.MediaType), compressed: blob.Size, declared: blob.Annotations.declaredSize()}
+	if seen.codec == plainCodec {
+		seen.declared = blob.Size
+	}
+	if seen.codec == nil {
 		return seen, nil
 	}
-	head, err := repo.readRange(ctx, blob, 0, length)
-	if err != nil {
-		return seen, err
+	budget := int64(readShare * float64(blob.Size))
+	if length := min(budget/6, maxHeadSize); length >= minHeadSize {
+		budget -= length
+		if err := read(ctx, 0, length, seen.examineHead); err != nil {
+			return seen, err
+		}
 	}
-	seen.sample, err = takeSample(head, decompress)
+	if seen.declared > 0 {
+		return seen, nil
+	}
+	if seen.codec == gzipCodec && blob.Size >= 4 {
+		budget -= 4
+		err := read(ctx, blob.Size-4, 4, func(field []byte) { seen.trailer = new(binary.LittleEndian.Uint32(field)) })
+		if err != nil {
+			return seen, err
+		}
+	}
+	err := seen.readStretches(ctx, read, budget)
 	return seen, err
 }
 
-// takeSample unpacks a layer's first bytes until they give out.
-func takeSample(head []byte, decompress decompressor) (sample, error) {
-	input := bytes.NewReader(head)
-	stream, err := decompress(input)
-	if err != nil {
-		return sample{}, err
+func (o *observation) examineHead(head []byte) {
+	decoding.Lock()
+	defer decoding.Unlock()
+	// A head that does not unpack tells nothing, and containerd will say what is wrong with it.
+	o.sample, _ = takeSample(head, o.codec.decompress)
+	var frame zstd.Header
+	if o.codec == zstdCodec && frame.Decode(head) == nil && frame.HasFCS {
+		o.firstFrame = int64(min(frame.FrameContentSize, maxLayerSize))
 	}
-	defer stream.Close()
-
-	var s sample
-	archive := tar.NewReader(io.TeeReader(io.LimitReader(stream, maxSampleOutput), meter(func(n int) {
-		s.in, s.out = input.Size()-int64(input.Len()), s.out+int64(n)
-	})))
-	for header, err := archive.Next(); err == nil; header, err = archive.Next() {
-		size := min(max(header.Size, 0), maxLayerSize)
-		s.entries++
-		s.tarBytes = s.out + roundUp(size, tarBlockSize)
-		s.diskBytes += roundUp(size, blockSize)
-		if header.Typeflag == tar.TypeDir {
-			s.diskBytes += blockSize
-		}
-	}
-	return s, nil
 }
 
-// meter is a writer that only counts.
-type meter func(n int)
-
-func (m meter) Write(p []byte) (int, error) {
-	m(len(p))
-	return len(p), nil
+func (o *observation) readStretches(ctx context.Context, read rangeReader, budget int64) error {
+	length := o.codec.stretch
+	if budget < stretchesPerRound*length {
+		length /= 2
+	}
+	for count := int(min(budget/length, maxStretches)); len(o.ratios) < count && !o.settled(); {
+		ratios := make([]float64, min(stretchesPerRound, count-len(o.ratios)))
+		var round errgroup.Group
+		for i := range ratios {
+			// Steps of the golden ratio cover the layer evenly, wherever they stop.
+			_, place := math.Modf(0.5 + float64(len(o.ratios)+i)*math.Phi)
+			round.Go(func() error {
+				return read(ctx, int64(place*float64(o.compressed-length)), length, func(stretch []byte) { ratios[i] = o.codec.ratio(stretch) })
+			})
+		}
+		if err := round.Wait(); err != nil {
+			return err
+		}
+		o.ratios = append(o.ratios, ratios...)
+	}
+	return nil
 }

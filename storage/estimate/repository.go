@@ -1,167 +1,125 @@
 package estimate
 
 import (
-	"bytes"
 	"context"
-	"errors"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
-	"path"
-	"strings"
 
-	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/containerd/v2/pkg/reference"
+	"github.com/containerd/log"
 	distribution "github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
-
-	"github.com/gpuguard/gpuguard/internal/version"
+	"golang.org/x/sync/semaphore"
 )
 
-// maxDocumentSize bounds an index, a manifest or a config.
-const maxDocumentSize = 8 << 20
+const (
+	// maxDocumentSize bounds an index, a manifest or a config.
+	maxDocumentSize = 8 << 20
+	// Real documents are under usualDocumentSize. Larger ones are read one at a time, and not kept.
+	usualDocumentSize = 256 << 10
+)
+
+var largeDocuments = semaphore.NewWeighted(1)
 
 // repository is one image's repository, reached as containerd would reach it.
 type repository struct {
 	spec    reference.Spec
 	hosts   []docker.RegistryHost
+	clients []*http.Client
+	// fetcher is nil if only the store is to be read.
 	fetcher remotes.Fetcher
 	store   Store
 	// root is the index or manifest that the name resolves to.
-	root ocispec.Descriptor
+	root descriptor
 }
 
-func openRepository(ctx context.Context, source Source, store Store) (*repository, error) {
-	named, err := distribution.ParseDockerRef(source.Image)
+// Normalize returns an image's name in full, as containerd uses it.
+func Normalize(image string) (string, error) {
+	named, err := distribution.ParseDockerRef(image)
 	if err != nil {
-		return nil, err
+		return "", fmt.Errorf("%q is not an image's name: %w", image, err)
 	}
-	repo := &repository{store: store}
-	if repo.spec, err = reference.Parse(named.String()); err != nil {
-		return nil, err
+	return named.String(), nil
+}
+
+// open resolves the name, with a request that registries do not count.
+func (r *repository) open(ctx context.Context, source Source) error {
+	name, err := Normalize(source.Image)
+	if err != nil {
+		return err
 	}
-	if repo.hosts, err = source.hosts(ctx)(repo.spec.Hostname()); err != nil {
-		return nil, err
+	if r.spec, err = reference.Parse(name); err != nil {
+		return err
+	}
+	if r.hosts, err = source.hosts(ctx, func(client *http.Client) { r.clients = append(r.clients, client) })(r.spec.Hostname()); err != nil {
+		return err
 	}
 	// One set of hosts for every request, so that a token is fetched once.
-	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return repo.hosts, nil }})
-	name, root, err := resolver.Resolve(ctx, named.String())
-	if err != nil {
-		return nil, err
+	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return r.hosts, nil }})
+	root := source.Root
+	if root.Digest == "" {
+		if _, root, err = resolver.Resolve(ctx, name); err != nil {
+			return err
+		}
 	}
-	repo.root = root
-	repo.fetcher, err = resolver.Fetcher(ctx, name)
-	return repo, err
+	r.root = descriptor{MediaType: root.MediaType, Digest: root.Digest, Size: root.Size}
+	r.fetcher, err = resolver.Fetcher(ctx, name)
+	return err
 }
 
-// ReaderAt makes the repository a [content.Provider] of small documents. It
-// looks on the node first: registries count requests for manifests.
-func (r *repository) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
-	if desc.Size < 0 || desc.Size > maxDocumentSize {
-		return nil, fmt.Errorf("%s has %d bytes, over the limit of %d", desc.Digest, desc.Size, maxDocumentSize)
+func (r *repository) close() {
+	for _, client := range r.clients {
+		client.CloseIdleConnections()
 	}
-	if err := desc.Digest.Validate(); err != nil {
-		return nil, err
+}
+
+// readDocument looks on the node first, and leaves there what it had to fetch:
+// registries count requests for manifests.
+func (r *repository) readDocument(ctx context.Context, d descriptor) (doc document, err error) {
+	if d.Size < 0 || d.Size > maxDocumentSize {
+		return doc, fmt.Errorf("it has %d bytes, over the limit of %d", d.Size, maxDocumentSize)
 	}
+	if err := d.Digest.Validate(); err != nil {
+		return doc, err
+	}
+	if d.Size > usualDocumentSize {
+		if err := largeDocuments.Acquire(ctx, 1); err != nil {
+			return doc, err
+		}
+		defer largeDocuments.Release(1)
+	}
+	// A descriptor can name any URL, and the gate follows none.
+	desc := ocispec.Descriptor{MediaType: d.MediaType, Digest: d.Digest, Size: d.Size}
 	data, err := r.store.ReadBlob(ctx, desc)
-	if err != nil {
-		data, err = r.fetch(ctx, desc)
+	if err != nil && r.fetcher == nil {
+		return doc, err
+	} else if err != nil {
+		if data, err = r.fetch(ctx, desc); err != nil {
+			return doc, err
+		}
+		if keeper, ok := r.store.(Keeper); ok && d.Size <= usualDocumentSize {
+			if err := keeper.KeepBlob(ctx, desc, data); err != nil {
+				log.G(ctx).WithError(err).Info("containerd will fetch a manifest again")
+			}
+		}
 	}
-	return document{bytes.NewReader(data)}, err
+	err = json.Unmarshal(data, &doc)
+	return doc, err
 }
 
 func (r *repository) fetch(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
-	// A descriptor can name any URL, and the gate follows none.
-	desc.URLs = nil
 	body, err := r.fetcher.Fetch(ctx, desc)
 	if err != nil {
 		return nil, err
 	}
 	defer body.Close()
-	data, err := io.ReadAll(io.LimitReader(body, desc.Size))
-	if err == nil && desc.Digest.Algorithm().FromBytes(data) != desc.Digest {
+	data := make([]byte, desc.Size)
+	if _, err = io.ReadFull(body, data); err == nil && desc.Digest.Algorithm().FromBytes(data) != desc.Digest {
 		err = fmt.Errorf("%s does not match its digest", desc.Digest)
 	}
 	return data, err
-}
-
-type document struct{ *bytes.Reader }
-
-func (document) Close() error { return nil }
-
-// readRange reads part of a blob. containerd's fetcher cannot: where a server
-// ignores Range, it downloads everything up to the offset.
-func (r *repository) readRange(ctx context.Context, blob ocispec.Descriptor, offset, length int64) ([]byte, error) {
-	ctx, err := docker.ContextWithRepositoryScope(ctx, r.spec, false)
-	if err != nil {
-		return nil, err
-	}
-	faults := []error{errors.New("no host serves a part of the blob")}
-	for _, host := range r.hosts {
-		if !host.Capabilities.Has(docker.HostCapabilityPull) {
-			continue
-		}
-		data, err := readRangeFrom(ctx, host, r.blobURL(host, blob), offset, length)
-		if err == nil {
-			return data, nil
-		}
-		faults = append(faults, fmt.Errorf("%s: %w", host.Host, err))
-	}
-	return nil, errors.Join(faults...)
-}
-
-func (r *repository) blobURL(host docker.RegistryHost, blob ocispec.Descriptor) string {
-	registry := r.spec.Hostname()
-	name := strings.TrimPrefix(r.spec.Locator, registry+"/")
-	address := url.URL{Scheme: host.Scheme, Host: host.Host, Path: path.Join("/", host.Path, name, "blobs", blob.Digest.String())}
-	// This tells a mirror whose image it is.
-	if own, _ := docker.DefaultHost(registry); host.Host != registry && host.Host != own {
-		address.RawQuery = url.Values{"ns": {registry}}.Encode()
-	}
-	return address.String()
-}
-
-func readRangeFrom(ctx context.Context, host docker.RegistryHost, address string, offset, length int64) ([]byte, error) {
-	// Not every registry takes an open or a suffix range.
-	span := fmt.Sprintf("%d-%d", offset, offset+length-1)
-	response, err := get(ctx, host, address, span)
-	if err == nil && response.StatusCode == http.StatusUnauthorized {
-		err = errors.Join(host.Authorizer.AddResponses(ctx, []*http.Response{response}), response.Body.Close())
-		if err == nil {
-			response, err = get(ctx, host, address, span)
-		}
-	}
-	// A redirect's URL can hold a signature, which must stay out of the log.
-	if failed, ok := errors.AsType[*url.Error](err); ok {
-		return nil, failed.Err
-	}
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusPartialContent {
-		return nil, fmt.Errorf("answered a ranged request with status %d", response.StatusCode)
-	}
-	data := make([]byte, length)
-	_, err = io.ReadFull(response.Body, data)
-	return data, err
-}
-
-func get(ctx context.Context, host docker.RegistryHost, address, span string) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
-	if err != nil {
-		return nil, err
-	}
-	if host.Header != nil {
-		request.Header = host.Header.Clone()
-	}
-	request.Header.Set("User-Agent", "gpuguard/"+version.Version)
-	request.Header.Set("Range", "bytes="+span)
-	if err := host.Authorizer.Authorize(ctx, request); err != nil {
-		return nil, err
-	}
-	return host.Client.Do(request)
 }

@@ -1,6 +1,9 @@
 package estimate
 
-import "math"
+import (
+	"math"
+	"slices"
+)
 
 const (
 	// blockSize is that of ext4 and XFS as they are usually made.
@@ -9,86 +12,194 @@ const (
 	// gzipWrap is the modulus of the size in a gzip trailer.
 	gzipWrap = 1 << 32
 
-	// softwareRatio is how far compressed programs and libraries expand, at
-	// the upper end. It stands in where nothing could be measured.
+	// softwareRatio stands in for a layer that cannot be looked into.
 	softwareRatio = 3
-	// maxOverhead bounds the block rounding assumed of files that were not seen.
-	maxOverhead = 0.10
-	// bytesPerInode likewise bounds their number; it is mkfs.ext4's own guess.
+	// Weights and files that are compressed already stay under denseRatio.
+	denseRatio = 1.6
+	// typicalWeight is how many stretches a codec's typical ratio counts for.
+	typicalWeight = 8
+	// maxRatio is more than any large layer of real files expands.
+	maxRatio = 10
+
+	// maxOverhead is the block rounding assumed of software that was not seen.
+	maxOverhead = 0.16
+	// bytesPerInode likewise gives the number of its files; it is mkfs.ext4's own guess.
 	bytesPerInode = 16 << 10
+	// leastShare is how much of an estimate from samples a layer is sure to take.
+	leastShare = 0.7
 )
 
 // Footprint is the room that an unpacked layer takes.
 type Footprint struct {
-	Bytes, Inodes int64
+	Bytes  int64 `json:"bytes"`
+	Inodes int64 `json:"inodes"`
 }
+
+// Basis says where a layer's unpacked size comes from.
+type Basis string
+
+// The bases, from the surest down.
+const (
+	Measured Basis = "measured" // by an earlier pull on this node
+	Stated   Basis = "stated"   // by an annotation, a frame header, or the size of a plain tar
+	Trailer  Basis = "trailer"  // of gzip
+	Sampled  Basis = "sampled"
+	Typical  Basis = "typical"
+)
 
 // observation is what could be learnt of a layer. All of it is the publisher's word.
 type observation struct {
+	codec      *codec
 	compressed int64
 	// declared is the size of the tar stream, where that is stated outright.
 	declared int64
 	// trailer is gzip's last field: the last member's size, modulo 4 GiB.
 	trailer *uint32
-	sample  sample
-}
-
-// sample is the beginning of a layer.
-type sample struct {
-	// in compressed bytes gave out bytes of tar.
-	in, out int64
-	// The entries that start there span tarBytes of tar, and take diskBytes.
-	entries, tarBytes, diskBytes int64
+	// firstFrame is the size that a zstd layer's first frame states.
+	firstFrame int64
+	sample     sample
+	// ratios are how far stretches from all over the layer expand.
+	ratios []float64
 }
 
 // tarSize returns the size of the unpacked stream.
-func (o observation) tarSize() int64 {
+func (o observation) tarSize() (int64, Basis) {
 	if o.declared > 0 {
-		return min(o.declared, maxLayerSize)
+		return min(o.declared, maxLayerSize), Stated
 	}
-	// A layer's beginning says little of the rest, so it is trusted only within
-	// the range that real layers keep to.
-	ratio := float64(softwareRatio)
-	if o.sample.in > 0 {
-		ratio = min(max(float64(o.sample.out)/float64(o.sample.in), 1), softwareRatio)
-	}
-	expected := o.sample.out + int64(ratio*float64(o.compressed-o.sample.in))
-	// Deflate adds a few bytes at most, and the sample proves its own share.
+	ratio, uncertainty := o.ratio()
+	expected := max(int64(ratio*float64(o.compressed)), o.sample.out)
+	// Compression adds a few bytes at most, and the head proves its own share.
 	least := max(o.compressed-o.compressed/100-tarBlockSize, o.sample.out)
-	if o.trailer == nil || *o.trailer%tarBlockSize != 0 {
-		return expected
+	// A size far under what was sampled is that of one member or frame among several.
+	if len(o.ratios) >= stretchesPerRound/2 {
+		least = max(least, int64(float64(expected)*min(1-3*uncertainty, 0.7)))
 	}
-	size := int64(*o.trailer)
-	size += gzipWrap * int64(max(math.Round(float64(expected-size)/gzipWrap), 0))
-	if size >= gzipWrap && size > o.sample.out+softwareRatio*o.compressed {
-		size -= gzipWrap
+	if o.firstFrame >= least && o.firstFrame > 0 {
+		return o.firstFrame, Stated
 	}
-	if size >= least {
-		return size
+	if o.trailer != nil && *o.trailer%tarBlockSize == 0 {
+		size := int64(*o.trailer)
+		size += gzipWrap * int64(max(math.Round(float64(expected-size)/gzipWrap), 0))
+		if size < least {
+			size += gzipWrap
+		}
+		// Unwrapped, a trailer is the least that the layer holds. Wrapped, it needs the samples' support.
+		if size >= least && (size < gzipWrap || float64(size) <= float64(expected)*(1.1+min(3*uncertainty, 1))) {
+			return size, Trailer
+		}
 	}
-	// Either it has wrapped once more, or it is only the last of several members.
-	if size += gzipWrap; size <= softwareRatio*expected {
-		return size
+	if len(o.ratios) == 0 && o.sample.in == 0 {
+		return expected, Typical
 	}
-	return expected
+	return expected, Sampled
 }
 
-func (o observation) footprint() Footprint {
-	size := o.tarSize()
+// ratio returns how far the layer expands, and the relative standard error of that.
+func (o observation) ratio() (ratio, uncertainty float64) {
+	ratios := o.ratios
+	switch {
+	case o.codec == nil:
+		return softwareRatio, 1
+	case len(ratios) == 0 && o.sample.in == 0:
+		return o.codec.typical, 1
+	case len(ratios) == 0:
+		ratios = []float64{o.sample.ratio()}
+	}
+	// A rare run of zeros must not stand for a whole share of the layer.
+	limit := max(maxRatio, slices.Sorted(slices.Values(ratios))[(len(ratios)-1)/2])
+	var dense, software, softwareCount, squares float64
+	for _, r := range ratios {
+		r = min(max(r, 1), limit)
+		if squares += r * r; r < denseRatio {
+			dense += r
+		} else {
+			software, softwareCount = software+r, softwareCount+1
+		}
+	}
+	count := float64(len(ratios))
+	mean, uncertainty := (dense+software)/count, 1.0
+	if count > 1 {
+		uncertainty = math.Sqrt(max(squares/count-mean*mean, 0)/(count-1)) / mean
+	}
+	// Software varies much within a layer and little between layers, so a few
+	// stretches of it say less than the typical ratio does.
+	if !o.uniform() {
+		software = softwareCount * (software + typicalWeight*o.codec.typical) / (softwareCount + typicalWeight)
+	}
+	return (dense + software) / count, uncertainty
+}
+
+// uniform reports whether the layer expands alike wherever it was sampled.
+func (o observation) uniform() bool {
+	return len(o.ratios) >= stretchesPerRound/2 && slices.Max(o.ratios) < 1.2*slices.Min(o.ratios)
+}
+
+// settled reports whether more stretches would change little.
+func (o observation) settled() bool {
+	if len(o.ratios) == 0 {
+		return false
+	}
+	size, basis := o.tarSize()
+	_, uncertainty := o.ratio()
+	return basis != Sampled && size+gzipWrap > maxRatio*o.compressed && size < gzipWrap || uncertainty < wantedError
+}
+
+// layerSize is what an observation comes to.
+type layerSize struct {
+	likely, least Footprint
+	basis         Basis
+}
+
+func (o observation) layerSize() layerSize {
+	size, basis := o.tarSize()
 	seen := o.sample
-	overhead, density := maxOverhead, 1.0/bytesPerInode
-	if seen.tarBytes > 0 && seen.tarBytes <= size {
-		overhead = min(max(float64(seen.diskBytes)/float64(seen.tarBytes)-1, 0), overhead)
-		density = min(float64(seen.entries)/float64(seen.tarBytes), density)
-	} else {
+	if seen.tarBytes > size {
 		seen = sample{}
+	}
+	// Headers and padding compress well, so a layer that does not has few files.
+	ratio := float64(size) / float64(max(o.compressed, 1))
+	share := min(max(ratio-1, 0.02)/2, 1.5)
+	if o.codec == plainCodec {
+		share = 1
+	}
+	overhead, density := share*maxOverhead, share/bytesPerInode
+	extrapolated := o.headIsTypical(ratio) && seen.tarBytes > 0
+	if extrapolated {
+		overhead = float64(seen.diskBytes)/float64(seen.tarBytes) - 1
+		density = float64(seen.entries) / float64(seen.tarBytes)
 	}
 	unseen := float64(size - seen.tarBytes)
 	// A snapshot has two directories of its own.
-	return Footprint{
+	likely := Footprint{
 		Bytes:  seen.diskBytes + int64(unseen*(1+overhead)) + 2*blockSize,
 		Inodes: seen.entries + int64(unseen*density) + 2,
 	}
+	least := Footprint{Bytes: int64(leastShare * float64(likely.Bytes)), Inodes: seen.entries + 2}
+	if extrapolated {
+		least.Inodes = int64(leastShare * float64(likely.Inodes))
+	}
+	switch {
+	case basis == Stated || basis == Trailer:
+		least.Bytes = max(least.Bytes, size)
+	case len(o.ratios) < stretchesPerRound/2:
+		least.Bytes = max(o.compressed, seen.diskBytes)
+	default:
+		least.Bytes = max(least.Bytes, o.compressed)
+	}
+	least.Bytes = min(least.Bytes, likely.Bytes)
+	return layerSize{likely: likely, least: least, basis: basis}
+}
+
+// headIsTypical reports whether the files at the beginning can stand for the
+// rest, as in a data set. In a root filesystem they cannot.
+func (o observation) headIsTypical(ratio float64) bool {
+	const fewEntries = 4
+	if o.sample.entries < fewEntries || o.sample.in == 0 {
+		return false
+	}
+	alike := func(r float64) bool { return math.Abs(r/o.sample.ratio()-1) < 0.15 }
+	return alike(ratio) && !slices.ContainsFunc(o.ratios, func(r float64) bool { return !alike(r) })
 }
 
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }

@@ -4,12 +4,14 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
+	"net/http"
 	"net/url"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	dockerconfig "github.com/containerd/containerd/v2/core/remotes/docker/config"
 	"github.com/containerd/errdefs"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
@@ -21,10 +23,31 @@ type Source struct {
 	Auth *cri.AuthConfig
 	// HostDirs are the directories of containerd's registry config_path.
 	HostDirs []string
+	// Proxy picks the proxy for a URL. If it is nil, this process's environment does.
+	Proxy func(*url.URL) (*url.URL, error)
+	// Root is what the name resolves to, where that is known already.
+	Root ocispec.Descriptor
+	// Snapshotter is the name of the one that will get the layers.
+	Snapshotter string
 }
 
-func (s Source) hosts(ctx context.Context) docker.RegistryHosts {
-	return dockerconfig.ConfigureHosts(ctx, dockerconfig.HostOptions{HostDir: s.hostDir, Credentials: s.credentials})
+// hosts passes each client that it makes to made.
+func (s Source) hosts(ctx context.Context, made func(*http.Client)) docker.RegistryHosts {
+	return dockerconfig.ConfigureHosts(ctx, dockerconfig.HostOptions{
+		HostDir:     s.hostDir,
+		Credentials: s.credentials,
+		UpdateClient: func(client *http.Client) error {
+			if transport, ok := client.Transport.(*http.Transport); ok {
+				transport.MaxIdleConnsPerHost = parallelReads
+				if s.Proxy != nil {
+					transport.Proxy = func(request *http.Request) (*url.URL, error) { return s.Proxy(request.URL) }
+				}
+				// containerd may yet wrap the transport in one that cannot close its connections.
+				made(&http.Client{Transport: transport})
+			}
+			return nil
+		},
+	})
 }
 
 func (s Source) hostDir(host string) (string, error) {
@@ -60,5 +83,5 @@ func (s Source) credentials(host string) (user, secret string, err error) {
 	if err != nil || !found {
 		return "", "", errors.New("the credential is not user:password in base64")
 	}
-	return user, secret, nil
+	return user, strings.Trim(secret, "\x00"), nil
 }

@@ -1,0 +1,74 @@
+package estimate
+
+import (
+	"archive/tar"
+	"bytes"
+	"compress/gzip"
+	"io"
+
+	"github.com/klauspost/compress/zstd"
+)
+
+const (
+	// maxSampleOutput bounds the work and the memory that a sample of zeros can cause.
+	maxSampleOutput = 4 << 20
+	// maxZstdWindow bounds the memory that a sample's header can ask for.
+	maxZstdWindow = 8 << 20
+)
+
+// sample is the beginning of a layer, the only part whose files can be listed.
+type sample struct {
+	// in compressed bytes gave out bytes of tar.
+	in, out int64
+	// The entries that start there span tarBytes of tar, and take diskBytes.
+	entries, tarBytes, diskBytes int64
+}
+
+func (s sample) ratio() float64 { return float64(s.out) / float64(s.in) }
+
+type decompressor func(io.Reader) (io.ReadCloser, error)
+
+func uncompressed(r io.Reader) (io.ReadCloser, error) { return io.NopCloser(r), nil }
+
+func gunzip(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
+
+func unzstd(r io.Reader) (io.ReadCloser, error) {
+	decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxZstdWindow))
+	if err != nil {
+		return nil, err
+	}
+	return decoder.IOReadCloser(), nil
+}
+
+// takeSample unpacks a layer's first bytes until they give out.
+func takeSample(head []byte, decompress decompressor) (sample, error) {
+	input := bytes.NewReader(head)
+	stream, err := decompress(input)
+	if err != nil {
+		return sample{}, err
+	}
+	defer stream.Close()
+
+	var s sample
+	archive := tar.NewReader(io.TeeReader(io.LimitReader(stream, maxSampleOutput), meter(func(n int) {
+		s.in, s.out = input.Size()-int64(input.Len()), s.out+int64(n)
+	})))
+	for header, err := archive.Next(); err == nil; header, err = archive.Next() {
+		size := min(max(header.Size, 0), maxLayerSize)
+		s.entries++
+		s.tarBytes = s.out + roundUp(size, tarBlockSize)
+		s.diskBytes += roundUp(size, blockSize)
+		if header.Typeflag == tar.TypeDir {
+			s.diskBytes += blockSize
+		}
+	}
+	return s, nil
+}
+
+// meter is a writer that only counts.
+type meter func(n int)
+
+func (m meter) Write(p []byte) (int, error) {
+	m(len(p))
+	return len(p), nil
+}

@@ -1,0 +1,157 @@
+package estimate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"path"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+	"github.com/opencontainers/go-digest"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/gpuguard/gpuguard/internal/version"
+)
+
+const (
+	// maxRetryAfter is the longest pause that a registry can ask for and get.
+	maxRetryAfter = 2 * time.Second
+	// parallelReads bounds the requests that one estimate has open.
+	parallelReads = 8
+)
+
+// rangeMemory bounds the parts of blobs that all estimates hold together.
+var rangeMemory = semaphore.NewWeighted(4 << 20)
+
+// ranges returns a reader for each blob. containerd's fetcher will not do: where
+// a server ignores Range, it downloads everything up to the offset.
+func (r *repository) ranges() func(digest.Digest) rangeReader {
+	requests := semaphore.NewWeighted(parallelReads)
+	return func(blob digest.Digest) rangeReader {
+		return func(ctx context.Context, offset, length int64, use func([]byte)) (err error) {
+			// This goroutine parses a stranger's bytes, and kubelet depends on the process.
+			defer func() {
+				if fault := recover(); fault != nil {
+					err = fmt.Errorf("panic: %v", fault)
+				}
+			}()
+			if err := requests.Acquire(ctx, 1); err != nil {
+				return err
+			}
+			defer requests.Release(1)
+			body, err := r.openRange(ctx, blob, offset, length)
+			if err != nil {
+				return err
+			}
+			defer body.Close()
+			if err := rangeMemory.Acquire(ctx, length); err != nil {
+				return err
+			}
+			defer rangeMemory.Release(length)
+			data := make([]byte, length)
+			if _, err := io.ReadFull(body, data); err != nil {
+				return err
+			}
+			use(data)
+			return nil
+		}
+	}
+}
+
+func (r *repository) openRange(ctx context.Context, blob digest.Digest, offset, length int64) (io.ReadCloser, error) {
+	ctx, err := docker.ContextWithRepositoryScope(ctx, r.spec, false)
+	if err != nil {
+		return nil, err
+	}
+	faults := []error{errors.New("no host serves a part of the blob")}
+	for _, host := range r.hosts {
+		if !host.Capabilities.Has(docker.HostCapabilityPull) {
+			continue
+		}
+		body, err := openRangeAt(ctx, host, r.blobURL(host, blob), offset, length)
+		if err == nil {
+			return body, nil
+		}
+		// A redirect's URL can hold a signature, which must stay out of the log.
+		if failed, ok := errors.AsType[*url.Error](err); ok {
+			err = failed.Err
+		}
+		faults = append(faults, fmt.Errorf("%s: %w", host.Host, err))
+	}
+	return nil, errors.Join(faults...)
+}
+
+func (r *repository) blobURL(host docker.RegistryHost, blob digest.Digest) string {
+	registry := r.spec.Hostname()
+	name := strings.TrimPrefix(r.spec.Locator, registry+"/")
+	address := url.URL{Scheme: host.Scheme, Host: host.Host, Path: path.Join("/", host.Path, name, "blobs", blob.String())}
+	// This tells a mirror whose image it is.
+	if own, _ := docker.DefaultHost(registry); host.Host != registry && host.Host != own {
+		address.RawQuery = url.Values{"ns": {registry}}.Encode()
+	}
+	return address.String()
+}
+
+func openRangeAt(ctx context.Context, host docker.RegistryHost, address string, offset, length int64) (io.ReadCloser, error) {
+	// Not every registry takes an open or a suffix range.
+	span := fmt.Sprintf("%d-%d", offset, offset+length-1)
+	for tried := map[int]bool{}; ; {
+		response, err := get(ctx, host, address, span)
+		if err != nil {
+			return nil, err
+		}
+		code := response.StatusCode
+		// The whole blob begins as its first part does.
+		if code == http.StatusPartialContent || code == http.StatusOK && offset == 0 {
+			return response.Body, nil
+		}
+		_ = response.Body.Close()
+		switch {
+		case code == http.StatusUnauthorized && !tried[code]:
+			err = host.Authorizer.AddResponses(ctx, []*http.Response{response})
+		case code == http.StatusTooManyRequests && !tried[code]:
+			err = pause(ctx, response.Header.Get("Retry-After"))
+		default:
+			err = fmt.Errorf("answered a ranged request with status %d", code)
+		}
+		if tried[code] = true; err != nil {
+			return nil, err
+		}
+	}
+}
+
+func pause(ctx context.Context, retryAfter string) error {
+	seconds, err := strconv.ParseUint(retryAfter, 10, 16)
+	wait := time.Duration(seconds) * time.Second
+	if err != nil || wait > maxRetryAfter {
+		return errors.New("limits the rate of requests")
+	}
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(wait):
+		return nil
+	}
+}
+
+func get(ctx context.Context, host docker.RegistryHost, address, span string) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	if err != nil {
+		return nil, err
+	}
+	if host.Header != nil {
+		request.Header = host.Header.Clone()
+	}
+	request.Header.Set("User-Agent", "gpuguard/"+version.Version)
+	request.Header.Set("Range", "bytes="+span)
+	if err := host.Authorizer.Authorize(ctx, request); err != nil {
+		return nil, err
+	}
+	return host.Client.Do(request)
+}

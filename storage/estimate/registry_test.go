@@ -1,0 +1,151 @@
+package estimate
+
+import (
+	"context"
+	"encoding/pem"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/registry"
+)
+
+const weightsSize = 4 * megabyte
+
+func publishWeights(t *testing.T) (*registry.Registry, Source) {
+	t.Helper()
+	return publish(t, layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", weightsSize)))
+}
+
+// onRanges has handle answer the ranged requests for which it returns true.
+func onRanges(server *registry.Registry, handle func(http.ResponseWriter, *http.Request) bool) {
+	server.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if !strings.HasPrefix(r.UserAgent(), "gpuguard/") || !handle(w, r) {
+				next.ServeHTTP(w, r)
+			}
+		})
+	})
+}
+
+func onlyLayer(ctx context.Context, t *testing.T, source Source) Layer {
+	t.Helper()
+	layers, err := Image(ctx, source, snapshots{})
+	require.NoError(t, err)
+	require.Len(t, layers, 1)
+	return layers[0]
+}
+
+func TestARegistryThatIgnoresRangeStillGivesTheHead(t *testing.T) {
+	server, source := publishWeights(t)
+	onRanges(server, func(_ http.ResponseWriter, r *http.Request) bool {
+		r.Header.Del("Range")
+		return false
+	})
+	layer := onlyLayer(t.Context(), t, source)
+	assert.InEpsilon(t, weightsSize, layer.Snapshot.Bytes, 0.05)
+	assert.True(t, layer.Assumed)
+}
+
+func TestRateLimits(t *testing.T) {
+	for retryAfter, assumed := range map[string]bool{"0": false, "3600": true, "": true} {
+		server, source := publishWeights(t)
+		var requests atomic.Int32
+		onRanges(server, func(w http.ResponseWriter, _ *http.Request) bool {
+			if requests.Add(1) > 1 {
+				return false
+			}
+			w.Header().Set("Retry-After", retryAfter)
+			w.WriteHeader(http.StatusTooManyRequests)
+			return true
+		})
+		layer := onlyLayer(t.Context(), t, source)
+		assert.Equal(t, assumed, layer.Assumed, "Retry-After: %s", retryAfter)
+		assert.InEpsilon(t, weightsSize, layer.Least.Bytes, 0.05)
+		if assumed {
+			assert.EqualValues(t, 1, requests.Load(), "a registry that says no is left alone")
+		}
+	}
+}
+
+func TestBlobsThatNeverComeLeaveAnAssumedSize(t *testing.T) {
+	server, source := publishWeights(t)
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	onRanges(server, func(_ http.ResponseWriter, r *http.Request) bool {
+		time.AfterFunc(10*time.Millisecond, cancel)
+		<-r.Context().Done()
+		return true
+	})
+	layer := onlyLayer(ctx, t, source)
+	assert.True(t, layer.Assumed)
+	assert.Greater(t, layer.Snapshot.Bytes, int64(softwareRatio*weightsSize))
+}
+
+func TestABearerTokenIsFetchedOnce(t *testing.T) {
+	server, source := publishWeights(t)
+	var tokens atomic.Int32
+	server.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			switch {
+			case r.URL.Path == "/token" && r.FormValue("password") == "secret":
+				tokens.Add(1)
+				fmt.Fprint(w, `{"access_token":"pass"}`)
+			case r.Header.Get("Authorization") == "Bearer pass":
+				next.ServeHTTP(w, r)
+			default:
+				w.Header().Set("WWW-Authenticate", `Bearer realm="http://`+server.Host()+`/token",service="test"`)
+				w.WriteHeader(http.StatusUnauthorized)
+			}
+		})
+	})
+	source.Auth = &cri.AuthConfig{Username: "robot", Password: "not-this-one"}
+	_, err := Image(t.Context(), source, snapshots{})
+	require.ErrorContains(t, err, "401")
+	assert.NotContains(t, err.Error(), "not-this-one")
+
+	source.Auth.Password = "secret"
+	assert.Equal(t, Trailer, onlyLayer(t.Context(), t, source).Basis)
+	assert.EqualValues(t, 1, tokens.Load())
+}
+
+func writeHosts(t *testing.T, source Source, name, text string) {
+	t.Helper()
+	require.NoError(t, os.WriteFile(filepath.Join(source.HostDirs[1], "localhost:1", name), []byte(text), 0o600))
+}
+
+func TestAMirrorWithAPrivateCA(t *testing.T) {
+	server, source := publishWeights(t)
+	mirror := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		assert.Equal(t, "localhost:1", r.FormValue("ns"))
+		assert.Equal(t, "gpu", r.Header.Get("X-Pool"))
+		server.ServeHTTP(w, r)
+	}))
+	defer mirror.Close()
+	origin := httptest.NewServer(http.NotFoundHandler())
+	defer origin.Close()
+	writeHosts(t, source, "ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: mirror.Certificate().Raw})))
+	writeHosts(t, source, "hosts.toml", fmt.Sprintf("server = %q\n[host.%q]\nca = 'ca.pem'\nheader = {X-Pool = 'gpu'}\n", origin.URL, mirror.URL))
+	assert.Equal(t, Trailer, onlyLayer(t.Context(), t, source).Basis)
+}
+
+func TestAProxy(t *testing.T) {
+	server, source := publishWeights(t)
+	origin := httptest.NewServer(http.NotFoundHandler())
+	defer origin.Close()
+	writeHosts(t, source, "hosts.toml", fmt.Sprintf("server = %q", origin.URL))
+	source.Proxy = func(*url.URL) (*url.URL, error) { return url.Parse("http://" + server.Host()) }
+	assert.Equal(t, Trailer, onlyLayer(t.Context(), t, source).Basis)
+}
