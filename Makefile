@@ -8,7 +8,7 @@ export GPUGUARD_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpuguard
 # gpuguard loads NVML through cgo. go-nvml wraps its deprecated calls too.
 export CGO_ENABLED := 1
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
-# The shim and the hook must be static.
+# The shim, the hook and the verifier must be static.
 STATIC := CGO_ENABLED=0
 # NVML's symbols are missing until it is loaded.
 LAZY := -extldflags=-Wl,-z,lazy
@@ -20,13 +20,14 @@ TOOLS := integration/tools/install.sh
 
 build:
 	$(GO) build -ldflags '$(LDFLAGS) $(LAZY)' -o '$(BINDIR)/' ./cmd/gpuguard
-	$(STATIC) $(GO) build -ldflags '$(LDFLAGS)' -o '$(BINDIR)/' ./cmd/gpuguard-hook
+	$(STATIC) $(GO) build -ldflags '$(LDFLAGS)' -o '$(BINDIR)/' ./cmd/gpuguard-hook ./cmd/gpuguard-verifier
 	$(STATIC) $(GO) build -tags no_grpc -ldflags '$(LDFLAGS) -X github.com/containerd/containerd/v2/version.Version=$(VERSION)' \
 		-o '$(BINDIR)/' ./cmd/containerd-shim-gpuguard-v2
 
 install: build
-	install -D -t '$(DESTDIR)$(PREFIX)/bin' '$(BINDIR)/gpuguard' '$(BINDIR)/gpuguard-hook' '$(BINDIR)/containerd-shim-gpuguard-v2'
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' packaging/systemd/*.service
+	install -D -t '$(DESTDIR)$(PREFIX)/bin' '$(BINDIR)/gpuguard' '$(BINDIR)/gpuguard-hook' '$(BINDIR)/gpuguard-verifier' \
+		'$(BINDIR)/containerd-shim-gpuguard-v2'
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' packaging/systemd/*
 
 test: unit integration
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Puts programs into the tool cache: those of the test node ("node"), the further
-# ones of the fence's tests ("fence"), the virtual machine ("vm") or the linters
-# ("lint"). It installs nothing on the machine itself.
+# ones of the fence's tests ("fence"), the virtual machine ("vm"), the linters
+# ("lint") or the real files that the benchmark packs into layers ("corpus"). It
+# installs nothing on the machine itself.
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -44,7 +45,7 @@ unpack_debs() {
 }
 
 debian_for_node() {
-	local packages=(docker.io containerd runc busybox-static containernetworking-plugins e2fsprogs etcd-server curl)
+	local packages=(docker.io containerd runc busybox-static containernetworking-plugins e2fsprogs etcd-server curl systemd libsystemd-shared)
 	apt apt-get -qq update
 	# From Debian 13 on, the client is a package of its own.
 	if [[ -n $(apt apt-cache search --names-only '^docker-cli$') ]]; then
@@ -102,6 +103,26 @@ vm() {
 	say "building the virtual machine's image"
 	PATH=$PATH:$(printf '%s:' "$cache"/debian/{usr/,}{s,}bin)/usr/sbin LD_LIBRARY_PATH=$(debian_libraries) \
 		DEBOOTSTRAP_DIR=$cache/debian/usr/share/debootstrap unshare --mount --pid --fork "$here/vm-image.sh" "$cache/vm"
+}
+
+corpus() {
+	if ! have micromamba; then
+		say "the benchmark's files come from conda-forge, and this machine has no micromamba"
+		return 1
+	fi
+	conda python python=3.12 numpy scipy pandas pip
+	conda libraries --no-deps mkl
+	unpack_debs debootstrap wget
+	say "making a Debian root"
+	rm -rf --one-file-system "$cache/corpus"
+	mkdir -p "$cache/corpus"
+	# It mounts things.
+	PATH=$PATH:$(printf '%s:' "$cache"/debian/{usr/,}{s,}bin)/usr/sbin LD_LIBRARY_PATH=$(debian_libraries) \
+		DEBOOTSTRAP_DIR=$cache/debian/usr/share/debootstrap unshare --mount --pid --fork \
+		debootstrap --variant=minbase bookworm "$cache/corpus/debian" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >/dev/null
+	# Published images have neither.
+	find "$cache"/corpus/debian/var/{cache/apt,lib/apt/lists} -type f -delete
+	ln -s ../conda/python ../conda/libraries "$cache/corpus/"
 }
 
 debian_libraries() { echo "$(printf '%s:' "$cache"/debian/{usr/,}lib/*-linux-gnu)/usr/lib"; }
@@ -170,12 +191,15 @@ fence)
 vm)
 	once vm vm
 	;;
+corpus)
+	once corpus corpus
+	;;
 lint)
 	once debian-lint debian_for_lint
 	once golangci-lint golangci
 	;;
 *)
-	say "usage: $0 node|fence|vm|lint"
+	say "usage: $0 node|fence|vm|corpus|lint"
 	exit 2
 	;;
 esac

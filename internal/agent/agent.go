@@ -29,6 +29,7 @@ type agent struct {
 	ctx      context.Context
 	settings *config.Source
 	scanner  *scanner.Scanner
+	learner  kubelet.Learner
 
 	mu      sync.Mutex
 	kubelet kubelet.Kubelet

@@ -70,6 +70,8 @@ func eventFor(entry journal.Entry) (kubeapi.Event, bool) {
 		event.Reason = "CheckpointDone"
 	case journal.KindTimeout:
 		event.Reason, event.Warning = "CheckpointTimeout", true
+	case journal.KindHandedBack:
+		event.Reason, event.Warning = "HandedBack", true
 	case journal.KindAudit:
 		event.Reason, event.Warning = "Audit", true
 	default:

@@ -8,7 +8,6 @@ import (
 
 	"github.com/containerd/log"
 
-	"github.com/gpuguard/gpuguard/internal/kubelet"
 	"github.com/gpuguard/gpuguard/internal/node"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/statefile"
@@ -39,17 +38,12 @@ func (a *agent) keepLearning(ctx context.Context, complete bool) error {
 // learn publishes kubelet's set-up for the shims, and reports whether it found all of it.
 func (a *agent) learn(ctx context.Context) bool {
 	settings := a.settings.Current(ctx)
-	found, kubeletErr := kubelet.Discover(settings.Kubelet)
+	found, kubeletErr := a.learner.Learn(ctx, settings.Kubelet)
 	imageRoot, containerdErr := askImageRoot(ctx, settings.Containerd.Address)
 	err := errors.Join(kubeletErr, containerdErr)
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	first := a.kubelet.NodeName == ""
-	// A kubelet that is restarting has not changed its settings yet.
-	if errors.Is(kubeletErr, kubelet.ErrNotRunning) && !first && settings.Kubelet.Kubeconfig == "" {
-		found = a.kubelet
-	}
 	if found.Facts.ImageRoot = imageRoot; containerdErr != nil {
 		found.Facts.ImageRoot = node.Load(paths.NodeFacts).ImageRoot
 	}

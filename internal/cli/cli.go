@@ -23,13 +23,14 @@ func New() *cli.Command {
 		journal:     paths.Journal,
 		notices:     paths.Notices,
 		shimSockets: paths.ShimSockets,
+		gateSocket:  paths.GateSocket,
 	})
 }
 
 // places is where the commands find the node's files.
 type places struct {
-	settings                      *config.Source
-	journal, notices, shimSockets string
+	settings                                  *config.Source
+	journal, notices, shimSockets, gateSocket string
 }
 
 func newRoot(at places) *cli.Command {
@@ -38,7 +39,7 @@ func newRoot(at places) *cli.Command {
 		Usage:   "make a shared GPU node safe for the jobs on it",
 		Version: version.Version,
 		Commands: []*cli.Command{
-			agentCommand(at), gateCommand(at), whyCommand(at), notifyCommand(at), configCommand(at), scanCommand(),
+			agentCommand(at), gateCommand(at), statusCommand(at), estimateCommand(at), whyCommand(at), notifyCommand(at), configCommand(at), scanCommand(),
 		},
 		// main reports every error, once.
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},

@@ -61,14 +61,6 @@ type Fence struct {
 	DriverRoots []string `toml:"driver_roots" json:"driver_roots"`
 }
 
-// Reserve configures the gate.
-type Reserve struct {
-	Mode Mode `toml:"mode" json:"mode"`
-	// Floor replaces kubelet's thresholds for free bytes when it is set.
-	Floor  *units.Amount `toml:"floor,omitempty" json:"floor,omitempty"`
-	Margin units.Amount  `toml:"margin"          json:"margin"`
-}
-
 // Checkpoint configures the stop sequence.
 type Checkpoint struct {
 	Mode          Mode           `toml:"mode"            json:"mode"`
@@ -90,7 +82,7 @@ func Default() Config {
 			// A driver container's, the host's own, and GKE's.
 			DriverRoots: []string{"/run/nvidia/driver", "/", "/home/kubernetes/bin/nvidia"},
 		},
-		Reserve: Reserve{Mode: Enforce, Margin: units.Amount{Percent: 1}},
+		Reserve: defaultReserve(),
 		Checkpoint: Checkpoint{
 			Mode:          Enforce,
 			MaxHold:       units.Duration{Duration: 90 * time.Second},
@@ -123,11 +115,13 @@ func (c Config) validate() error {
 		oneOf("reserve.mode", c.Reserve.Mode, modes),
 		oneOf("checkpoint.mode", c.Checkpoint.Mode, modes),
 		absolute("containerd.address", c.Containerd.Address),
+		notTheGate("containerd.address", c.Containerd.Address),
 		absolute("containerd.registry_config_path", filepath.SplitList(c.Containerd.RegistryConfigPath)...),
 		absoluteIfSet("kubelet.root_dir", c.Kubelet.RootDir),
 		absoluteIfSet("kubelet.kubeconfig", c.Kubelet.Kubeconfig),
 		absolute("fence.cdi_spec_dirs", c.Fence.CDISpecDirs...),
 		absolute("fence.driver_roots", c.Fence.DriverRoots...),
+		c.Reserve.validate(),
 		defaultsErr,
 	} {
 		if err != nil {

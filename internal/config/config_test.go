@@ -104,3 +104,23 @@ func TestABadFileLeavesTheLastGoodSettings(t *testing.T) {
 	assert.Equal(t, Default(), source().Current(t.Context()))
 	assert.Equal(t, Enforce, modeWith("[fence"), "removing the file removed its copy")
 }
+
+func TestReserveSettings(t *testing.T) {
+	cfg, err := Parse([]byte("[reserve]\nupstream = 'unix:///run/soci.sock'\nkeep_recent = 90\nfloor_inodes = 5000"))
+	require.NoError(t, err)
+	assert.Equal(t, "/run/soci.sock", cfg.UpstreamSocket())
+	assert.Equal(t, 90*time.Second, cfg.Reserve.KeepRecent.Duration)
+	assert.Equal(t, &units.Amount{Absolute: 5000}, cfg.Reserve.FloorInodes)
+	assert.Equal(t, Default().Containerd.Address, Default().UpstreamSocket())
+
+	for line, want := range map[string]string{
+		"upstream = 'unix:///var/run/gpuguard/gate.sock'": "is the gate's own socket",
+		"upstream = 'soci.sock'":                          "is not an absolute path",
+		"keep_images = ['cuda[']":                         `reserve.keep_images: "cuda[": syntax error in pattern`,
+		"reschedule_attempts = -1":                        "-1",
+	} {
+		_, err := Parse([]byte("[reserve]\n" + line))
+		require.ErrorContains(t, err, "line 2: ")
+		require.ErrorContains(t, err, want)
+	}
+}

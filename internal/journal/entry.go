@@ -39,6 +39,10 @@ const (
 	KindExit Kind = "exit"
 	// KindPullRefused is the gate turning a pull down.
 	KindPullRefused Kind = "pull-refused"
+	// KindPullCancelled is the gate ending a pull that it had let through.
+	KindPullCancelled Kind = "pull-cancelled"
+	// KindHandedBack is the gate evicting a pod whose image does not fit.
+	KindHandedBack Kind = "handed-back"
 	// KindAudit is what a job in audit mode would have done.
 	KindAudit Kind = "audit"
 )
@@ -58,6 +62,7 @@ const (
 	CauseOOM            Cause = "oom"
 	CauseOwnExit        Cause = "own-exit"
 	CauseImageTooLarge  Cause = "image-too-large"
+	CausePullStalled    Cause = "pull-stalled"
 )
 
 var sentences = map[Cause]string{
@@ -71,6 +76,7 @@ var sentences = map[Cause]string{
 	CauseOOM:            "the kernel killed a process for lack of memory",
 	CauseOwnExit:        "the job ended by itself",
 	CauseImageTooLarge:  "its image did not fit on the node",
+	CausePullStalled:    "the pull of its image stalled",
 }
 
 // Sentence puts the cause in words. One from a later release stands as it is.

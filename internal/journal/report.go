@@ -67,7 +67,7 @@ func weight(entry Entry) int {
 	switch {
 	case entry.Kind == "":
 		return 0
-	case entry.Cause == CauseUnknown, entry.Cause == CauseOwnExit, entry.Cause == CauseImageTooLarge:
+	case entry.Cause == CauseUnknown, entry.Cause == CauseOwnExit, entry.Cause == CauseImageTooLarge, entry.Cause == CausePullStalled:
 		return 1
 	case entry.Kind == KindStop:
 		return 2

@@ -32,13 +32,7 @@ type Client struct {
 // New returns a client of the core API group alone. The generated clientset
 // would link every other group into the gate too.
 func New(kubeconfig, node string) (*Client, error) {
-	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(&clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}, nil)
-	raw, err := loader.RawConfig()
-	if err != nil {
-		return nil, err
-	}
-	// Unlike the loader, this never falls back on another server.
-	cfg, err := clientcmd.NewDefaultClientConfig(raw, nil).ClientConfig()
+	cfg, err := Config(kubeconfig)
 	if err != nil {
 		return nil, err
 	}
@@ -53,6 +47,17 @@ func New(kubeconfig, node string) (*Client, error) {
 	cfg.QPS, cfg.Burst = 50, 100
 	client, err := rest.RESTClientFor(cfg)
 	return &Client{rest: client, node: node}, err
+}
+
+// Config returns the server and the credentials in a kubeconfig file.
+func Config(kubeconfig string) (*rest.Config, error) {
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(&clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}, nil)
+	raw, err := loader.RawConfig()
+	if err != nil {
+		return nil, err
+	}
+	// Unlike the loader, this never falls back on another server.
+	return clientcmd.NewDefaultClientConfig(raw, nil).ClientConfig()
 }
 
 // Pod returns the pod that now has the given name.

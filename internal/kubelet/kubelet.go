@@ -3,19 +3,24 @@ package kubelet
 
 import (
 	"cmp"
+	"context"
 	"errors"
-	"fmt"
-	"io"
 	"os"
-	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
+	"time"
 
-	"github.com/spf13/pflag"
+	"github.com/containerd/log"
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/node"
 )
+
+// askPeriod paces the requests to a kubelet that has turned one down.
+const askPeriod = 10 * time.Minute
+
+var errUnread = errors.New("kubelet's files are yet to be read")
 
 // ErrNotRunning means that no kubelet process was found.
 var ErrNotRunning = errors.New("no kubelet process is running")
@@ -26,106 +31,73 @@ type Kubelet struct {
 	Facts      node.Facts
 	Kubeconfig string
 	NodeName   string
+	// Process changes when kubelet restarts, perhaps with new credentials.
+	Process string
+
+	server server
 }
 
-// Discover reads kubelet's command line and files, and lays the operator's
-// settings over them. With an error it returns upstream's defaults for what it
-// could not learn.
-func Discover(overrides config.Kubelet) (Kubelet, error) {
-	k := Kubelet{Facts: node.Defaults()}
-	args, cwd, err := findProcess()
-	if err == nil {
-		k, err = fromArgs(args, cwd)
+// Learner follows kubelet's set-up across its restarts. The zero value is ready.
+type Learner struct {
+	mu      sync.Mutex
+	process process
+	// known is what process runs with, and fault why that is incomplete.
+	known   Kubelet
+	fault   error
+	nextAsk time.Time
+}
+
+// Learn returns kubelet's set-up with the operator's settings laid over it. With
+// an error it returns what it last knew, or else upstream's defaults.
+func (l *Learner) Learn(ctx context.Context, overrides config.Kubelet) (Kubelet, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.known.Facts.KubeletRoot == "" {
+		l.known.Facts = node.Defaults()
 	}
+	if !l.process.runs() {
+		found, err := findProcess()
+		if err != nil {
+			return l.known.with(overrides), err
+		}
+		l.process, l.fault, l.nextAsk = found, errUnread, time.Time{}
+	}
+	// An edit of the files is not in force before a restart, so they are read once.
+	// k3s writes them after it has started.
+	if l.known.Facts.Source != sourceConfigz || errors.Is(l.fault, errUnread) {
+		if l.fault != nil || l.process.isK3s() {
+			l.known, l.fault = l.process.read()
+			l.known.Process = l.process.dir
+		}
+		l.ask(ctx, overrides)
+	}
+	return l.known.with(overrides), l.fault
+}
+
+// ask takes kubelet's own word for its settings, if it will give it.
+func (l *Learner) ask(ctx context.Context, overrides config.Kubelet) {
+	if time.Now().Before(l.nextAsk) {
+		return
+	}
+	inForce, err := askConfigz(ctx, l.known.with(overrides))
+	if err == nil {
+		err = inForce.apply(&l.known.Facts, sourceConfigz)
+	}
+	switch {
+	case err == nil:
+		l.fault = nil
+	case errors.Is(err, syscall.ECONNREFUSED):
+		// Kubelet is yet to listen.
+	default:
+		log.G(ctx).WithError(err).Debug("kubelet does not serve its settings; going by its files")
+		l.nextAsk = time.Now().Add(askPeriod)
+	}
+}
+
+func (k Kubelet) with(overrides config.Kubelet) Kubelet {
 	hostname, _ := os.Hostname()
 	k.Facts.KubeletRoot = cmp.Or(overrides.RootDir, k.Facts.KubeletRoot)
 	k.Kubeconfig = cmp.Or(overrides.Kubeconfig, k.Kubeconfig)
 	k.NodeName = cmp.Or(overrides.NodeName, strings.ToLower(cmp.Or(k.NodeName, hostname)))
-	return k, err
-}
-
-func findProcess() (args []string, cwd string, err error) {
-	names, err := filepath.Glob("/proc/[0-9]*/comm")
-	if err != nil {
-		return nil, "", err
-	}
-	for _, name := range names {
-		dir := filepath.Dir(name)
-		if comm, _ := os.ReadFile(name); string(comm) != "kubelet\n" || !isHostProcess(dir) {
-			continue
-		}
-		cmdline, err := os.ReadFile(filepath.Join(dir, "cmdline"))
-		if err != nil {
-			return nil, "", err
-		}
-		cwd, err := os.Readlink(filepath.Join(dir, "cwd"))
-		return strings.Split(strings.TrimSuffix(string(cmdline), "\x00"), "\x00")[1:], cwd, err
-	}
-	return nil, "", ErrNotRunning
-}
-
-// isHostProcess passes over the kubelets that CI jobs run in their pods, and
-// whatever else calls itself one.
-func isHostProcess(procDir string) bool {
-	process, processErr := os.Stat(procDir)
-	root, rootErr := os.Stat(filepath.Join(procDir, "root"))
-	ownRoot, ownErr := os.Stat("/")
-	if errors.Join(processErr, rootErr, ownErr) != nil {
-		return false
-	}
-	owner, ok := process.Sys().(*syscall.Stat_t)
-	return ok && owner.Uid == 0 && os.SameFile(root, ownRoot)
-}
-
-func fromArgs(args []string, cwd string) (Kubelet, error) {
-	k := Kubelet{Facts: node.Defaults()}
-	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
-	flags.ParseErrorsAllowlist.UnknownFlags = true
-	flags.SetOutput(io.Discard)
-	var (
-		file    = flags.String("config", "", "")
-		dropIns = flags.String("config-dir", "", "")
-		hard    = flags.StringSlice("eviction-hard", nil, "")
-		soft    = flags.StringSlice("eviction-soft", nil, "")
-		timeout = flags.Duration("runtime-request-timeout", 0, "")
-	)
-	flags.StringVar(&k.Facts.KubeletRoot, "root-dir", k.Facts.KubeletRoot, "")
-	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
-	flags.StringVar(&k.NodeName, "hostname-override", "", "")
-	if err := flags.Parse(args); err != nil {
-		return k, fmt.Errorf("kubelet's command line: %w", err)
-	}
-	for _, path := range []*string{file, dropIns, &k.Facts.KubeletRoot, &k.Kubeconfig} {
-		if *path != "" && !filepath.IsAbs(*path) {
-			*path = filepath.Join(cwd, *path)
-		}
-	}
-
-	settings, err := readSettings(*file, *dropIns)
-	if err != nil {
-		return k, err
-	}
-	// A flag replaces its whole map.
-	if flags.Changed("eviction-hard") {
-		settings.EvictionHard = splitThresholds(*hard)
-	}
-	if flags.Changed("eviction-soft") {
-		settings.EvictionSoft = splitThresholds(*soft)
-	}
-	k.Facts.RequestTimeout.Duration = cmp.Or(*timeout, settings.RuntimeRequestTimeout.Duration, k.Facts.RequestTimeout.Duration)
-	thresholds, err := settings.thresholds()
-	if err == nil {
-		k.Facts.Thresholds = thresholds
-	}
-	return k, err
-}
-
-func splitThresholds(statements []string) map[string]string {
-	thresholds := map[string]string{}
-	for _, statement := range statements {
-		if signal, level, found := strings.Cut(statement, "<"); found {
-			thresholds[strings.TrimSpace(signal)] = strings.TrimSpace(level)
-		}
-	}
-	return thresholds
+	return k
 }

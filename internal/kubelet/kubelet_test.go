@@ -50,3 +50,64 @@ func TestAnUnreadableFileLeavesTheDefaults(t *testing.T) {
 	require.ErrorContains(t, err, "missing.yaml")
 	assert.Contains(t, fmt.Sprint(k.Facts.Thresholds), "imagefs.available<15%")
 }
+
+func TestEKS(t *testing.T) {
+	dir := t.TempDir()
+	const file = `{"kind": "KubeletConfiguration", "serializeImagePulls": false,
+		"evictionHard": {"memory.available": "100Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%"}}`
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(file), 0o600))
+	k, err := fromArgs([]string{"--config=config.json"}, dir)
+	require.NoError(t, err)
+	assert.Equal(t, "[memory.available<100Mi nodefs.available<10% nodefs.inodesFree<5%]", fmt.Sprint(k.Facts.Thresholds))
+	assert.True(t, k.Facts.ParallelPulls)
+}
+
+func TestK3s(t *testing.T) {
+	const (
+		defaults = "agent/etc/kubelet.conf.d/00-k3s-defaults.conf"
+		fives    = "evictionHard: {imagefs.available: 5%, nodefs.available: 5%}\nserializeImagePulls: false"
+	)
+	for name, c := range map[string]struct {
+		files map[string]string
+		args  string
+		want  string
+	}{
+		"before 1.32":   {want: "[imagefs.available<5% nodefs.available<5%]"},
+		"its drop-in":   {files: map[string]string{defaults: fives}, want: "[imagefs.available<5% nodefs.available<5%]"},
+		"and another":   {files: map[string]string{defaults: fives, "agent/etc/kubelet.conf.d/50.conf": "evictionHard: {nodefs.available: 20Gi}"}, want: "[imagefs.available<5% nodefs.available<20Gi]"},
+		"a flag":        {args: "--kubelet-arg eviction-hard=nodefs.available<12%,memory.available<1Gi", want: "[memory.available<1Gi nodefs.available<12%]"},
+		"its own file":  {files: map[string]string{defaults: fives, "config.yaml": "kubelet-arg: eviction-hard=nodefs.available<8%"}, want: "[nodefs.available<8%]"},
+		"added to that": {files: map[string]string{"config.yaml": "kubelet-arg: [v=2]", "config.yaml.d/a.yaml": "kubelet-arg+:\r\n- --eviction-soft=nodefs.available<9%\r\n"}, want: "[imagefs.available<5% nodefs.available<5% nodefs.available<9%]"},
+	} {
+		dir := t.TempDir()
+		for path, text := range c.files {
+			require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, path)), 0o755))
+			require.NoError(t, os.WriteFile(filepath.Join(dir, path), []byte(text), 0o600))
+		}
+		k, err := fromK3s(strings.Fields("server --data-dir "+dir+" "+c.args), filepath.Join(dir, "config.yaml"))
+		require.NoError(t, err, name)
+		assert.Equal(t, c.want, fmt.Sprint(k.Facts.Thresholds), name)
+		assert.Equal(t, filepath.Join(dir, "agent/kubelet.kubeconfig"), k.Kubeconfig)
+		assert.True(t, k.Facts.ParallelPulls, name)
+	}
+}
+
+func TestWhichProcessesHoldAKubelet(t *testing.T) {
+	for _, c := range []struct {
+		comm, cmdline string
+		want          bool
+	}{
+		{"kubelet", "/usr/bin/kubelet\x00--v=2\x00", true},
+		{"k3s-server", "/usr/local/bin/k3s server\x00\x00\x00", true},
+		{"k3s", "k3s\x00agent\x00", true},
+		{"k3s", "k3s\x00kubectl\x00logs\x00agent\x00", false},
+		{"kubelet", "", false},
+		{"kubectl", "kubectl\x00", false},
+	} {
+		dir := t.TempDir()
+		require.NoError(t, os.WriteFile(dir+"/comm", []byte(c.comm+"\n"), 0o600))
+		require.NoError(t, os.WriteFile(dir+"/cmdline", []byte(c.cmdline), 0o600))
+		_, found := processAt(dir)
+		assert.Equal(t, c.want, found, "%q", c.cmdline)
+	}
+}

@@ -1,6 +1,7 @@
 package kubelet
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -22,6 +23,32 @@ type settings struct {
 	EvictionSoft                 map[string]string `json:"evictionSoft"`
 	MergeDefaultEvictionSettings bool              `json:"mergeDefaultEvictionSettings"`
 	RuntimeRequestTimeout        units.Duration    `json:"runtimeRequestTimeout"`
+	SerializeImagePulls          *bool             `json:"serializeImagePulls"`
+	MaxParallelImagePulls        int               `json:"maxParallelImagePulls"`
+	Address                      string            `json:"address"`
+	Port                         int               `json:"port"`
+	TLSCertFile                  string            `json:"tlsCertFile"`
+}
+
+// The values of [node.Facts.Source].
+const (
+	sourceConfigz = "kubelet's /configz"
+	sourceFiles   = "kubelet's flags and files"
+	sourceK3s     = "k3s's defaults and files"
+)
+
+// apply changes nothing if the settings are bad.
+func (s settings) apply(facts *node.Facts, source string) error {
+	thresholds, err := s.thresholds()
+	if err != nil {
+		return err
+	}
+	facts.Thresholds, facts.Source = thresholds, source
+	facts.RequestTimeout.Duration = cmp.Or(s.RuntimeRequestTimeout.Duration, facts.RequestTimeout.Duration)
+	if facts.ParallelPulls = s.MaxParallelImagePulls > 1; s.SerializeImagePulls != nil {
+		facts.ParallelPulls = !*s.SerializeImagePulls
+	}
+	return nil
 }
 
 // readSettings loads the main file and then the drop-ins, as kubelet does.
@@ -33,8 +60,8 @@ func readSettings(file, dropInDir string) (settings, error) {
 			return s, err
 		}
 	}
-	// Any hard threshold in the main file drops the defaults of all the others.
-	if s.EvictionHard == nil || s.MergeDefaultEvictionSettings {
+	// The defaults come with the main file, and any hard threshold there drops them all.
+	if file != "" && (s.EvictionHard == nil || s.MergeDefaultEvictionSettings) {
 		merged := map[string]string{}
 		for _, threshold := range node.Defaults().Thresholds {
 			merged[string(threshold.Signal)] = threshold.Level.String()

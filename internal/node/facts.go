@@ -40,6 +40,10 @@ type Facts struct {
 	// RequestTimeout is what kubelet adds to a grace period to get the
 	// deadline of its call to stop a container.
 	RequestTimeout units.Duration `json:"requestTimeout"`
+	// ParallelPulls is set unless kubelet pulls one image at a time.
+	ParallelPulls bool `json:"parallelPulls,omitempty"`
+	// Source says where the thresholds come from. It is empty for upstream's defaults.
+	Source string `json:"source,omitempty"`
 }
 
 // Defaults describes an upstream kubelet and containerd with no settings.

@@ -20,11 +20,17 @@ const (
 	NodeFacts = Run + "/node.json"
 	// GPUScan is what the agent has learnt from NVML.
 	GPUScan = Run + "/gpus.json"
+	// Ledger has the reservations of the pulls that outlive the gate.
+	Ledger = Run + "/ledger.json"
+	// GateStarts has the times of the gate's starts since it last stopped in good order.
+	GateStarts = Run + "/gate-starts.json"
 
 	// State holds what survives a reboot.
 	State = "/var/lib/gpuguard"
 	// Journal is the directory of the record of stops and refusals.
 	Journal = State + "/journal"
+	// PullHistory is what the gate remembers of images and their pulls.
+	PullHistory = State + "/pulls.json"
 	// LastGoodConfig is a copy of the last settings file that was valid.
 	LastGoodConfig = State + "/last-good-config.toml"
 )

@@ -47,3 +47,11 @@ func Of(usage disk.Usage, layout Layout, facts node.Facts, override *units.Amoun
 	}
 	return floor
 }
+
+// WithInodes returns the floor with the operator's own level for inodes, if there is one.
+func (f Floor) WithInodes(usage disk.Usage, override *units.Amount) Floor {
+	if override != nil {
+		f.Inodes = Level{Value: override.Of(usage.Inodes), Source: "reserve.floor_inodes = " + override.String()}
+	}
+	return f
+}

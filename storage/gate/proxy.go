@@ -3,9 +3,11 @@
 package gate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -16,6 +18,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/gpuguard/gpuguard/storage/control"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
@@ -24,11 +27,24 @@ import (
 type AdmitFunc func(context.Context, *cri.PullImageRequest) (release func(), refusal error)
 
 // NewServer returns a server that passes every call to upstream, and asks
-// admit before each pull.
+// admit before each pull. With no admit it only forwards.
 func NewServer(upstream *grpc.ClientConn, admit AdmitFunc) *grpc.Server {
-	p := proxy{upstream: upstream, admit: admit}
-	return grpc.NewServer(grpc.UnknownServiceHandler(p.handle), grpc.MaxRecvMsgSize(imagestore.MaxMessageSize))
+	p := proxy{upstream: upstream, handlers: control.Handlers{}}
+	if admit != nil {
+		p.onPull(func(ctx context.Context, request *cri.PullImageRequest, send sender) error {
+			release, refusal := admit(ctx, request)
+			if refusal != nil {
+				return ownError(refusal)
+			}
+			defer release()
+			return send(ctx)
+		}, func(string) {})
+	}
+	return p.server()
 }
+
+// ownError has the only code for which kubelet shows the bare message.
+func ownError(err error) error { return status.Error(codes.Unknown, "gpuguard: "+err.Error()) }
 
 // opaque is a message with no known fields. Protobuf keeps the unknown ones as
 // they came, so it carries any call of any version of CRI untouched.
@@ -36,46 +52,90 @@ type opaque = emptypb.Empty
 
 type proxy struct {
 	upstream *grpc.ClientConn
-	admit    AdmitFunc
+	// handlers take the calls that are not merely forwarded.
+	handlers control.Handlers
 }
 
-func (p proxy) handle(_ any, client grpc.ServerStream) error {
-	method, _ := grpc.MethodFromServerStream(client)
-	if method != cri.ImageService_PullImage_FullMethodName {
-		return p.forward(client, method, nil)
+func (p proxy) server() *grpc.Server {
+	control.Ping.Handle(p.handlers, func(context.Context, struct{}) (struct{}, error) { return struct{}{}, nil })
+	handle := func(_ any, client grpc.ServerStream) error {
+		method, _ := grpc.MethodFromServerStream(client)
+		if handler, found := p.handlers[method]; found {
+			return handler(client)
+		}
+		return p.forward(client, method)
 	}
-	request := &cri.PullImageRequest{}
+	return grpc.NewServer(grpc.UnknownServiceHandler(handle), grpc.MaxRecvMsgSize(imagestore.MaxMessageSize))
+}
+
+// sender passes a call's request upstream. The client gets the reply to the last sending.
+type sender func(context.Context) error
+
+// onPull has around make each pull, and tells pulled of the image that it brings.
+func (p proxy) onPull(around func(context.Context, *cri.PullImageRequest, sender) error, pulled func(imageID string)) {
+	p.handlers[cri.ImageService_PullImage_FullMethodName] = func(client grpc.ServerStream) error {
+		request, reply := &cri.PullImageRequest{}, &cri.PullImageResponse{}
+		return p.exchange(client, request, reply, func(send sender) error {
+			return around(client.Context(), request, func(ctx context.Context) error {
+				err := send(ctx)
+				if err == nil {
+					pulled(reply.GetImageRef())
+				}
+				return err
+			})
+		})
+	}
+}
+
+// onImageStatus tells found of each image that is reported to be there, and
+// asks upstream again if found says that the answer no longer holds.
+func (p proxy) onImageStatus(found func(ctx context.Context, imageID string) (holds bool)) {
+	p.handlers[cri.ImageService_ImageStatus_FullMethodName] = func(client grpc.ServerStream) error {
+		reply := &cri.ImageStatusResponse{}
+		return p.exchange(client, &opaque{}, reply, func(send sender) error {
+			err := send(client.Context())
+			if err == nil && reply.GetImage() != nil && !found(client.Context(), reply.GetImage().GetId()) {
+				err = send(client.Context())
+			}
+			return err
+		})
+	}
+}
+
+// exchange relays a call that has one request and one reply.
+func (p proxy) exchange(client grpc.ServerStream, request, reply proto.Message, around func(sender) error) error {
 	if err := client.RecvMsg(request); err != nil {
 		return err
 	}
-	release, refusal := p.admit(client.Context(), request)
-	if refusal != nil {
-		// Kubelet shows the bare message only for this code.
-		return status.Error(codes.Unknown, "gpuguard: "+refusal.Error())
+	method, _ := grpc.MethodFromServerStream(client)
+	var header, trailer metadata.MD
+	err := around(func(ctx context.Context) error {
+		return p.upstream.Invoke(withHeadersOf(ctx, client), method, request, reply, grpc.Header(&header), grpc.Trailer(&trailer))
+	})
+	client.SetTrailer(trailer)
+	if headerErr := client.SetHeader(header); err != nil || headerErr != nil {
+		return cmp.Or(err, headerErr)
 	}
-	defer release()
-	return p.forward(client, method, request)
+	return client.SendMsg(reply)
 }
 
-// forward relays one call. first is its first message, if that has been read.
-func (p proxy) forward(client grpc.ServerStream, method string, first proto.Message) error {
+func withHeadersOf(ctx context.Context, client grpc.ServerStream) context.Context {
+	headers, _ := metadata.FromIncomingContext(client.Context())
+	maps.DeleteFunc(headers, func(key string, _ []string) bool { return strings.HasPrefix(key, ":") })
+	return metadata.NewOutgoingContext(ctx, headers)
+}
+
+// forward relays a call of any shape.
+func (p proxy) forward(client grpc.ServerStream, method string) error {
 	ctx, cancel := context.WithCancel(client.Context())
 	defer cancel()
-	headers, _ := metadata.FromIncomingContext(ctx)
-	for key := range headers {
-		if strings.HasPrefix(key, ":") {
-			delete(headers, key)
-		}
-	}
-	upstream, err := p.upstream.NewStream(metadata.NewOutgoingContext(ctx, headers), &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
+	upstream, err := p.upstream.NewStream(withHeadersOf(ctx, client), &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, method)
 	if err != nil {
 		return err
 	}
 	go func() {
 		// Any failure here also ends the replies, which carry the call's status.
-		if first == nil || upstream.SendMsg(first) == nil {
-			_ = relay(client, upstream)
-		}
+		_ = relay(client, upstream)
 		_ = upstream.CloseSend()
 	}()
 	if headers, err := upstream.Header(); err == nil {

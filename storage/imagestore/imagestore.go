@@ -6,25 +6,22 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"strings"
 	"time"
 
 	introspectionapi "github.com/containerd/containerd/api/services/introspection/v1"
+	namespacesapi "github.com/containerd/containerd/api/services/namespaces/v1"
 	snapshotsapi "github.com/containerd/containerd/api/services/snapshots/v1"
 	"github.com/containerd/containerd/v2/core/content"
 	contentproxy "github.com/containerd/containerd/v2/core/content/proxy"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	snapshotsproxy "github.com/containerd/containerd/v2/core/snapshots/proxy"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/plugins"
-	"github.com/containerd/errdefs"
-	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/opencontainers/go-digest"
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
-
-	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
 const (
@@ -64,9 +61,11 @@ type Store struct {
 	// HostDirs are the directories of the registries' hosts.toml files.
 	HostDirs []string
 
+	conn        *grpc.ClientConn
 	snapshotter string
 	content     content.Store
-	snapshots   snapshotsapi.SnapshotsClient
+	snapshots   snapshots.Snapshotter
+	anywhere    bool
 }
 
 // Open learns the store's layout, which a restart of containerd may change.
@@ -83,7 +82,7 @@ func Open(ctx context.Context, conn *grpc.ClientConn) (*Store, error) {
 		SnapshotRoot: snapshotRoot,
 		HostDirs:     filepath.SplitList(defaultHostDirs),
 		content:      contentproxy.NewContentStore(conn),
-		snapshots:    snapshotsapi.NewSnapshotsClient(conn),
+		conn:         conn,
 	}
 	for _, p := range listing.GetPlugins() {
 		root := p.GetExports()["root"]
@@ -101,68 +100,40 @@ func Open(ctx context.Context, conn *grpc.ClientConn) (*Store, error) {
 	if s.ContentRoot == "" || s.snapshotter == "" {
 		return nil, fmt.Errorf("containerd lists no content store, or no snapshotter at %s", snapshotRoot)
 	}
+	s.snapshots = snapshotsproxy.NewSnapshotter(snapshotsapi.NewSnapshotsClient(conn), s.snapshotter)
 	return s, nil
+}
+
+// Snapshotter returns the name of the one that CRI unpacks into.
+func (s *Store) Snapshotter() string { return s.snapshotter }
+
+// Anywhere returns a view that finds snapshots in every namespace of containerd.
+func (s *Store) Anywhere() *Store {
+	view := *s
+	view.anywhere = true
+	return &view
 }
 
 // HasSnapshot reports whether a layer is unpacked on top of its parents.
 func (s *Store) HasSnapshot(ctx context.Context, chainID digest.Digest) (bool, error) {
-	_, err := s.snapshots.Stat(inCRI(ctx), &snapshotsapi.StatSnapshotRequest{Snapshotter: s.snapshotter, Key: chainID.String()})
-	return found(errgrpc.ToNative(err))
-}
-
-// ReadBlob returns a blob that the content store has.
-func (s *Store) ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
-	info, err := s.content.Info(inCRI(ctx), desc.Digest)
+	spaces, err := s.namespaces(ctx, s.anywhere)
 	if err != nil {
-		return nil, err
+		return false, err
 	}
-	// The caller has bounded the size that was claimed, not the real one.
-	if info.Size != desc.Size {
-		return nil, fmt.Errorf("%s has %d bytes and not %d", desc.Digest, info.Size, desc.Size)
-	}
-	return content.ReadBlob(inCRI(ctx), s.content, desc)
+	landed, err := s.committed(ctx, spaces, chainID.String())
+	return landed.Done, err
 }
 
-// Unwritten takes away what has landed: whole blobs and snapshots, and the
-// part of each download that is in progress. A snapshot counts in full until
-// it is committed.
-func (s *Store) Unwritten(ctx context.Context, need ledger.Need) (ledger.Need, error) {
-	downloads, err := s.content.ListStatuses(inCRI(ctx))
-	if err != nil {
-		return nil, err
+func (s *Store) namespaces(ctx context.Context, all bool) ([]string, error) {
+	if !all {
+		return []string{criNamespace}, nil
 	}
-	unwritten := ledger.Need{}
-	for key, item := range need {
-		landed, err := s.has(ctx, key)
-		if err != nil {
-			return nil, err
-		}
-		if landed {
-			continue
-		}
-		for _, download := range downloads {
-			if !key.Snapshot && strings.HasSuffix(download.Ref, key.Digest) {
-				item.Bytes = max(item.Bytes-download.Offset, 0)
-			}
-		}
-		unwritten[key] = item
+	listing, err := namespacesapi.NewNamespacesClient(s.conn).List(ctx, &namespacesapi.ListNamespacesRequest{})
+	var names []string
+	for _, namespace := range listing.GetNamespaces() {
+		names = append(names, namespace.GetName())
 	}
-	return unwritten, nil
-}
-
-func (s *Store) has(ctx context.Context, key ledger.Key) (bool, error) {
-	if key.Snapshot {
-		return s.HasSnapshot(ctx, digest.Digest(key.Digest))
-	}
-	_, err := s.content.Info(inCRI(ctx), digest.Digest(key.Digest))
-	return found(err)
-}
-
-func found(err error) (bool, error) {
-	if errdefs.IsNotFound(err) {
-		return false, nil
-	}
-	return err == nil, err
+	return names, err
 }
 
 func inCRI(ctx context.Context) context.Context { return namespaces.WithNamespace(ctx, criNamespace) }

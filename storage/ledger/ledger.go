@@ -1,13 +1,11 @@
 // Package ledger admits pulls against one budget for each filesystem.
 //
 // A reservation is an entry here and not a placeholder file, which kubelet
-// would count as used. Entries live in memory: a pull ends with the gate that
-// carries it, so none is left to account for after a crash.
+// would count as used.
 package ledger
 
 import (
 	"context"
-	"maps"
 	"sync"
 
 	"github.com/gpuguard/gpuguard/internal/disk"
@@ -19,6 +17,8 @@ type Key struct {
 	// Snapshot is set if Digest is a chain ID, and not that of a blob.
 	Snapshot bool
 	Digest   string
+	// Anywhere is set for a pull whose containerd namespace is not known.
+	Anywhere bool
 }
 
 // Item is one thing that a pull will write.
@@ -38,44 +38,97 @@ type Node interface {
 	Budgets() ([]Budget, error)
 }
 
+// Claim is a pull's whole case for admission.
+type Claim struct {
+	Need     Need
+	Requests Requests
+	// Reclaimable, if it is set, returns what removing unused images would
+	// free. It is called only for a pull that does not fit otherwise.
+	Reclaimable func(context.Context) Need
+}
+
+// Requests is the ephemeral storage that pods were promised and have yet to write.
+type Requests struct {
+	Device      disk.Device
+	Own, Others int64
+}
+
+// Grant is the terms on which a pull fits.
+type Grant struct {
+	// OnCredit is set if images have to be removed for it.
+	OnCredit bool
+	// Spare is what each filesystem will have over its floor when all reservations are written.
+	Spare map[disk.Device]Item
+}
+
 // Ledger holds the reservations of the pulls in flight. The zero value is empty.
 type Ledger struct {
-	// mu is held across a whole admission, so two pulls never get the same bytes.
+	// admitting is held across a whole admission, so two pulls never get the same bytes.
+	admitting sync.Mutex
+
 	mu           sync.Mutex
 	reservations map[*Need]struct{}
 }
 
-// Reserve admits a pull, or returns a [*Shortfall]. The caller calls release
-// when the pull has ended, however it did.
+// Reserve is [Ledger.Admit] for a pull that has only its need to state.
 func (l *Ledger) Reserve(ctx context.Context, node Node, need Need) (release func(), err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	all := Need{}
-	maps.Copy(all, need)
-	for reservation := range l.reservations {
-		maps.Copy(all, *reservation)
+	_, release, err = l.Admit(ctx, node, Claim{Need: need})
+	return release, err
+}
+
+// Admit admits a pull, or returns a [*Shortfall]. The caller calls release
+// when the pull has ended, however it did.
+func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Grant, release func(), err error) {
+	// A pull that adds nothing does not queue behind the others.
+	if len(claim.Need) == 0 {
+		return Grant{}, func() {}, nil
 	}
+	l.admitting.Lock()
+	defer l.admitting.Unlock()
+	if grant, err = l.Check(ctx, node, claim); err != nil {
+		return Grant{}, nil, err
+	}
+	return grant, l.Enter(claim.Need), nil
+}
+
+// Check judges a pull, and reserves nothing.
+func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Grant, error) {
+	reserved := l.Reserved()
 	// Ask before measuring: what lands in between then counts twice, not never.
-	unwritten, err := node.Unwritten(ctx, all)
+	unwritten, err := node.Unwritten(ctx, Union(reserved, claim.Need))
 	if err != nil {
-		return nil, err
+		return Grant{}, err
 	}
 	budgets, err := node.Budgets()
 	if err != nil {
-		return nil, err
+		return Grant{}, err
 	}
-	own, others := Need{}, Need{}
+	demand := demand{own: Need{}, others: Need{}, requests: claim.Requests}
 	for key, item := range unwritten {
-		if l.reserved(key) {
-			others[key] = item
-		} else {
-			own[key] = item
+		// Of a shared item, only what this pull claims beyond the others is its own.
+		own := Item{
+			Device: item.Device,
+			Bytes:  min(max(claim.Need[key].Bytes-reserved[key].Bytes, 0), item.Bytes),
+			Inodes: min(max(claim.Need[key].Inodes-reserved[key].Inodes, 0), item.Inodes),
 		}
+		demand.own[key], demand.others[key] = own, Item{Device: item.Device, Bytes: item.Bytes - own.Bytes, Inodes: item.Inodes - own.Inodes}
 	}
-	if shortfall := judge(budgets, own, others); shortfall != nil {
-		return nil, shortfall
+	grant, shortfall := judge(budgets, demand)
+	if shortfall != nil && !shortfall.Never() && claim.Reclaimable != nil {
+		demand.reclaimable = claim.Reclaimable(ctx)
+		grant, shortfall = judge(budgets, demand)
+		grant.OnCredit = true
 	}
+	if shortfall != nil {
+		return Grant{}, shortfall
+	}
+	return grant, nil
+}
 
+// Enter records a pull that goes ahead whether it fits or not.
+func (l *Ledger) Enter(need Need) (release func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	if l.reservations == nil {
 		l.reservations = map[*Need]struct{}{}
 	}
@@ -84,14 +137,39 @@ func (l *Ledger) Reserve(ctx context.Context, node Node, need Need) (release fun
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		delete(l.reservations, &need)
-	}, nil
+	}
 }
 
-func (l *Ledger) reserved(key Key) bool {
+// Reserved returns all that the pulls in flight were admitted for.
+func (l *Ledger) Reserved() Need {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var needs []Need
 	for reservation := range l.reservations {
-		if _, found := (*reservation)[key]; found {
-			return true
+		needs = append(needs, *reservation)
+	}
+	return Union(needs...)
+}
+
+// Union counts a shared item once, at the largest size that is claimed for it.
+func Union(needs ...Need) Need {
+	all := Need{}
+	for _, need := range needs {
+		for key, item := range need {
+			all[key] = Item{Device: item.Device, Bytes: max(item.Bytes, all[key].Bytes), Inodes: max(item.Inodes, all[key].Inodes)}
 		}
 	}
-	return false
+	return all
+}
+
+// On returns the sum of the items on one filesystem.
+func (n Need) On(device disk.Device) Item {
+	total := Item{Device: device}
+	for _, item := range n {
+		if item.Device == device {
+			total.Bytes += item.Bytes
+			total.Inodes += item.Inodes
+		}
+	}
+	return total
 }

@@ -90,3 +90,51 @@ func TestConcurrentPullsNeverGetTheSameBytes(t *testing.T) {
 	pulls.Wait()
 	assert.EqualValues(t, 3, admitted.Load())
 }
+
+// sizedNode is a disk of 1000 bytes, with room for 300.
+type sizedNode struct{ fixedNode }
+
+func (n sizedNode) Budgets() ([]Budget, error) {
+	budgets, err := n.fixedNode.Budgets()
+	budgets[0].Usage.Capacity = 1000
+	return budgets, err
+}
+
+func TestClaims(t *testing.T) {
+	unused := func(bytes int64) func(context.Context) Need {
+		return func(context.Context) Need { return blob("old", bytes) }
+	}
+	const figures = ", free 460 B, eviction threshold 150 B (bytes), margin 10 B"
+	for name, c := range map[string]struct {
+		claim  Claim
+		credit bool
+		want   string
+	}{
+		"with its request":   {claim: Claim{Need: blob("x", 100), Requests: Requests{Own: 150, Others: 50}}},
+		"not with it":        {claim: Claim{Need: blob("x", 100), Requests: Requests{Own: 201}}, want: "needed 100 B" + figures + ", the pod's unwritten ephemeral-storage request 201 B; 1 B must be freed on /a"},
+		"not with others'":   {claim: Claim{Need: blob("x", 100), Requests: Requests{Others: 900}}, want: "needed 100 B" + figures + ", other pods' unwritten requests 900 B; 700 B must be freed on /a"},
+		"requests elsewhere": {claim: Claim{Need: blob("x", 300), Requests: Requests{Device: 1, Own: 900}}},
+		"no image to add":    {claim: Claim{Requests: Requests{Own: 900}}},
+		"no removal needed":  {claim: Claim{Need: blob("x", 300), Reclaimable: unused(100)}},
+		"after removal":      {claim: Claim{Need: blob("x", 400), Reclaimable: unused(100)}, credit: true},
+		"not even then":      {claim: Claim{Need: blob("x", 401), Reclaimable: unused(100)}, want: "needed 401 B" + figures + "; 101 B must be freed on /a, and removing unused images would free only 100 B"},
+		"never":              {claim: Claim{Need: blob("x", 841), Reclaimable: unused(1000)}, want: "needed 841 B" + figures + "; it can never fit on this node, where /a holds 1 kB in all"},
+	} {
+		grant, _, err := new(Ledger).Admit(t.Context(), sizedNode{}, c.claim)
+		if assert.Equal(t, c.credit, grant.OnCredit, name); c.want == "" {
+			assert.NoError(t, err, name)
+		} else {
+			assert.EqualError(t, err, c.want, name)
+		}
+	}
+}
+
+func TestASharedLayerCountsAtItsLargestSize(t *testing.T) {
+	var ledger Ledger
+	_, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 10))
+	require.NoError(t, err)
+	_, err = ledger.Reserve(t.Context(), fixedNode{}, Union(blob("x", 300), blob("y", 1)))
+	require.ErrorContains(t, err, "1 B must be freed")
+	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("x", 301))
+	require.ErrorContains(t, err, "1 B must be freed", "a pull that understates a layer lets no other in with it")
+}

@@ -27,6 +27,13 @@ type Shortfall struct {
 	Reserved int64
 	Floor    floor.Level
 	Margin   int64
+	// Request is what the pull's pod has asked for and not yet written, and
+	// OtherRequests the same of the other pods.
+	Request, OtherRequests int64
+	// Reclaimable is what removing unused images would free.
+	Reclaimable int64
+	Capacity    int64
+	Device      disk.Device
 }
 
 func (s *Shortfall) Error() string {
@@ -35,53 +42,79 @@ func (s *Shortfall) Error() string {
 		format = units.Inodes
 	}
 	text := fmt.Sprintf("needed %s, free %s, eviction threshold %s (%s)", format(s.Needed), format(s.Free), format(s.Floor.Value), s.Floor.Source)
-	if s.Margin > 0 {
-		text += ", margin " + format(s.Margin)
+	for _, term := range []struct {
+		name  string
+		value int64
+	}{
+		{"margin", s.Margin},
+		{"reserved for other pulls", s.Reserved},
+		{"the pod's unwritten ephemeral-storage request", s.Request},
+		{"other pods' unwritten requests", s.OtherRequests},
+	} {
+		if term.value > 0 {
+			text += ", " + term.name + " " + format(term.value)
+		}
 	}
-	if s.Reserved > 0 {
-		text += ", reserved for other pulls " + format(s.Reserved)
+	if s.Never() {
+		return fmt.Sprintf("%s; it can never fit on this node, where %s holds %s in all", text, s.Path, format(s.Capacity))
 	}
-	return fmt.Sprintf("%s; %s must be freed on %s", text, format(s.missing()), s.Path)
+	text = fmt.Sprintf("%s; %s must be freed on %s", text, format(s.Missing()), s.Path)
+	if s.Reclaimable > 0 {
+		text += ", and removing unused images would free only " + format(s.Reclaimable)
+	}
+	return text
 }
 
-func (s *Shortfall) missing() int64 {
-	return s.Floor.Value + s.Margin + s.Reserved + s.Needed - s.Free
+// Missing returns how much has to be freed.
+func (s *Shortfall) Missing() int64 {
+	return s.Floor.Value + s.Margin + s.Reserved + s.Needed + s.Request + s.OtherRequests - s.Free
+}
+
+// Never reports whether the pull would not fit even on an empty filesystem.
+func (s *Shortfall) Never() bool {
+	return s.Capacity > 0 && s.Floor.Value+s.Margin+s.Needed+s.Request > s.Capacity
+}
+
+// demand is all that is yet to be written, and what can be removed for it.
+type demand struct {
+	own, others, reclaimable Need
+	requests                 Requests
 }
 
 // judge admits a pull if, on every filesystem and for bytes and inodes alike,
 //
-//	available − unwritten reservations − need ≥ floor + margin.
+//	available + reclaimable − unwritten reservations − need − requests ≥ floor + margin.
 //
 // A pull that adds nothing always passes, however full the disk: kubelet pulls
 // images that it has, to check a tag or a credential.
-func judge(budgets []Budget, own, others Need) *Shortfall {
+func judge(budgets []Budget, d demand) (Grant, *Shortfall) {
+	grant := Grant{Spare: map[disk.Device]Item{}}
+	var first *Shortfall
 	for _, budget := range budgets {
 		usage := budget.Usage
-		needed, reserved := own.on(usage.Device), others.on(usage.Device)
+		needed, reserved, reclaimable := d.own.On(usage.Device), d.others.On(usage.Device), d.reclaimable.On(usage.Device)
 		bytes := &Shortfall{
-			Path: usage.Path, Needed: needed.Bytes, Free: usage.Available, Reserved: reserved.Bytes,
-			Floor: budget.Floor.Bytes, Margin: budget.Margin,
+			Path: usage.Path, Device: usage.Device, Capacity: usage.Capacity, Free: usage.Available, Floor: budget.Floor.Bytes, Margin: budget.Margin,
+			Needed: needed.Bytes, Reserved: reserved.Bytes, Reclaimable: reclaimable.Bytes,
 		}
-		if bytes.Needed > 0 && bytes.missing() > 0 {
-			return bytes
+		if d.requests.Device == usage.Device {
+			bytes.Request, bytes.OtherRequests = d.requests.Own, d.requests.Others
 		}
 		inodes := &Shortfall{
-			Path: usage.Path, Inodes: true, Needed: needed.Inodes, Free: usage.InodesFree, Reserved: reserved.Inodes,
-			Floor: budget.Floor.Inodes,
+			Path: usage.Path, Device: usage.Device, Inodes: true, Capacity: usage.Inodes, Free: usage.InodesFree, Floor: budget.Floor.Inodes,
+			Needed: needed.Inodes, Reserved: reserved.Inodes, Reclaimable: reclaimable.Inodes,
 		}
-		if usage.Inodes > 0 && inodes.Needed > 0 && inodes.missing() > 0 {
-			return inodes
+		if usage.Inodes == 0 {
+			inodes.Needed = 0
 		}
+		for _, s := range []*Shortfall{bytes, inodes} {
+			if s.Needed > 0 && s.Missing() > s.Reclaimable && (first == nil || s.Never() && !first.Never()) {
+				first = s
+			}
+		}
+		grant.Spare[usage.Device] = Item{Device: usage.Device, Bytes: bytes.spare(), Inodes: inodes.spare()}
 	}
-	return nil
+	return grant, first
 }
 
-func (n Need) on(device disk.Device) (total Item) {
-	for _, item := range n {
-		if item.Device == device {
-			total.Bytes += item.Bytes
-			total.Inodes += item.Inodes
-		}
-	}
-	return total
-}
+func (s *Shortfall) spare() int64 { return max(s.Free-s.Reserved-s.Needed-s.Floor.Value, s.Margin) }

@@ -1,0 +1,123 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"text/tabwriter"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/urfave/cli/v3"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/imageservice"
+	"github.com/gpuguard/gpuguard/internal/units"
+	"github.com/gpuguard/gpuguard/storage/control"
+	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/poduse"
+)
+
+const (
+	statusTimeout = 15 * time.Second
+	// listedPods is how many of the largest writers the text shows.
+	listedPods = 5
+)
+
+// statusResult is the JSON output of status.
+type statusResult struct {
+	Reserve reserveStatus `json:"reserve"`
+}
+
+type reserveStatus struct {
+	gate.Status
+
+	// GateRunning is unset if the figures were measured without the gate, and so show no pulls.
+	GateRunning bool `json:"gateRunning"`
+}
+
+func statusCommand(at places) *cli.Command {
+	return &cli.Command{
+		Name:   "status",
+		Usage:  "show the disk budget, the pulls in flight and the pods that fill the disk",
+		Flags:  []cli.Flag{outputFlag()},
+		Before: atMostArgs(0),
+		Action: func(ctx context.Context, command *cli.Command) error {
+			ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+			defer cancel()
+			status, running, err := askGate(ctx, at, gate.StatusMethod, struct{}{}, func(a *gate.Admission, ctx context.Context, _ struct{}) (gate.Status, error) {
+				return a.Status(ctx)
+			})
+			if err != nil {
+				return err
+			}
+			result := statusResult{reserveStatus{status, running}}
+			return report(command, result, result.Reserve.print)
+		},
+	}
+}
+
+// askGate makes a call to the gate. Where none runs, this process works the answer out.
+func askGate[Request, Reply any](
+	ctx context.Context, at places, method control.Method[Request, Reply], request Request,
+	locally func(*gate.Admission, context.Context, Request) (Reply, error),
+) (reply Reply, running bool, err error) {
+	if reply, err = method.Call(ctx, at.gateSocket, request); !errors.Is(err, control.ErrNoGate) {
+		return reply, true, err
+	}
+	settings, _ := at.settings.Peek()
+	containerd, err := imagestore.Dial(settings.Containerd.Address)
+	if err := errors.Join(err, log.SetLevel("error")); err != nil {
+		return reply, false, err
+	}
+	defer containerd.Close()
+	reply, err = locally(imageservice.NewAdmission(ctx, containerd, func(context.Context) config.Config { return settings }), ctx, request)
+	return reply, false, err
+}
+
+func (s reserveStatus) print(out io.Writer) error {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintf(table, "Reserve: %s, with thresholds from %s\n", s.Mode, s.Thresholds)
+	if !s.GateRunning {
+		fmt.Fprintln(table, "The gate is not running, so no pull is checked.")
+	}
+	printFilesystems(table, s.Filesystems)
+	if len(s.Pulls) > 0 {
+		fmt.Fprintln(table, "\nPULL\tPOD\tAGE\tPROGRESS")
+	}
+	for _, pull := range s.Pulls {
+		pod := "-"
+		if pull.Pod != nil {
+			pod = pull.Pod.String()
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", printable(pull.Image), printable(pod), time.Since(pull.Started).Round(time.Second), pull.Sentence())
+	}
+	if len(s.Pods) > 0 {
+		fmt.Fprintln(table, "\nPOD\tWRITTEN\tREQUEST")
+	}
+	for _, use := range s.Pods[:min(len(s.Pods), listedPods)] {
+		fmt.Fprintf(table, "%s\t%s\t%s\n", printable(use.Pod.String()), written(use), units.Bytes(use.Request))
+	}
+	if use := s.Filling; use != nil {
+		fmt.Fprintf(table, "\nPod %s is filling the disk: it has written %s, and requests %s.\n", printable(use.Pod.String()), written(*use), units.Bytes(use.Request))
+	}
+	return table.Flush()
+}
+
+func written(use poduse.Use) string {
+	if use.Partial {
+		return "at least " + units.Bytes(use.Written)
+	}
+	return units.Bytes(use.Written)
+}
+
+func printFilesystems(table io.Writer, filesystems []gate.Filesystem) {
+	fmt.Fprintln(table, "\nSIZE\tFREE\tRESERVED\tFLOOR\tMARGIN\tFOR PULLS\tFILESYSTEM")
+	for _, filesystem := range filesystems {
+		room := filesystem.Bytes
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s (%s)\t%s\t%s\t%s\n", units.Bytes(room.Capacity), units.Bytes(room.Free), units.Bytes(room.Reserved),
+			units.Bytes(room.Floor), room.FloorSource, units.Bytes(room.Margin), units.Bytes(room.Left()), printable(filesystem.Path))
+	}
+}

@@ -1,0 +1,77 @@
+package kubelet
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/gpuguard/gpuguard/internal/node"
+)
+
+// fromArgs reads kubelet's command line, and the files that it names.
+func fromArgs(args []string, cwd string) (Kubelet, error) {
+	k := Kubelet{Facts: node.Defaults()}
+	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
+	flags.ParseErrorsAllowlist.UnknownFlags = true
+	flags.SetOutput(io.Discard)
+	var (
+		file    = flags.String("config", "", "")
+		dropIns = flags.String("config-dir", "", "")
+		hard    = flags.StringArray("eviction-hard", nil, "")
+		soft    = flags.StringArray("eviction-soft", nil, "")
+		timeout = flags.Duration("runtime-request-timeout", 0, "")
+		serial  = flags.Bool("serialize-image-pulls", true, "")
+		certDir = flags.String("cert-dir", "/var/lib/kubelet/pki", "")
+	)
+	flags.StringVar(&k.server.address, "address", "", "")
+	flags.IntVar(&k.server.port, "port", 0, "")
+	flags.StringVar(&k.server.certificate, "tls-cert-file", "", "")
+	flags.StringVar(&k.Facts.KubeletRoot, "root-dir", k.Facts.KubeletRoot, "")
+	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
+	flags.StringVar(&k.NodeName, "hostname-override", "", "")
+	if err := flags.Parse(args); err != nil {
+		return k, fmt.Errorf("kubelet's command line: %w", err)
+	}
+	for _, path := range []*string{file, dropIns, certDir, &k.server.certificate, &k.Facts.KubeletRoot, &k.Kubeconfig} {
+		if *path != "" && !filepath.IsAbs(*path) {
+			*path = filepath.Join(cwd, *path)
+		}
+	}
+
+	settings, err := readSettings(*file, *dropIns)
+	k.server = server{
+		address:     cmp.Or(k.server.address, settings.Address),
+		port:        cmp.Or(k.server.port, settings.Port),
+		certificate: cmp.Or(k.server.certificate, settings.TLSCertFile, filepath.Join(*certDir, "kubelet.crt")),
+	}
+	if err != nil {
+		return k, err
+	}
+	// A flag replaces its whole map.
+	if flags.Changed("eviction-hard") {
+		settings.EvictionHard = splitThresholds(*hard)
+	}
+	if flags.Changed("eviction-soft") {
+		settings.EvictionSoft = splitThresholds(*soft)
+	}
+	if flags.Changed("serialize-image-pulls") {
+		settings.SerializeImagePulls = serial
+	}
+	settings.RuntimeRequestTimeout.Duration = cmp.Or(*timeout, settings.RuntimeRequestTimeout.Duration)
+	err = settings.apply(&k.Facts, sourceFiles)
+	return k, err
+}
+
+func splitThresholds(statements []string) map[string]string {
+	thresholds := map[string]string{}
+	for statement := range strings.SplitSeq(strings.Join(statements, ","), ",") {
+		if signal, level, found := strings.Cut(statement, "<"); found {
+			thresholds[strings.TrimSpace(signal)] = strings.TrimSpace(level)
+		}
+	}
+	return thresholds
+}

@@ -1,0 +1,108 @@
+package kubelet
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"sigs.k8s.io/yaml"
+
+	"github.com/gpuguard/gpuguard/internal/node"
+)
+
+const k3sConfig = "/etc/rancher/k3s/config.yaml"
+
+// k3sSettings is the part of k3s's own file that reaches its kubelet.
+type k3sSettings struct {
+	DataDir     string    `json:"data-dir"`
+	NodeName    string    `json:"node-name"`
+	KubeletArgs oneOrMany `json:"kubelet-arg"`
+	// A key that ends in a plus adds to what the earlier files have.
+	MoreKubeletArgs oneOrMany `json:"kubelet-arg+"`
+}
+
+type oneOrMany []string
+
+func (o *oneOrMany) UnmarshalJSON(data []byte) error {
+	if data[0] == '"' {
+		data = fmt.Appendf(nil, "[%s]", data)
+	}
+	return json.Unmarshal(data, (*[]string)(o))
+}
+
+// fromK3s rebuilds the command line of the kubelet inside k3s.
+func fromK3s(args []string, configFile string) (Kubelet, error) {
+	flags := pflag.NewFlagSet("k3s", pflag.ContinueOnError)
+	flags.ParseErrorsAllowlist.UnknownFlags = true
+	flags.SetOutput(io.Discard)
+	var (
+		file        = flags.StringP("config", "c", configFile, "")
+		dataDir     = flags.StringP("data-dir", "d", "", "")
+		nodeName    = flags.String("node-name", "", "")
+		kubeletArgs = flags.StringArray("kubelet-arg", nil, "")
+	)
+	if err := flags.Parse(args); err != nil {
+		return Kubelet{Facts: node.Defaults()}, fmt.Errorf("k3s's command line: %w", err)
+	}
+	own, fault := readK3sSettings(*file)
+
+	agent := filepath.Join(cmp.Or(*dataDir, own.DataDir, "/var/lib/rancher/k3s"), "agent")
+	line := []string{
+		"--kubeconfig=" + agent + "/kubelet.kubeconfig", "--tls-cert-file=" + agent + "/serving-kubelet.crt",
+		"--hostname-override=" + cmp.Or(*nodeName, own.NodeName),
+	}
+	if len(*kubeletArgs) > 0 {
+		own.KubeletArgs = *kubeletArgs
+	}
+	// Before 1.32 k3s gave its defaults as flags, and wrote no drop-in.
+	if dropIns := agent + "/etc/kubelet.conf.d"; exists(dropIns + "/00-k3s-defaults.conf") {
+		// k3s copies the operator's own files in among them.
+		own.KubeletArgs = slices.DeleteFunc(own.KubeletArgs, func(arg string) bool { return strings.HasPrefix(strings.TrimLeft(arg, "-"), "config") })
+		line = append(line, "--config-dir="+dropIns)
+	} else {
+		line = append(line, "--eviction-hard=imagefs.available<5%,nodefs.available<5%", "--serialize-image-pulls=false")
+	}
+	for _, arg := range own.KubeletArgs {
+		// The operator's flag takes the place of k3s's own.
+		flag := "--" + strings.TrimLeft(arg, "-")
+		name, _, _ := strings.Cut(flag, "=")
+		line = append(slices.DeleteFunc(line, func(other string) bool { return strings.HasPrefix(other, name+"=") }), flag)
+	}
+	k, err := fromArgs(line, "/")
+	if err == nil {
+		k.Facts.Source = sourceK3s
+	}
+	return k, errors.Join(fault, err)
+}
+
+func readK3sSettings(file string) (k3sSettings, error) {
+	var all k3sSettings
+	dropIns, _ := filepath.Glob(file + ".d/*.y*ml")
+	for _, path := range append([]string{file}, dropIns...) {
+		data, err := os.ReadFile(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err == nil {
+			err = yaml.Unmarshal(data, &all)
+		}
+		if err != nil {
+			return all, fmt.Errorf("%s: %w", path, err)
+		}
+		all.KubeletArgs, all.MoreKubeletArgs = append(all.KubeletArgs, all.MoreKubeletArgs...), nil
+	}
+	return all, nil
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}

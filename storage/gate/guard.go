@@ -1,0 +1,122 @@
+package gate
+
+import (
+	"context"
+	"math"
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/storage/ledger"
+	"github.com/gpuguard/gpuguard/storage/watchdog"
+)
+
+// resource is the bytes or the inodes of one filesystem.
+type resource struct {
+	device disk.Device
+	inodes bool
+}
+
+func (r resource) of(item ledger.Item) int64 {
+	if r.inodes {
+		return item.Inodes
+	}
+	return item.Bytes
+}
+
+func (r resource) free(usage disk.Usage) int64 {
+	return r.of(ledger.Item{Bytes: usage.Available, Inodes: usage.InodesFree})
+}
+
+func resourcesOf(usage disk.Usage) []resource {
+	if usage.Inodes == 0 {
+		return []resource{{device: usage.Device}}
+	}
+	return []resource{{device: usage.Device}, {device: usage.Device, inodes: true}}
+}
+
+// guard cancels the pulls that are about to take a filesystem to its floor. It
+// calls nothing but statfs, so it keeps pace when containerd is slow to answer.
+func (a *Admission) guard(ctx context.Context) {
+	gauges := map[resource]*watchdog.Gauge{}
+	for pause := time.Duration(0); a.flight.toGuard.wait(ctx, pause); {
+		var pulls []*pull
+		a.flight.locked(func() { pulls = a.flight.running() })
+		if pause = 0; len(pulls) == 0 {
+			clear(gauges)
+			continue
+		}
+		pause = math.MaxInt64
+		measured := map[disk.Device]bool{}
+		for _, p := range pulls {
+			for _, budget := range p.budgets {
+				if !measured[budget.Usage.Device] {
+					measured[budget.Usage.Device] = true
+					read(gauges, budget.Usage.Path)
+				}
+				pause = min(pause, a.check(ctx, p, budget, gauges))
+			}
+		}
+		a.pause.Store(int64(pause))
+	}
+}
+
+func (a *Admission) guardPause() time.Duration { return time.Duration(a.pause.Load()) }
+
+func read(gauges map[resource]*watchdog.Gauge, path string) {
+	usage, err := disk.Measure(path)
+	if err != nil {
+		return
+	}
+	for _, r := range resourcesOf(usage) {
+		if gauges[r] == nil {
+			gauges[r] = &watchdog.Gauge{}
+		}
+		gauges[r].Observe(r.free(usage), time.Now())
+	}
+}
+
+// check stops a pull that has reached its line on one filesystem, and otherwise returns when to look again.
+func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, gauges map[resource]*watchdog.Gauge) time.Duration {
+	pause := time.Second / 4
+	if p.cancel == nil || !p.blind() && p.need.On(budget.Usage.Device) == (ledger.Item{Device: budget.Usage.Device}) {
+		return pause
+	}
+	for _, r := range resourcesOf(budget.Usage) {
+		gauge := gauges[r]
+		if gauge == nil {
+			continue
+		}
+		limit, level, fastest := watchdog.Limit{Floor: budget.Floor.Bytes.Value, Margin: budget.Margin}, budget.Floor.Bytes, watchdog.BytesPerSecond
+		if r.inodes {
+			limit, level, fastest = watchdog.Limit{Floor: budget.Floor.Inodes.Value}, budget.Floor.Inodes, watchdog.InodesPerSecond
+		}
+		limit.Spare = a.spare(p, r)
+		line := gauge.Line(limit)
+		// A pull of unknown size may add nothing, and then a full disk is no reason to end it.
+		if gauge.Free < line && (!p.blind() || r.free(budget.Usage)-gauge.Free > r.of(blindAllowance)) {
+			a.stop(ctx, p, &stop{why: nearFloor, resource: r, path: budget.Usage.Path, free: gauge.Free, floor: level, distance: line - limit.Floor})
+			break
+		}
+		pause = min(pause, gauge.Pause(limit, fastest))
+	}
+	return pause
+}
+
+// blindAllowance is what a pull that adds no layer writes, with room to spare.
+var blindAllowance = ledger.Item{Bytes: 1 << 20, Inodes: 100}
+
+// spare returns what the last admission left over the floor, since that counted the earlier ones too.
+func (a *Admission) spare(p *pull, r resource) int64 {
+	spare := int64(math.MaxInt64)
+	if p.blind() {
+		return spare
+	}
+	a.flight.locked(func() {
+		for _, other := range a.flight.running() {
+			if left, judged := other.grant.Spare[r.device]; judged {
+				spare = min(spare, r.of(left))
+			}
+		}
+	})
+	return spare
+}

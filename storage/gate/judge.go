@@ -1,0 +1,155 @@
+package gate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/storage/estimate"
+	"github.com/gpuguard/gpuguard/storage/ledger"
+)
+
+const (
+	// estimateTimeout bounds the delay that a slow registry adds to a pull.
+	estimateTimeout = 20 * time.Second
+	// ledgerTimeout is separate, so that an estimate that used up its time still counts.
+	ledgerTimeout = 10 * time.Second
+)
+
+// admit refuses only on the strength of an estimate. Where it can make none,
+// the pull goes on with no reservation. Unless it refuses, the caller calls leave.
+func (a *Admission) admit(ctx context.Context, p *pull) (refusal error) {
+	a.flight.add(p)
+	err := a.reserve(ctx, p)
+	shortfall, tooLarge := errors.AsType[*ledger.Shortfall](err)
+	if tooLarge {
+		refusal = describeRefusal(p, shortfall)
+	}
+	switch {
+	case tooLarge && !p.audited():
+		a.leave(p)
+		a.report(ctx, p, journal.Entry{Kind: journal.KindPullRefused, Cause: journal.CauseImageTooLarge, Message: refusal.Error()})
+		go a.handBack(context.WithoutCancel(ctx), p, refusal)
+		return refusal
+	case tooLarge:
+		a.reportAudit(ctx, p, "refuse: %v", refusal)
+	case err != nil:
+		log.G(ctx).WithError(err).Warn("cannot tell whether the image fits: pulling it under the watchdog alone")
+	case p.grant.OnCredit && p.audited():
+		a.reportAudit(ctx, p, "remove unused images to make room for %q", p.image)
+		p.grant.OnCredit = false
+	}
+	if p.release == nil {
+		p.release = a.ledger.Enter(p.need)
+	}
+	a.flight.admit(p)
+	return nil
+}
+
+func describeRefusal(p *pull, shortfall *ledger.Shortfall) error {
+	refusal := fmt.Errorf("image %q does not fit on this node: %w", p.image, shortfall)
+	if slices.ContainsFunc(p.plan.Layers, func(l estimate.Layer) bool { return l.Assumed }) {
+		refusal = fmt.Errorf("%w (unpacked sizes are assumed, since the registry did not serve parts of the layers)", refusal)
+	}
+	return refusal
+}
+
+func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
+	// Kubelet can neither start pods nor evict them without its image service.
+	defer func() {
+		if fault := recover(); fault != nil {
+			err = fmt.Errorf("panic: %v\n%s", fault, debug.Stack())
+		}
+	}()
+	if err := a.assess(ctx, p); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, ledgerTimeout)
+	defer cancel()
+	admit := func(claim ledger.Claim) (err error) {
+		p.grant, p.release, err = a.ledger.Admit(ctx, ledgerNode{p.site, a}, claim)
+		return err
+	}
+	claim := a.claimOf(p)
+	err = admit(claim)
+	if shortfall, short := errors.AsType[*ledger.Shortfall](err); short && a.cancelBlockers(ctx, p, shortfall) {
+		err = admit(claim)
+	}
+	if trial, worthIt := trialOf(p, err); worthIt && admit(trial) == nil {
+		log.G(ctx).Info("the image fits only if its estimate is too high; trying it under the watchdog")
+		p.need = trial.Need
+		return nil
+	}
+	return err
+}
+
+// assess works out the pull's need, and what its pod and the others have asked for.
+func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, estimateTimeout)
+	defer cancel()
+	site, err := a.openSite(ctx, p.settings)
+	if err != nil {
+		return err
+	}
+	if p.budgets, err = site.Budgets(); err != nil {
+		return err
+	}
+	p.site = site
+	source, store := site.source(ctx, p.image, p.auth), site.store
+	if p.viaVerifier() {
+		source.Root, store = p.root, store.Anywhere()
+	}
+	estimating := ctx
+	if deadline, _ := ctx.Deadline(); p.viaVerifier() {
+		var cancel context.CancelFunc
+		estimating, cancel = context.WithDeadline(ctx, deadline.Add(-verdictTime))
+		defer cancel()
+	}
+	plan, err := a.estimator.Plan(estimating, source, store)
+	if err != nil {
+		return err
+	}
+	a.recall(site, plan.Layers)
+	a.flight.setPlan(p, plan)
+	if p.need = site.need(plan.Layers, p.viaVerifier(), likely); len(p.need) > 0 {
+		p.request = a.requests(context.WithoutCancel(ctx), p)
+	}
+	return nil
+}
+
+func (a *Admission) claimOf(p *pull) ledger.Claim {
+	claim := ledger.Claim{Need: p.need, Requests: p.request}
+	if p.settings.Reserve.RemoveImages && p.cancel != nil {
+		claim.Reclaimable = func(ctx context.Context) ledger.Need { return a.reclaimable(ctx, p.site) }
+	}
+	return claim
+}
+
+// trialOf returns the least that a refused pull may need. Only a try can tell
+// whether that fits, and only the watchdog makes the try safe. It does not guard pods' requests.
+func trialOf(p *pull, verdict error) (ledger.Claim, bool) {
+	if _, short := errors.AsType[*ledger.Shortfall](verdict); !short || p.cancel == nil || p.request.Own+p.request.Others > 0 {
+		return ledger.Claim{}, false
+	}
+	need := p.site.need(p.plan.Layers, false, least)
+	return ledger.Claim{Need: need}, !maps.Equal(need, p.need)
+}
+
+// ledgerNode is the [ledger.Node] of a real machine.
+type ledgerNode struct {
+	*site
+
+	admission *Admission
+}
+
+func (n ledgerNode) Unwritten(ctx context.Context, need ledger.Need) (ledger.Need, error) {
+	landings, err := n.admission.measure(ctx, n.site, need, unpackingPatience)
+	return landings.Unwritten(need), err
+}

@@ -1,0 +1,238 @@
+package gate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/workload"
+	"github.com/gpuguard/gpuguard/storage/estimate"
+	"github.com/gpuguard/gpuguard/storage/ledger"
+	"github.com/gpuguard/gpuguard/storage/watchdog"
+)
+
+const (
+	// maxAttempts bounds the restarts of a pull that outran the removal of images.
+	maxAttempts = 6
+	// cleanUpTimeout bounds the wait for containerd to free what a cancelled pull wrote.
+	cleanUpTimeout = 5 * time.Second
+	// restartTimeout is how long containerd may take to come back.
+	restartTimeout = 2 * time.Minute
+)
+
+// pull is one attempt at an image.
+type pull struct {
+	image string
+	auth  *cri.AuthConfig
+	pod   workload.Pod
+	// fromAPI is set if the pod is one of the API server's, and not a static one or crictl's.
+	fromAPI  bool
+	settings config.Config
+	started  time.Time
+	// root is set for a pull that came through the verifier.
+	root ocispec.Descriptor
+	// cancel is nil for a pull that the gate does not carry.
+	cancel context.CancelCauseFunc
+	ended  chan struct{}
+
+	// Admission sets these, and they do not change once the pull is admitted.
+	site    *site
+	plan    estimate.Plan
+	need    ledger.Need
+	request ledger.Requests
+	grant   ledger.Grant
+	budgets []ledger.Budget
+	release func()
+
+	// The flight's lock guards the rest.
+	admitted bool
+	progress watchdog.Progress
+	// proven is the most that this pull, or an earlier attempt, has really written.
+	proven  ledger.Need
+	stopped *stop
+}
+
+func newPull(request *cri.PullImageRequest, settings config.Config) *pull {
+	sandbox := request.GetSandboxConfig()
+	name := sandbox.GetMetadata()
+	return &pull{
+		image:    request.GetImage().GetImage(),
+		auth:     request.GetAuth(),
+		pod:      workload.Pod{Namespace: name.GetNamespace(), Name: name.GetName(), UID: name.GetUid()},
+		fromAPI:  sandbox.GetAnnotations()["kubernetes.io/config.source"] == "api",
+		settings: settings,
+		started:  time.Now(),
+		ended:    make(chan struct{}),
+	}
+}
+
+func (p *pull) logging(ctx context.Context) context.Context {
+	fields := log.Fields{"image": p.image}
+	if p.pod.Name != "" {
+		fields["pod"] = p.pod.String()
+	}
+	return log.WithLogger(ctx, log.G(ctx).WithFields(fields))
+}
+
+func (p *pull) viaVerifier() bool { return p.root.Digest != "" }
+
+func (p *pull) audited() bool { return p.settings.Reserve.Mode == config.Audit }
+
+// blind reports whether the pull may write what its need does not name.
+func (p *pull) blind() bool {
+	for _, layer := range p.plan.Layers {
+		if layer.Lazy && !layer.Present {
+			return true
+		}
+	}
+	return p.plan.Digest == digest.Digest("")
+}
+
+// carry sees one of kubelet's pulls through.
+func (a *Admission) carry(ctx context.Context, request *cri.PullImageRequest, send sender) error {
+	var proven ledger.Need
+	for attempt := 1; ; attempt++ {
+		p := newPull(request, a.Settings(ctx))
+		if p.settings.Reserve.Mode == config.Off {
+			return send(ctx)
+		}
+		p.proven = proven
+		ctx := p.logging(ctx)
+		err := a.attempt(ctx, p, send)
+		stopped, cancelled := errors.AsType[*stop](err)
+		if !cancelled {
+			return err
+		}
+		if !stopped.forWantOfRemoval(p) || attempt == maxAttempts {
+			return ownError(a.explain(ctx, p, stopped))
+		}
+		log.G(ctx).Info("the pull outran the removal of unused images; starting it again")
+		a.awaitCleanUp(ctx, p)
+		proven = doubled(p.proven)
+	}
+}
+
+// attempt returns a [*stop] if the gate cancelled the pull.
+func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
+	pulling, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	p.cancel = cancel
+	if refusal := a.admit(ctx, p); refusal != nil {
+		return ownError(refusal)
+	}
+	defer a.leave(p)
+	if p.grant.OnCredit {
+		a.makeRoom(ctx)
+	}
+	a.flight.watch(p)
+	go a.followPod(pulling, p)
+
+	err := send(pulling)
+	if stopped, cancelled := errors.AsType[*stop](context.Cause(pulling)); cancelled && err != nil {
+		a.learnFromStop(ctx, p, stopped)
+		return stopped
+	}
+	if err == nil {
+		a.finish(ctx, p)
+	} else if status.Code(err) == codes.Unavailable {
+		go a.removeOrphans(context.WithoutCancel(ctx), p, time.Now())
+	}
+	return err
+}
+
+// finish records a pull that has landed, and frees what its pod was promised.
+func (a *Admission) finish(ctx context.Context, p *pull) {
+	if p.site == nil {
+		return
+	}
+	if p.grant.OnCredit && p.request.Own+p.request.Others > 0 {
+		a.refresh(ctx, p.site, p.need, unpackingPatience)
+		a.flight.promise(p)
+		a.makeRoom(ctx)
+	}
+	go a.learnSizes(context.WithoutCancel(ctx), p)
+}
+
+// leave ends a pull's reservation.
+func (a *Admission) leave(p *pull) {
+	if p.release != nil {
+		p.release()
+	}
+	a.flight.remove(p)
+	close(p.ended)
+}
+
+// awaitCleanUp waits until containerd has let go of a cancelled pull's files, which it does after the call has ended.
+func (a *Admission) awaitCleanUp(ctx context.Context, p *pull) {
+	ctx, cancel := context.WithTimeout(ctx, cleanUpTimeout)
+	defer cancel()
+	for ctx.Err() == nil {
+		own := a.flight.unshared(p.need)
+		if p.site.store.Collect(ctx) != nil || !a.anyUnfinished(ctx, p, own) {
+			return
+		}
+		sleep(ctx, 20*time.Millisecond)
+	}
+}
+
+// removeOrphans removes what containerd was unpacking when it went away.
+func (a *Admission) removeOrphans(ctx context.Context, p *pull, ended time.Time) {
+	ctx, cancel := context.WithTimeout(ctx, restartTimeout)
+	defer cancel()
+	for p.site != nil && sleep(ctx, time.Second/2) {
+		if p.site.store.RemoveUnpacking(ctx, p.snapshotsSince(), ended) == nil {
+			return
+		}
+	}
+}
+
+func (p *pull) snapshotsSince() map[ledger.Key]time.Time {
+	since := map[ledger.Key]time.Time{}
+	for key := range p.need {
+		if key.Snapshot {
+			since[key] = p.started
+		}
+	}
+	return since
+}
+
+// report logs what befell a pull, and journals it for the pod's owner.
+func (a *Admission) report(ctx context.Context, p *pull, entry journal.Entry) {
+	log.G(ctx).Warn(entry.Message)
+	// crictl and ctr pull for no pod.
+	if entry.Pod = p.pod; p.pod.Name != "" {
+		a.Record(ctx, entry)
+	}
+}
+
+func (a *Admission) reportAudit(ctx context.Context, p *pull, format string, args ...any) {
+	a.report(ctx, p, journal.Entry{Kind: journal.KindAudit, Message: "audit: would " + fmt.Sprintf(format, args...)})
+}
+
+func doubled(need ledger.Need) ledger.Need {
+	twice := ledger.Need{}
+	for key, item := range need {
+		twice[key] = ledger.Item{Device: item.Device, Bytes: 2 * item.Bytes, Inodes: 2 * item.Inodes}
+	}
+	return twice
+}
+
+// sleep reports whether ctx has yet to end.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

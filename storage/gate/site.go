@@ -1,0 +1,110 @@
+package gate
+
+import (
+	"context"
+	"path/filepath"
+
+	"github.com/containerd/log"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/storage/estimate"
+	"github.com/gpuguard/gpuguard/storage/floor"
+	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/ledger"
+)
+
+// site is the node as a pull finds it. Blobs and snapshots may lie on different filesystems.
+type site struct {
+	store    *imagestore.Store
+	settings config.Config
+	facts    node.Facts
+	layout   floor.Layout
+	// blobs is the filesystem of the content store. That of the snapshots is layout.ImageFS.
+	blobs disk.Device
+}
+
+func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site, error) {
+	store, err := imagestore.Open(ctx, a.Containerd)
+	if err != nil {
+		return nil, err
+	}
+	blobs, err := disk.Measure(store.ContentRoot)
+	if err != nil {
+		return nil, err
+	}
+	snapshots, err := disk.Measure(store.SnapshotRoot)
+	if err != nil {
+		// A proxy snapshotter need not keep its files where CRI guesses.
+		store.SnapshotRoot, snapshots = store.ContentRoot, blobs
+	}
+	facts := a.Facts(ctx, settings)
+	// With no kubelet here, there is no nodefs to watch.
+	kubelet, _ := disk.Measure(facts.KubeletRoot)
+	return &site{store: store, settings: settings, facts: facts, layout: floor.Layout{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}, nil
+}
+
+// Budgets measures the filesystem of the snapshots, and that of the blobs if it is another.
+func (s *site) Budgets() ([]ledger.Budget, error) {
+	roots := []string{s.store.SnapshotRoot}
+	if s.blobs != s.layout.ImageFS {
+		roots = append(roots, s.store.ContentRoot)
+	}
+	var budgets []ledger.Budget
+	for _, root := range roots {
+		usage, err := disk.Measure(root)
+		if err != nil {
+			return nil, err
+		}
+		reserve := s.settings.Reserve
+		budgets = append(budgets, ledger.Budget{
+			Usage:  usage,
+			Floor:  floor.Of(usage, s.layout, s.facts, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
+			Margin: reserve.Margin.Of(usage.Capacity),
+		})
+	}
+	return budgets, nil
+}
+
+func (s *site) deviceOf(key ledger.Key) disk.Device {
+	if key.Snapshot {
+		return s.layout.ImageFS
+	}
+	return s.blobs
+}
+
+func (s *site) source(ctx context.Context, image string, auth *cri.AuthConfig) estimate.Source {
+	source := estimate.Source{Image: image, Auth: auth, HostDirs: s.store.HostDirs, Snapshotter: s.store.Snapshotter()}
+	if dirs := s.settings.Containerd.RegistryConfigPath; dirs != "" {
+		source.HostDirs = filepath.SplitList(dirs)
+	}
+	var err error
+	if source.Proxy, err = imagestore.Proxy(ctx, s.settings.Containerd.Address); err != nil {
+		log.G(ctx).WithError(err).Debug("cannot read containerd's proxy settings; using the gate's own")
+	}
+	return source
+}
+
+func keysOf(layer estimate.Layer, anywhere bool) (blob, snapshot ledger.Key) {
+	return ledger.Key{Digest: layer.Blob.String(), Anywhere: anywhere}, ledger.Key{Snapshot: true, Digest: layer.ChainID.String(), Anywhere: anywhere}
+}
+
+func likely(layer estimate.Layer) estimate.Footprint { return layer.Snapshot }
+
+func least(layer estimate.Layer) estimate.Footprint { return layer.Least }
+
+// need is what the missing layers will write, by one of their sizes.
+func (s *site) need(layers []estimate.Layer, anywhere bool, size func(estimate.Layer) estimate.Footprint) ledger.Need {
+	need := ledger.Need{}
+	for _, layer := range layers {
+		if layer.Present || layer.Lazy {
+			continue
+		}
+		blob, snapshot := keysOf(layer, anywhere)
+		need[blob] = ledger.Item{Device: s.deviceOf(blob), Bytes: layer.Download, Inodes: 1}
+		need[snapshot] = ledger.Item{Device: s.deviceOf(snapshot), Bytes: size(layer).Bytes, Inodes: size(layer).Inodes}
+	}
+	return need
+}

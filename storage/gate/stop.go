@@ -1,0 +1,214 @@
+package gate
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/units"
+	"github.com/gpuguard/gpuguard/storage/floor"
+	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/ledger"
+	"github.com/gpuguard/gpuguard/storage/watchdog"
+)
+
+type stopReason int
+
+const (
+	nearFloor stopReason = iota
+	// crowding is a pull past its estimate, in the room that others have reserved.
+	crowding
+	stalled
+	podDeleted
+)
+
+// stop is why the gate cancelled a pull.
+type stop struct {
+	why stopReason
+	// With nearFloor and crowding, these say what ran short.
+	resource resource
+	path     string
+	free     int64
+	floor    floor.Level
+	// distance is how far above the floor the pull was stopped.
+	distance int64
+
+	// These are the pull's state when it was stopped.
+	at       time.Time
+	landings imagestore.Landings
+	progress watchdog.Progress
+	// overran is set if the pull itself had written more than was estimated.
+	overran bool
+}
+
+func (s *stop) Error() string {
+	format := units.Bytes
+	if s.resource.inodes {
+		format = units.Inodes
+	}
+	disk := fmt.Sprintf("free %s on %s, eviction threshold %s (%s)", format(s.free), s.path, format(s.floor.Value), s.floor.Source)
+	written := units.Bytes(s.progress.Download.Done + s.progress.Unpack.Done)
+	switch {
+	case s.why == podDeleted:
+		return "its pod is gone"
+	case s.why == stalled:
+		return fmt.Sprintf("nothing of it has arrived for %s, and it is holding up other pulls", units.Seconds(s.progress.Seen.Sub(s.progress.Moved)))
+	case s.why == crowding:
+		return fmt.Sprintf("it is larger than estimated and takes the room of other pulls: it has written %s; %s", written, disk)
+	case s.overran:
+		return fmt.Sprintf("it is larger than estimated: it has written %s; %s", written, disk)
+	}
+	return fmt.Sprintf("the disk is filling: %s", disk)
+}
+
+// forWantOfRemoval reports whether the pull would have gone on had images been removed faster.
+func (s *stop) forWantOfRemoval(p *pull) bool {
+	return s.why == nearFloor && p.grant.OnCredit && !s.overran
+}
+
+// stop cancels a pull, once. In audit mode it only reports that it would have.
+func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
+	first := false
+	a.flight.locked(func() {
+		if first = p.stopped == nil; first {
+			s.at, s.progress, s.landings = time.Now(), p.progress, imagestore.Landings{}
+			for key := range p.need {
+				s.landings[key] = a.flight.landings[key]
+			}
+			s.overran, p.stopped = overrun(s.landings, p.need, s.resource) > 0, s
+		}
+	})
+	switch {
+	case !first:
+	case p.audited():
+		go a.reportAudit(p.logging(ctx), p, "cancel the pull of image %q: %v", p.image, s)
+	default:
+		p.cancel(s)
+	}
+}
+
+// overrun returns how much the layers have written beyond their estimates, all together.
+func overrun(landings imagestore.Landings, need ledger.Need, r resource) int64 {
+	return r.of(landings.Written(need).On(r.device)) + r.of(landings.Unwritten(need).On(r.device)) - r.of(need.On(r.device))
+}
+
+// explain journals a cancelled pull, and returns the error for its pod.
+func (a *Admission) explain(ctx context.Context, p *pull, s *stop) error {
+	err := fmt.Errorf("cancelled the pull of image %q: %w", p.image, s)
+	entry := journal.Entry{Kind: journal.KindPullCancelled, Cause: journal.CauseImageTooLarge}
+	switch {
+	case s.why == podDeleted:
+		entry.Cause = journal.CauseDeletion
+	case s.why == stalled:
+		entry.Cause = journal.CausePullStalled
+	case !s.overran:
+		if use, found := a.fillingPod(ctx, p.site); found {
+			err = fmt.Errorf("%w; pod %s has written %s", err, use.Pod, units.Bytes(use.Written))
+		}
+	}
+	entry.Message = err.Error()
+	a.report(ctx, p, entry)
+	return err
+}
+
+// cancelOverruns ends a pull that has outgrown its estimate, before the watchdog has to end the others with it.
+func (a *Admission) cancelOverruns(ctx context.Context) {
+	var (
+		pulls    []*pull
+		landings = imagestore.Landings{}
+	)
+	a.flight.locked(func() {
+		pulls = a.flight.running()
+		for key := range needOf(pulls) {
+			landings[key] = a.flight.landings[key]
+		}
+	})
+	// Images are yet to be removed for a pull on credit, so its sum proves nothing.
+	if len(pulls) < 2 || slices.ContainsFunc(pulls, func(p *pull) bool { return p.grant.OnCredit }) {
+		return
+	}
+	budgets, _ := pulls[len(pulls)-1].site.Budgets()
+	for _, budget := range budgets {
+		r, unwritten := resource{device: budget.Usage.Device}, landings.Unwritten(needOf(pulls))
+		missing := budget.Floor.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
+		for _, p := range pulls {
+			// Only one whose own excess accounts for the lack, and from whom the others differ.
+			if excess := overrun(landings, p.need, r); p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
+				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Floor.Bytes, distance: budget.Margin})
+				return
+			}
+		}
+	}
+}
+
+// stalledPulls returns those that the gate can end, the longest stalled first.
+func (f *flight) stalledPulls() []*pull {
+	pulls := slices.DeleteFunc(f.running(), func(p *pull) bool {
+		return p.cancel == nil || p.blind() || !p.progress.Stalled(p.settings.Reserve.StallTimeout.Duration)
+	})
+	slices.SortStableFunc(pulls, func(a, b *pull) int { return a.started.Compare(b.started) })
+	return pulls
+}
+
+// cancelStalls ends a stalled pull that others wait for: in kubelet's queue, or
+// in containerd, for a shared layer or for one of its few download slots.
+func (a *Admission) cancelStalls(ctx context.Context, site *site) {
+	var stalls, all []*pull
+	a.flight.locked(func() { stalls, all = a.flight.stalledPulls(), a.flight.running() })
+	if len(stalls) == 0 {
+		return
+	}
+	first := stalls[0]
+	if allWaiting := len(stalls) > 1 && len(stalls) == len(all); !allWaiting && !podsAreQueued(ctx, site, first) {
+		return
+	}
+	a.stop(ctx, first, &stop{why: stalled})
+	// The others get their full time, now that the way may be free.
+	a.flight.locked(func() {
+		for _, p := range stalls[1:] {
+			p.progress.Moved = p.progress.Seen
+		}
+	})
+}
+
+// podsAreQueued reports whether another pod may be waiting for kubelet's one pull.
+func podsAreQueued(ctx context.Context, site *site, p *pull) bool {
+	if site.facts.ParallelPulls || p.pod.UID == "" {
+		return false
+	}
+	pods, _ := site.store.Pods(ctx)
+	for uid, pod := range pods {
+		if uid != p.pod.UID && pod.Ready && !pod.Running {
+			return true
+		}
+	}
+	return false
+}
+
+// cancelBlockers ends the stalled pulls if their room is all that another
+// lacks, and reports whether it did.
+func (a *Admission) cancelBlockers(ctx context.Context, p *pull, shortfall *ledger.Shortfall) bool {
+	if shortfall.Never() || p.audited() {
+		return false
+	}
+	var stalls []*pull
+	a.flight.locked(func() { stalls = slices.DeleteFunc(a.flight.stalledPulls(), (*pull).audited) })
+	r := resource{device: shortfall.Device, inodes: shortfall.Inodes}
+	for count := 1; count <= len(stalls); count++ {
+		if r.of(needOf(stalls[:count]).On(r.device)) < shortfall.Missing()-shortfall.Reclaimable {
+			continue
+		}
+		for _, blocker := range stalls[:count] {
+			a.stop(ctx, blocker, &stop{why: stalled})
+			select {
+			case <-blocker.ended:
+				a.awaitCleanUp(ctx, blocker)
+			case <-ctx.Done():
+			}
+		}
+		return true
+	}
+	return false
+}

@@ -1,0 +1,180 @@
+package imagestore
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/errdefs"
+	"github.com/opencontainers/go-digest"
+
+	"github.com/gpuguard/gpuguard/storage/ledger"
+)
+
+// Landed is how much of a blob or a snapshot is on disk.
+type Landed struct {
+	Bytes, Inodes int64
+	Done          bool
+}
+
+// Landings is the state of some blobs and snapshots.
+type Landings map[ledger.Key]Landed
+
+// Unwritten returns what is left of a need.
+func (l Landings) Unwritten(need ledger.Need) ledger.Need {
+	left := ledger.Need{}
+	for key, item := range need {
+		if landed := l[key]; !landed.Done {
+			left[key] = ledger.Item{Device: item.Device, Bytes: max(item.Bytes-landed.Bytes, 0), Inodes: max(item.Inodes-landed.Inodes, 0)}
+		}
+	}
+	return left
+}
+
+// Written returns what has landed of a need, which can be more than the need.
+func (l Landings) Written(need ledger.Need) ledger.Need {
+	written := ledger.Need{}
+	for key, item := range need {
+		written[key] = ledger.Item{Device: item.Device, Bytes: l[key].Bytes, Inodes: l[key].Inodes}
+	}
+	return written
+}
+
+// Unwritten takes away what has landed: whole blobs and snapshots, and the
+// part of each download that is in progress.
+func (s *Store) Unwritten(ctx context.Context, need ledger.Need) (ledger.Need, error) {
+	landings, err := s.Stored(ctx, slices.Collect(maps.Keys(need)))
+	return landings.Unwritten(need), err
+}
+
+// Stored finds the blobs, whole or in part, and the finished snapshots among some keys.
+func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error) {
+	spaces, err := s.namespaces(ctx, slices.ContainsFunc(keys, func(key ledger.Key) bool { return key.Anywhere }))
+	if err != nil {
+		return nil, err
+	}
+	// Downloads first: one that ends in between is then found whole.
+	downloads := map[string]int64{}
+	for _, space := range spaces {
+		statuses, err := s.content.ListStatuses(namespaces.WithNamespace(ctx, space))
+		if err != nil && !errdefs.IsNotFound(err) {
+			return nil, err
+		}
+		for _, status := range statuses {
+			blob := status.Ref[strings.LastIndexAny(status.Ref, "-@")+1:]
+			downloads[blob] = max(downloads[blob], status.Offset)
+		}
+	}
+	landings := Landings{}
+	for _, key := range keys {
+		switch {
+		case !key.Snapshot:
+			if landings[key] = s.blob(digest.Digest(key.Digest)); !landings[key].Done {
+				landings[key] = Landed{Bytes: downloads[key.Digest]}
+			}
+		case key.Anywhere:
+			landings[key], err = s.committed(ctx, spaces, key.Digest)
+		default:
+			landings[key], err = s.committed(ctx, []string{criNamespace}, key.Digest)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return landings, nil
+}
+
+// blob looks at the file, which containerd's namespaces share.
+func (s *Store) blob(blob digest.Digest) Landed {
+	if blob.Validate() != nil {
+		return Landed{}
+	}
+	info, err := os.Stat(filepath.Join(s.ContentRoot, "blobs", blob.Algorithm().String(), blob.Encoded()))
+	if err != nil {
+		return Landed{}
+	}
+	return Landed{Bytes: info.Size(), Inodes: 1, Done: true}
+}
+
+func (s *Store) committed(ctx context.Context, spaces []string, chainID string) (Landed, error) {
+	for _, space := range spaces {
+		usage, err := s.snapshots.Usage(namespaces.WithNamespace(ctx, space), chainID)
+		if !errdefs.IsNotFound(err) {
+			return Landed{Bytes: usage.Size, Inodes: usage.Inodes, Done: err == nil}, err
+		}
+	}
+	return Landed{}, nil
+}
+
+// Unpacking measures the snapshots that are being filled, which takes a walk of
+// their files. One that is older than its key's time was left by an earlier pull.
+func (s *Store) Unpacking(ctx context.Context, since map[ledger.Key]time.Time) (Landings, error) {
+	landings := Landings{}
+	err := s.eachExtraction(ctx, since, func(ctx context.Context, key ledger.Key, info snapshots.Info) error {
+		usage, err := s.snapshots.Usage(ctx, info.Name)
+		if err == nil && usage.Size >= landings[key].Bytes {
+			landings[key] = Landed{Bytes: usage.Size, Inodes: usage.Inodes}
+		}
+		// A snapshot may be committed under the walk.
+		return ctx.Err()
+	})
+	return landings, err
+}
+
+// RemoveUnpacking removes the unfinished snapshots that were begun between each
+// key's time and until. After a crash containerd keeps them for a day, and never resumes them.
+func (s *Store) RemoveUnpacking(ctx context.Context, since map[ledger.Key]time.Time, until time.Time) error {
+	return s.eachExtraction(ctx, since, func(ctx context.Context, _ ledger.Key, info snapshots.Info) error {
+		if info.Created.After(until) {
+			return nil
+		}
+		if err := s.snapshots.Remove(ctx, info.Name); !errdefs.IsNotFound(err) {
+			return errors.Join(err, s.Collect(ctx))
+		}
+		return nil
+	})
+}
+
+func (s *Store) eachExtraction(ctx context.Context, since map[ledger.Key]time.Time, visit func(context.Context, ledger.Key, snapshots.Info) error) error {
+	if len(since) == 0 {
+		return nil
+	}
+	spaces, err := s.namespaces(ctx, slices.ContainsFunc(slices.Collect(maps.Keys(since)), func(key ledger.Key) bool { return key.Anywhere }))
+	for _, space := range spaces {
+		ctx := namespaces.WithNamespace(ctx, space)
+		var active []snapshots.Info
+		err = errors.Join(err, ignoreNotFound(s.snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
+			active = append(active, info)
+			return nil
+		}, "kind==active")))
+		for _, info := range active {
+			chainID, extracting := extractionOf(info)
+			for _, key := range []ledger.Key{{Snapshot: true, Digest: chainID}, {Snapshot: true, Digest: chainID, Anywhere: true}} {
+				if start, wanted := since[key]; extracting && wanted && !info.Created.Before(start) && (key.Anywhere || space == criNamespace) {
+					err = errors.Join(err, visit(ctx, key, info))
+				}
+			}
+		}
+	}
+	return err
+}
+
+// extractionOf returns the chain ID that a snapshot is to be committed as.
+func extractionOf(info snapshots.Info) (chainID string, found bool) {
+	prefix, chainID, found := strings.Cut(info.Name, " ")
+	return chainID, found && strings.HasPrefix(prefix, snapshots.UnpackKeyPrefix)
+}
+
+func ignoreNotFound(err error) error {
+	if errdefs.IsNotFound(err) {
+		return nil
+	}
+	return err
+}

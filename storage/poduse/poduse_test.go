@@ -1,0 +1,41 @@
+package poduse
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/internal/disk"
+)
+
+func TestTreeSize(t *testing.T) {
+	const size = 1 << 20
+	dir, outside := t.TempDir(), t.TempDir()
+	require.NoError(t, os.MkdirAll(dir+"/a/b", 0o755))
+	for _, path := range []string{dir + "/a/b/file", outside + "/file"} {
+		require.NoError(t, os.WriteFile(path, make([]byte, size), 0o600))
+	}
+	require.NoError(t, os.Link(dir+"/a/b/file", dir+"/again"))
+	require.NoError(t, os.Symlink(outside, dir+"/out"))
+	require.NoError(t, syscall.Mkfifo(dir+"/fifo", 0o600))
+	assert.InEpsilon(t, size, treeSize(t.Context(), dir), 0.05)
+	assert.Zero(t, treeSize(t.Context(), filepath.Join(dir, "missing")))
+
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	assert.Zero(t, treeSize(ended, dir))
+}
+
+func TestFilling(t *testing.T) {
+	usage, entitled := disk.Usage{Capacity: 1000}, Use{Written: 400, Request: 500}
+	worst, found := Filling([]Use{entitled, {Written: 200, Request: 10}, {Written: 60}}, usage)
+	assert.True(t, found)
+	assert.EqualValues(t, 200, worst.Written)
+	_, found = Filling([]Use{entitled, {Written: 49}}, usage)
+	assert.False(t, found)
+}
