@@ -19,10 +19,15 @@ import (
 const (
 	containerdSocket = "/run/containerd/containerd.sock"
 	baseSpecPath     = "/etc/containerd/base-spec.json"
+	// VerifierDir is where containerd looks for image verifiers. It is empty unless a test fills it.
+	VerifierDir = workDir + "/verifiers"
 )
 
 const containerdConfig = `version = 3
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
+
+[plugins."io.containerd.image-verifier.v1.bindir"]
+bin_dir = "` + VerifierDir + `"
 
 [plugins."io.containerd.cri.v1.images"]
 pinned_images = { sandbox = %q }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -47,6 +48,21 @@ func (d *Daemon) Start(ctx context.Context) error {
 	}
 	d.command = command
 	return Eventually(ctx, Patience, d.name+" to answer", func() error { return d.ready(ctx) })
+}
+
+// PID returns that of the running daemon.
+func (d *Daemon) PID() int { return d.command.Process.Pid }
+
+// Restart stops the daemon, and starts it with further variables in its environment.
+func (d *Daemon) Restart(ctx context.Context, variables ...string) error {
+	d.Stop(syscall.SIGTERM)
+	usual := d.env
+	defer func() { d.env = usual }()
+	if d.env == nil {
+		d.env = os.Environ()
+	}
+	d.env = slices.Concat(d.env, variables)
+	return d.Start(ctx)
 }
 
 // Stop ends the daemon with a signal, and leaves its children alone.

@@ -63,8 +63,18 @@ func baseFiles(ctx context.Context) ([]registry.File, error) {
 // PushImage stores an image of the base layer with the given ones on top. It
 // waits until it is stopped.
 func (n *Node) PushImage(name string, layers ...registry.Layer) error {
-	config := ocispec.ImageConfig{Cmd: []string{"workload", "pause"}, Env: []string{"PATH=/usr/bin:/bin", "IMAGE=" + name}}
-	return n.Registry.Push(name, config, append([]registry.Layer{n.baseLayer}, layers...)...)
+	return n.Registry.Push(name, imageConfig(name), append([]registry.Layer{n.baseLayer}, layers...)...)
+}
+
+// PushImageWithVolume stores an image of the base layer that declares a volume.
+func (n *Node) PushImageWithVolume(name, path string) error {
+	config := imageConfig(name)
+	config.Volumes = map[string]struct{}{path: {}}
+	return n.Registry.Push(name, config, n.baseLayer)
+}
+
+func imageConfig(name string) ocispec.ImageConfig {
+	return ocispec.ImageConfig{Cmd: []string{"workload", "pause"}, Env: []string{"PATH=/usr/bin:/bin", "IMAGE=" + name}}
 }
 
 // RemoveImages removes every image but "pause" and "base", and waits for their space.

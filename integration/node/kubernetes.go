@@ -26,7 +26,8 @@ const (
 	adminKubeconfig = workDir + "/.kube/config"
 	// KubeletKubeconfig has the credentials of the node itself.
 	KubeletKubeconfig = workDir + "/kubelet.kubeconfig"
-	kubeletConfigPath = workDir + "/kubelet.yaml"
+	// KubeletConfigFile is its main file.
+	KubeletConfigFile = workDir + "/kubelet.yaml"
 )
 
 const kubeconfig = `apiVersion: v1
@@ -122,6 +123,11 @@ func (n *Node) connect(ctx context.Context) error {
 // StartKubelet starts kubelet afresh, on a node with no pods: with containerd as its image service for
 // [Stock], and otherwise with the gate. The settings are further lines of its file.
 func (n *Node) StartKubelet(ctx context.Context, images Runtime, settings ...string) error {
+	return n.StartKubeletWith(ctx, images, nil, settings...)
+}
+
+// StartKubeletWith is [Node.StartKubelet] with further flags.
+func (n *Node) StartKubeletWith(ctx context.Context, images Runtime, flags []string, settings ...string) error {
 	endpoint := paths.GateSocket
 	if images == Stock {
 		endpoint = containerdSocket
@@ -134,12 +140,12 @@ func (n *Node) StartKubelet(ctx context.Context, images Runtime, settings ...str
 	if err := os.RemoveAll(DeviceCheckpoint); err != nil {
 		return err
 	}
-	if err := WriteFile(kubeletConfigPath, fmt.Sprintf(kubeletConfig, endpoint, "cgroupfs", "1s", "2s")+strings.Join(settings, "\n")); err != nil {
+	if err := WriteFile(KubeletConfigFile, fmt.Sprintf(kubeletConfig, endpoint, "cgroupfs", "1s", "2s")+strings.Join(settings, "\n")); err != nil {
 		return err
 	}
-	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", podResourcesSocket), args: []string{
-		"kubelet", "--config=" + kubeletConfigPath, "--kubeconfig", KubeletKubeconfig, "--node-ip=" + address, "--housekeeping-interval=2s",
-	}}
+	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", podResourcesSocket), args: append([]string{
+		"kubelet", "--config=" + KubeletConfigFile, "--kubeconfig", KubeletKubeconfig, "--node-ip=" + address, "--housekeeping-interval=2s",
+	}, flags...)}
 	if err := n.Kubelet.Start(ctx); err != nil {
 		return err
 	}

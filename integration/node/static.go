@@ -25,11 +25,11 @@ const (
 // startStandaloneKubelet does without an API server, which would take most of an emulated CPU.
 func (n *Node) startStandaloneKubelet(ctx context.Context) error {
 	settings := fmt.Sprintf(kubeletConfig, paths.GateSocket, "systemd", statusPeriod, time.Minute) + "staticPodPath: " + manifestDir + "\n"
-	if err := errors.Join(WriteFile(kubeletConfigPath, settings), os.MkdirAll(manifestDir, 0o755)); err != nil {
+	if err := errors.Join(WriteFile(KubeletConfigFile, settings), os.MkdirAll(manifestDir, 0o755)); err != nil {
 		return err
 	}
 	n.Kubelet = &Daemon{name: "kubelet", ready: accepts("unix", podResourcesSocket), args: []string{
-		"kubelet", "--config=" + kubeletConfigPath, "--node-ip=" + address, "--housekeeping-interval=1m",
+		"kubelet", "--config=" + KubeletConfigFile, "--node-ip=" + address, "--housekeeping-interval=1m",
 	}}
 	if err := n.Kubelet.Start(ctx); err != nil {
 		return err

@@ -1,4 +1,4 @@
-// Package reserve tests the gate as kubelet's image service.
+// Package reserve tests the estimate, the ledger and the watchdog.
 package reserve
 
 import (
@@ -6,6 +6,8 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/node"
 )
+
+const mb = 1_000_000
 
 var suite node.Suite
 

@@ -1,0 +1,154 @@
+package reserve
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/containerd/platforms"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/gatetest"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/integration/registry"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/storage/estimate"
+	"github.com/gpuguard/gpuguard/storage/gate"
+)
+
+func TestTheEstimateCommand(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.Push(t, "app")
+	text := node.Must(t, node.Run, "gpuguard", "estimate", node.Image("app"))
+	t.Log(text)
+	assert.Regexp(t, `(?s)on the node\n\w{12} +50(\.\d+)? MB +50(\.\d+)? MB +\d+ +trailer\n.*needs 100(\.\d)? MB.*It fits\.`, text)
+	assert.Equal(t, gate.NotNow, g.Estimate(t, "app", "--request", "50MB").Verdict)
+	assert.Equal(t, gate.Never, g.Estimate(t, "app", "--request", "1Gi").Verdict)
+	_, err := node.Run(t.Context(), "gpuguard", "estimate", node.Image("missing"))
+	require.ErrorContains(t, err, "not found")
+
+	require.NoError(t, g.Pull(t.Context(), "app"))
+	require.NoError(t, g.RemoveImages(t.Context()))
+	g.Gate.Stop(syscall.SIGTERM)
+	t.Cleanup(func() { require.NoError(t, g.Gate.Start(context.WithoutCancel(t.Context()))) })
+	assert.Equal(t, estimate.Measured, g.Estimate(t, "app").Layers[1].Basis, "with no gate, from its history")
+	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "status"), "The gate is not running")
+}
+
+func TestAPullCostsNoMoreManifestRequestsThanWithoutTheGate(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	layer := g.Push(t, "scratch")
+	manifest, err := g.Registry.PushManifest("multi", "own", registry.Docker, ocispec.Image{Platform: platforms.DefaultSpec()}, layer)
+	require.NoError(t, err)
+	require.NoError(t, g.Registry.PushIndex("multi", registry.Docker, manifest))
+	before := g.Registry.ManifestGets()
+	g.LeaveRoom(t, 10*mb)
+	for range 3 {
+		require.ErrorContains(t, g.Pull(t.Context(), "multi"), gatetest.Refused)
+	}
+	require.NoError(t, g.RemoveBallast())
+	require.NoError(t, g.Pull(t.Context(), "multi"))
+	assert.Equal(t, 2, g.Registry.ManifestGets()-before, "the index and the manifest, once each")
+}
+
+func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.LeaveRoom(t, 40*mb)
+	g.Push(t, "private")
+	g.Registry.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if user, password, _ := r.BasicAuth(); user != "robot" || password != "open-sesame" {
+				w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
+				w.WriteHeader(http.StatusUnauthorized)
+				return
+			}
+			next.ServeHTTP(w, r)
+		})
+	})
+	request := &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image("private")}}
+	request.Auth = &cri.AuthConfig{Username: "robot", Password: "open-sesame"}
+	_, err := g.Client.PullImage(t.Context(), request)
+	require.ErrorContains(t, err, "needed 100")
+	require.ErrorContains(t, g.Pull(t.Context(), "private"), "authorization failed", "containerd's own error, whatever the gate has kept of the image")
+
+	command := exec.CommandContext(t.Context(), "gpuguard", "estimate", "--username", "robot", node.Image("private"))
+	command.Stdin = strings.NewReader("open-sesame\r\n")
+	output, err := command.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	assert.Contains(t, string(output), "It does not fit now")
+
+	require.NoError(t, g.Gate.Restart(t.Context()))
+	assert.NotContains(t, g.Gate.Log(), "open-sesame")
+	found, _ := node.Run(t.Context(), "grep", "-rlD", "skip", "-e", "open-sesame", "-e", "cm9ib3Q6b3Blbi1zZXNhbWU", paths.State, paths.Run)
+	assert.Empty(t, found)
+}
+
+func TestContainerdsProxyIsUsed(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.LeaveRoom(t, 40*mb)
+	g.Push(t, "far")
+	// The name resolves nowhere, and the registry answers a proxy's requests as its own.
+	require.NoError(t, node.WriteFile("/etc/containerd/certs.d/far.test/hosts.toml", `server = "http://far.test"`))
+	t.Cleanup(func() { require.NoError(t, g.Containerd.Restart(context.WithoutCancel(t.Context()))) })
+	require.NoError(t, g.Containerd.Restart(t.Context(), "HTTP_PROXY=http://"+g.Registry.Host()))
+	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
+	_, err := g.Client.PullImage(t.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: "far.test/far"}})
+	require.ErrorContains(t, err, gatetest.Refused)
+}
+
+func TestManySmallFiles(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	files := make([]registry.File, 20_000)
+	for i := range files {
+		files[i] = registry.RandomFile(fmt.Sprint("sample-", i), 500)
+	}
+	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, files...)
+	require.NoError(t, err)
+	require.NoError(t, g.PushImage("samples", layer))
+	need := g.Estimate(t, "samples").Need
+
+	before, err := g.Disk()
+	require.NoError(t, err)
+	node.Configure(t, fmt.Sprintf("[reserve]\nfloor_inodes = %d", before.InodesFree-10_000))
+	require.ErrorContains(t, g.Pull(t.Context(), "samples"), "inodes must be freed")
+	node.Configure(t, "")
+	require.NoError(t, g.Pull(t.Context(), "samples"))
+	after, err := g.Disk()
+	require.NoError(t, err)
+	assert.InEpsilon(t, before.Available-after.Available, need.Bytes, 0.05)
+	assert.InEpsilon(t, before.InodesFree-after.InodesFree, need.Inodes, 0.05)
+}
+
+func TestBlobsAndSnapshotsOnTwoFilesystems(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	const content = "/var/lib/containerd/io.containerd.content.v1.content"
+	other := t.TempDir()
+	node.Must(t, node.Run, "sh", "-c", `mount -t tmpfs -o size=80m tmpfs "$1" && cp -a "$2/." "$1" && mount --bind "$1" "$2" && umount "$1"`, "sh", other, content)
+	t.Cleanup(func() {
+		require.NoError(t, g.RemoveImages(context.WithoutCancel(t.Context())))
+		// containerd's records name the manifests that were stored meanwhile.
+		blobs := os.DirFS(content)
+		require.NoError(t, os.CopyFS(other, blobs))
+		require.NoError(t, syscall.Unmount(content, syscall.MNT_DETACH))
+		_, err := node.Run(context.WithoutCancel(t.Context()), "cp", "-a", other+"/.", content)
+		require.NoError(t, err)
+	})
+	require.Len(t, g.Status(t).Filesystems, 2)
+	g.Push(t, "first")
+	g.Push(t, "second")
+	g.LeaveRoom(t, 30*mb)
+	require.ErrorContains(t, g.Pull(t.Context(), "first"), "freed on /var/lib/containerd/io.containerd.snapshotter")
+	g.LeaveRoom(t, 70*mb)
+	require.NoError(t, g.Pull(t.Context(), "first"), "its blob is not charged to the snapshots' disk")
+	require.NoError(t, g.RemoveBallast())
+	require.ErrorContains(t, g.Pull(t.Context(), "second"), "freed on "+content)
+}

@@ -1,0 +1,165 @@
+package reserve
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuguard/gpuguard/integration/gatetest"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/integration/registry"
+	"github.com/gpuguard/gpuguard/storage/gate"
+)
+
+// pushBomb stores an image that claims 1 MB and unpacks to more, as fast as the disk takes it.
+func pushBomb(t *testing.T, g gatetest.Gate, name string, size int64) registry.Layer {
+	t.Helper()
+	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerZstd, registry.RandomFile("seed", 100), registry.File{Name: "zeros", Data: make([]byte, size)})
+	require.NoError(t, err)
+	require.NoError(t, g.PushImage(name, layer.Stating(mb)))
+	return layer
+}
+
+func awaitRoom(t *testing.T, g gatetest.Gate, bytes int64) {
+	t.Helper()
+	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s gate.Status) bool { return s.Filesystems[0].Bytes.Left() > bytes })
+}
+
+func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	layer := pushBomb(t, g, "bomb", 450*mb)
+	g.LeaveRoom(t, 350*mb)
+	g.KeepAboveFloor(t)
+	err := g.Pull(t.Context(), "bomb")
+	require.ErrorContains(t, err, "it is larger than estimated")
+	t.Log(err)
+
+	awaitRoom(t, g, 340*mb)
+	require.NoError(t, g.Gate.Restart(t.Context()))
+	served := g.Registry.Served(layer)
+	require.ErrorContains(t, g.Pull(t.Context(), "bomb"), gatetest.Refused, "by what it wrote, after a restart too")
+	assert.Equal(t, served, g.Registry.Served(layer))
+
+	require.NoError(t, g.RemoveBallast())
+	require.NoError(t, g.Pull(t.Context(), "bomb"))
+}
+
+func TestAPullIsNotBlamedForAPodsWrites(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	neighbour := gatetest.Pod("neighbour", "base", 0)
+	g.RunPods(t, neighbour)
+	stall := g.Stall(g.Push(t, "innocent"))
+	g.LeaveRoom(t, 125*mb)
+	g.KeepAboveFloor(t)
+	pull := g.Begin(t, "innocent")
+	stall.AwaitHalf(t)
+	node.Must(t, node.In(neighbour, "main"), "dd", "if=/dev/zero", "of=/tmp/scratch", "bs=1000000", "count=75")
+	stall.Resume()
+	err := pull.Wait()
+	require.ErrorContains(t, err, "the disk is filling")
+	assert.Regexp(t, `pod default/neighbour has written 75(\.\d+)? MB`, err.Error())
+
+	node.Must(t, node.In(neighbour, "main"), "rm", "/tmp/scratch")
+	awaitRoom(t, g, 120*mb)
+	assert.InDelta(t, 100*mb, g.Estimate(t, "innocent").Need.Bytes, mb)
+	require.NoError(t, g.Pull(t.Context(), "innocent"))
+}
+
+func TestAnOverrunIsCancelledAndTheOtherPullLands(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	stall := g.Stall(g.PushSized(t, "honest", 150*mb))
+	pushBomb(t, g, "bomb", 450*mb)
+	g.LeaveRoom(t, 400*mb)
+	g.KeepAboveFloor(t)
+	honest := g.Begin(t, "honest")
+	stall.AwaitHalf(t)
+	require.ErrorContains(t, g.Pull(t.Context(), "bomb"), "takes the room of other pulls")
+	awaitRoom(t, g, 90*mb)
+	stall.Resume()
+	require.NoError(t, honest.Wait())
+}
+
+func TestAPullThatCannotBeEstimatedIsStillWatched(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.PushSized(t, "unknown", 150*mb)
+	g.LeaveRoom(t, 200*mb)
+	g.KeepAboveFloor(t)
+	// The gate's resolver goes by containerd's name, and asks first.
+	limited := true
+	g.Registry.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if limited && r.Method == http.MethodHead {
+				limited = false
+				w.WriteHeader(http.StatusForbidden)
+				return
+			}
+			next.ServeHTTP(w, r)
+		})
+	})
+	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "cancelled the pull")
+}
+
+func TestWeightsFitThoughTheRegistryGivesNoSamples(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.Push(t, "weights")
+	g.LeaveRoom(t, 120*mb)
+	g.KeepAboveFloor(t)
+	g.Registry.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if strings.HasPrefix(r.UserAgent(), "gpuguard/") {
+				w.WriteHeader(http.StatusTooManyRequests)
+				return
+			}
+			next.ServeHTTP(w, r)
+		})
+	})
+	assert.Equal(t, gate.MayFit, g.Estimate(t, "weights").Verdict)
+	require.NoError(t, g.Pull(t.Context(), "weights"))
+}
+
+func TestAStalledPullYieldsItsRoom(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, "[reserve]\nstall_timeout = '1s'")
+	stall := g.Stall(g.Push(t, "stuck"))
+	g.Push(t, "next")
+	g.LeaveRoom(t, 110*mb)
+	stuck := g.Begin(t, "stuck")
+	stall.AwaitHalf(t)
+	g.AwaitStatus(t, "the pull to be left alone while it blocks nobody", func(s gate.Status) bool { return len(s.Pulls) == 1 && s.Pulls[0].IdleSeconds >= 3 })
+	require.NoError(t, g.Pull(t.Context(), "next"))
+	require.ErrorContains(t, stuck.Wait(), "holding up other pulls")
+}
+
+func TestAStalledPullYieldsKubeletsQueue(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, "[reserve]\nstall_timeout = '2s'")
+	stall := g.Stall(g.Push(t, "stuck"))
+	g.PushSized(t, "small", mb)
+	stuck := gatetest.Pod("stuck", "stuck", 0)
+	g.DeleteLater(t, stuck)
+	require.NoError(t, g.Create(t.Context(), stuck))
+	stall.AwaitHalf(t)
+	g.RunPods(t, gatetest.Pod("queued", "small", 0))
+	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", "stuck"), "the pull of its image stalled")
+}
+
+func TestAPodHearsOfProgressAndItsDeletionEndsThePull(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, "[reserve]\nprogress_after = '1s'")
+	stall := g.Stall(g.Push(t, "slow"))
+	pod := gatetest.Pod("impatient", "slow", 0)
+	require.NoError(t, g.Create(t.Context(), pod))
+	stall.AwaitHalf(t)
+	message, err := g.WaitEvent(t.Context(), pod, "downloaded 2")
+	require.NoError(t, err)
+	t.Log(message)
+	assert.Equal(t, "impatient", g.Status(t).Pulls[0].Pod.Name)
+
+	require.NoError(t, g.Delete(t.Context(), pod))
+	stall.AwaitDrop(t)
+	assert.Empty(t, g.Status(t).Pulls)
+}

@@ -1,0 +1,107 @@
+package room
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/gatetest"
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/storage/gate"
+)
+
+const noneIsRecent = "[reserve]\nkeep_recent = 0\n"
+
+// stock pulls images of 60 MB each, the first one first.
+func stock(t *testing.T, g gatetest.Gate, names ...string) []string {
+	t.Helper()
+	for _, name := range names {
+		g.PushSized(t, name, 30*mb)
+		require.NoError(t, g.Pull(t.Context(), name))
+	}
+	return names
+}
+
+func TestTheLeastRecentlyUsedImagesMakeRoom(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, noneIsRecent)
+	old := stock(t, g, "asked-again", "oldest", "older", "newest")
+	_, err := g.Client.ImageStatus(t.Context(), &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: node.Image("asked-again")}})
+	require.NoError(t, err)
+	require.NoError(t, g.Gate.Restart(t.Context()))
+	g.PushSized(t, "new", 100*mb)
+	g.LeaveRoom(t, 110*mb)
+	g.KeepAboveFloor(t)
+
+	assert.Equal(t, gate.FitsAfterRemoval, g.Estimate(t, "new").Verdict)
+	require.NoError(t, g.Pull(t.Context(), "new"))
+	assert.Equal(t, []string{"asked-again", "newest"}, g.Has(t, old...))
+}
+
+func TestADiskWithNoRoomAtAllIsClearedAsBytesArrive(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, noneIsRecent+"margin = '5%'")
+	old := stock(t, g, "a", "b", "c", "d", "e")
+	g.PushSized(t, "new", 100*mb)
+	g.LeaveRoom(t, -5*mb)
+	g.KeepAboveFloor(t)
+	require.NoError(t, g.Pull(t.Context(), "new"))
+	assert.Equal(t, []string{"e"}, g.Has(t, old...))
+}
+
+func TestNothingIsRemovedInVain(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, noneIsRecent)
+	old := stock(t, g, "a", "b")
+	g.PushSized(t, "large", 110*mb)
+	small := g.PushSized(t, "small", 5*mb)
+	require.NoError(t, g.PushImage("overstated", small.Stating(140*mb)))
+	require.NoError(t, g.PushImage("monstrous", small.Stating(2000*mb)))
+	missing := g.PushSized(t, "absent", 1000)
+	missing.Size = 70 * mb
+	require.NoError(t, g.PushImage("hollow", missing))
+	g.LeaveRoom(t, 50*mb)
+
+	require.ErrorContains(t, g.Pull(t.Context(), "large"), "removing unused images would free only 120")
+	require.ErrorContains(t, g.Pull(t.Context(), "monstrous"), "it can never fit on this node")
+	require.Error(t, g.Pull(t.Context(), "hollow"))
+	assert.Equal(t, gate.FitsAfterRemoval, g.Estimate(t, "overstated").Verdict)
+	require.NoError(t, g.Pull(t.Context(), "overstated"))
+	assert.Equal(t, old, g.Has(t, old...))
+}
+
+func TestImagesThatAreNeverRemoved(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	spared := stock(t, g, "pinned", "running", "kept")
+	node.Must(t, node.Run, "ctr", "-n", "k8s.io", "images", "label", node.Image("pinned"), "io.cri-containerd.pinned=pinned")
+	g.RunPods(t, gatetest.Pod("running", "running", 0))
+	all := append(spared, stock(t, g, "unused")...)
+	g.PushSized(t, "small", 30*mb)
+	g.PushSized(t, "large", 60*mb)
+	g.LeaveRoom(t, 30*mb)
+
+	require.ErrorContains(t, g.Pull(t.Context(), "small"), gatetest.Refused, "all were asked for a moment ago")
+	const settings = noneIsRecent + "keep_images = ['registry.test/kep*']\n"
+	node.Configure(t, settings+"remove_images = false")
+	require.ErrorContains(t, g.Pull(t.Context(), "small"), gatetest.Refused)
+	node.Configure(t, settings)
+	require.ErrorContains(t, g.Pull(t.Context(), "large"), "would free only 60")
+	assert.Equal(t, all, g.Has(t, all...))
+	require.NoError(t, g.Pull(t.Context(), "small"))
+	assert.Equal(t, spared, g.Has(t, all...))
+}
+
+func TestAuditRemovesNothing(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	old := stock(t, g, "a")
+	g.PushSized(t, "new", 30*mb)
+	// Above kubelet's own threshold, which must not act either.
+	node.Configure(t, noneIsRecent+"mode = 'audit'\nfloor = '50%'")
+	g.LeaveRoom(t, 30*mb)
+	require.NoError(t, g.Pull(t.Context(), "new"))
+	assert.Equal(t, old, g.Has(t, old...))
+	assert.Contains(t, g.Gate.Log(), fmt.Sprintf(`audit: would remove unused images to make room for \"%s\"`, node.Image("new")))
+}

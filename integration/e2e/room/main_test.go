@@ -1,0 +1,14 @@
+// Package room tests how the gate weighs a pull against images and pods.
+package room
+
+import (
+	"testing"
+
+	"github.com/gpuguard/gpuguard/integration/node"
+)
+
+const mb = 1_000_000
+
+var suite node.Suite
+
+func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }
