@@ -16,7 +16,7 @@ LAZY := -extldflags=-Wl,-z,lazy
 LDFLAGS := -s -w -X github.com/gpuguard/gpuguard/internal/version.Version=$(VERSION)
 TOOLS := integration/tools/install.sh
 
-.PHONY: build install test unit integration test-vm test-gpu gpu-test-binary bench tools demo lint generate clean
+.PHONY: build install test unit integration test-vm test-gpu gpu-test-binary bench bench-fence bench-reserve tools demo lint generate clean
 
 build:
 	$(GO) build -ldflags '$(LDFLAGS) $(LAZY)' -o '$(BINDIR)/' ./cmd/gpuguard
@@ -53,9 +53,20 @@ test-gpu: gpu-test-binary
 	@if command -v nvidia-smi >/dev/null; then '$(BINDIR)/gpuguard-gpu.test' -test.v; \
 	else echo 'No nvidia-smi here, so nothing was tested. Run $(BINDIR)/gpuguard-gpu.test -test.v as root on a host with GPUs.'; fi
 
-bench:
+BENCH := $(GO) test -count=1 -run='^$$' -timeout=60m
+
+bench: bench-fence bench-reserve
+
+bench-fence:
 	$(TOOLS) node
-	$(GO) test -count=1 -run='^$$' -bench=. -benchtime=600x -timeout=60m ./integration/bench
+	$(BENCH) -bench=. -benchtime=600x ./integration/bench/fence
+
+bench-reserve:
+	$(TOOLS) node
+	$(TOOLS) corpus
+	$(BENCH) -bench='Estimate|Memory' -benchtime=1x ./integration/bench/reserve
+	$(BENCH) -bench=Calls -benchtime=5000x ./integration/bench/reserve
+	$(BENCH) -bench='LargePull|Refusal' -benchtime=30x ./integration/bench/reserve
 
 tools:
 	$(TOOLS) node

@@ -14,12 +14,12 @@ import (
 )
 
 const (
-	// DiskSize is a hundredth of a 100 GB disk.
-	DiskSize = 1_000_000_000
-
 	diskMount   = "/var/lib/disk"
 	ballastPath = diskMount + "/ballast"
 )
+
+// DiskSize is a hundredth of a 100 GB disk, unless a program sets it before [Main].
+var DiskSize int64 = 1_000_000_000
 
 // mountDisk puts containerd, kubelet and the journal on one small filesystem.
 // Its image has no name and its loop device clears itself, so neither can leak.

@@ -2,9 +2,12 @@ package node
 
 import (
 	"context"
+	"errors"
 	"net"
+	"os"
 	"slices"
 	"strings"
+	"syscall"
 
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	typedresourcev1 "k8s.io/client-go/kubernetes/typed/resource/v1"
@@ -115,4 +118,10 @@ func accepts(network, address string) func(context.Context) error {
 		}
 		return conn.Close()
 	}
+}
+
+// RestartGateAfresh starts a gate that remembers nothing.
+func (n *Node) RestartGateAfresh(ctx context.Context) error {
+	n.Gate.Stop(syscall.SIGTERM)
+	return errors.Join(os.RemoveAll(paths.PullHistory), n.Gate.Start(ctx))
 }

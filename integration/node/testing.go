@@ -46,14 +46,21 @@ func (s *Suite) Node(tb testing.TB) *Node {
 	return s.node
 }
 
+// Corpus returns a directory of real files, from the tool cache.
+func Corpus(tb testing.TB, name string) string {
+	tb.Helper()
+	return tool(tb, "corpus", name) + "/"
+}
+
 // tool returns a program from the tool cache that only some tests need.
-func tool(t *testing.T, dir, name string) string {
-	t.Helper()
+func tool(tb testing.TB, dir, name string) string {
+	tb.Helper()
 	path := filepath.Join(cacheDir(), dir, name)
 	if _, err := os.Stat(path); err != nil && os.Getenv("CI") == "" {
-		t.Skipf("%v: %s; run make tools", ErrMissing, path)
+		tb.Skipf("%v: %s; run make tools", ErrMissing, path)
 	}
-	require.FileExists(t, path)
+	_, err := os.Stat(path)
+	require.NoError(tb, err)
 	return path
 }
 

@@ -119,7 +119,7 @@ func TestManySmallFiles(t *testing.T) {
 	before, err := g.Disk()
 	require.NoError(t, err)
 	node.Configure(t, fmt.Sprintf("[reserve]\nfloor_inodes = %d", before.InodesFree-10_000))
-	require.ErrorContains(t, g.Pull(t.Context(), "samples"), "inodes must be freed")
+	require.ErrorContains(t, g.Pull(t.Context(), "samples"), "inodes (reserve.floor_inodes")
 	node.Configure(t, "")
 	require.NoError(t, g.Pull(t.Context(), "samples"))
 	after, err := g.Disk()

@@ -58,7 +58,7 @@ func TestNothingIsRemovedInVain(t *testing.T) {
 	old := stock(t, g, "a", "b")
 	g.PushSized(t, "large", 110*mb)
 	small := g.PushSized(t, "small", 5*mb)
-	require.NoError(t, g.PushImage("overstated", small.Stating(140*mb)))
+	require.NoError(t, g.PushImage("overstated", small.Stating(110*mb)))
 	require.NoError(t, g.PushImage("monstrous", small.Stating(2000*mb)))
 	missing := g.PushSized(t, "absent", 1000)
 	missing.Size = 70 * mb

@@ -1,5 +1,5 @@
-// Package bench measures what gpuguard costs, side by side in one run, on simulated GPUs.
-package bench
+// Package fence measures what the fence costs, side by side in one run, on simulated GPUs.
+package fence
 
 import (
 	"testing"

@@ -1,4 +1,4 @@
-package bench
+package fence
 
 import (
 	"fmt"
@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/gpuguard/gpuguard/integration/bench"
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/annotation"
@@ -97,7 +98,7 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 				pod.Run(b, node.Guarded)
 				return func() time.Duration {
 					id := pod.Create(b, container)
-					took := timed(func() {
+					took := bench.Timed(func() {
 						_, err := n.Runtime.StartContainer(b.Context(), &cri.StartContainerRequest{ContainerId: id})
 						require.NoError(b, err)
 					})
@@ -106,7 +107,7 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 					return took
 				}
 			}
-			compare(b, creator(config.Off), creator(config.Enforce))
+			bench.Compare(b, creator(config.Off), creator(config.Enforce))
 		})
 	}
 }
@@ -122,13 +123,13 @@ func BenchmarkFenceOnASandbox(b *testing.B) {
 				return func() time.Duration {
 					pod, entry := newPod(b, n, mode, gpus)
 					writeRecord(b, n, entry)
-					took := timed(func() { pod.Run(b, node.Guarded) })
+					took := bench.Timed(func() { pod.Run(b, node.Guarded) })
 					pod.Remove(b)
 					require.NoError(b, os.Remove("/sys/fs/cgroup"+pod.Config.GetLinux().GetCgroupParent()))
 					return took
 				}
 			}
-			compare(b, creator(config.Off), creator(config.Enforce))
+			bench.Compare(b, creator(config.Off), creator(config.Enforce))
 		})
 	}
 }

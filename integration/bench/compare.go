@@ -1,3 +1,4 @@
+// Package bench times two ways of doing a thing, side by side in one run.
 package bench
 
 import (
@@ -7,10 +8,10 @@ import (
 	"time"
 )
 
-// compare times the two in pairs, each going first in turn, so that what else
+// Compare times the two in pairs, each going first in turn, so that what else
 // the machine does falls on both. It reports medians, and the half-width of the
 // 95% interval of the median difference.
-func compare(b *testing.B, without, with func() time.Duration) {
+func Compare(b *testing.B, without, with func() time.Duration) {
 	b.Helper()
 	without()
 	with()
@@ -41,7 +42,8 @@ func quantile(samples []float64, q float64) float64 {
 	return slices.Sorted(slices.Values(samples))[int(math.Round(min(max(q, 0), 1)*float64(len(samples)-1)))]
 }
 
-func timed(do func()) time.Duration {
+// Timed returns how long a function takes.
+func Timed(do func()) time.Duration {
 	start := time.Now()
 	do()
 	return time.Since(start)

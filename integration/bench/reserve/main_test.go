@@ -1,0 +1,53 @@
+// Package reserve measures the gate beside direct calls to containerd.
+package reserve
+
+import (
+	"context"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/storage/imagestore"
+)
+
+var suite node.Suite
+
+func TestMain(m *testing.M) {
+	node.DiskSize = 8e9
+	suite.Run(m, node.Kubernetes)
+}
+
+// start returns the node, and its image service through the gate.
+func start(b *testing.B) (*node.Node, cri.ImageServiceClient) {
+	b.Helper()
+	n := suite.Node(b)
+	conn, err := imagestore.Dial(paths.GateSocket)
+	require.NoError(b, err)
+	b.Cleanup(func() {
+		require.NoError(b, n.Relieve(context.WithoutCancel(b.Context())))
+		require.NoError(b, conn.Close())
+	})
+	gate := cri.NewImageServiceClient(conn)
+	require.NoError(b, pull(b, gate, "base"))
+	return n, gate
+}
+
+func pull(b *testing.B, service cri.ImageServiceClient, name string) error {
+	b.Helper()
+	_, err := service.PullImage(b.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image(name)}}, grpc.WaitForReady(true))
+	return err
+}
+
+// forget leaves neither the gate nor containerd with anything of the images so far.
+func forget(b *testing.B, n *node.Node, gate cri.ImageServiceClient) {
+	b.Helper()
+	require.NoError(b, n.RemoveImages(b.Context()))
+	_, err := node.Run(b.Context(), "sh", "-c", `ctr -n k8s.io leases ls -q | grep gpuguard | xargs -r ctr -n k8s.io leases rm --sync; sync -f "$1"`, "sh", paths.State)
+	require.NoError(b, err)
+	require.NoError(b, n.RestartGateAfresh(b.Context()))
+	require.NoError(b, pull(b, gate, "base"))
+}
