@@ -12,6 +12,8 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 STATIC := CGO_ENABLED=0
 # NVML's symbols are missing until it is loaded.
 LAZY := -extldflags=-Wl,-z,lazy
+# With text/template the linker keeps every method, which costs the gate 6 MB of memory.
+NO_TEMPLATES := grpcnotrace,urfave_cli_no_template
 
 LDFLAGS := -s -w -X github.com/gpuguard/gpuguard/internal/version.Version=$(VERSION)
 TOOLS := integration/tools/install.sh
@@ -19,8 +21,8 @@ TOOLS := integration/tools/install.sh
 .PHONY: build install test unit integration test-vm test-gpu gpu-test-binary bench bench-fence bench-reserve tools demo lint generate clean
 
 build:
-	$(GO) build -ldflags '$(LDFLAGS) $(LAZY)' -o '$(BINDIR)/' ./cmd/gpuguard
-	$(STATIC) $(GO) build -ldflags '$(LDFLAGS)' -o '$(BINDIR)/' ./cmd/gpuguard-hook ./cmd/gpuguard-verifier
+	$(GO) build -tags $(NO_TEMPLATES) -ldflags '$(LDFLAGS) $(LAZY)' -o '$(BINDIR)/' ./cmd/gpuguard
+	$(STATIC) $(GO) build -tags $(NO_TEMPLATES) -ldflags '$(LDFLAGS)' -o '$(BINDIR)/' ./cmd/gpuguard-hook ./cmd/gpuguard-verifier
 	$(STATIC) $(GO) build -tags no_grpc -ldflags '$(LDFLAGS) -X github.com/containerd/containerd/v2/version.Version=$(VERSION)' \
 		-o '$(BINDIR)/' ./cmd/containerd-shim-gpuguard-v2
 

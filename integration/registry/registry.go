@@ -92,11 +92,17 @@ type countingWriter struct {
 }
 
 func (w countingWriter) Write(p []byte) (int, error) {
+	// Counted first, so that no client has bytes which the count lacks.
+	w.count(len(p))
 	n, err := w.ResponseWriter.Write(p)
+	w.count(n - len(p))
+	return n, err
+}
+
+func (w countingWriter) count(n int) {
 	w.registry.mu.Lock()
 	defer w.registry.mu.Unlock()
 	w.registry.served[w.blob] += int64(n)
-	return n, err
 }
 
 // Push stores an image under the tag "latest".

@@ -40,11 +40,14 @@ func Run(ctx context.Context, source *config.Source) error {
 		return err
 	}
 	defer upstream.Close()
-	containerd, err := imagestore.Dial(settings.Containerd.Address)
-	if err != nil {
-		return err
+	// On one connection, the gate can judge a pull as soon as it can pass one on.
+	containerd := upstream
+	if settings.UpstreamSocket() != settings.Containerd.Address {
+		if containerd, err = imagestore.Dial(settings.Containerd.Address); err != nil {
+			return err
+		}
+		defer containerd.Close()
 	}
-	defer containerd.Close()
 
 	var (
 		server  *grpc.Server

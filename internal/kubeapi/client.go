@@ -1,4 +1,4 @@
-// Package kubeapi makes the agent's few calls to the API server, all of which
+// Package kubeapi makes the services' few calls to the API server, all of which
 // kubelet's own credentials allow.
 package kubeapi
 
@@ -29,17 +29,16 @@ type Client struct {
 	node string
 }
 
-// New returns a client of the core API group alone. The generated clientset
-// would link every other group into the gate too.
+// New returns a client of the few types that are needed. The generated
+// clientset would link all the others into the gate too.
 func New(kubeconfig, node string) (*Client, error) {
 	cfg, err := Config(kubeconfig)
 	if err != nil {
 		return nil, err
 	}
 	scheme := runtime.NewScheme()
-	if err := corev1.AddToScheme(scheme); err != nil {
-		return nil, err
-	}
+	scheme.AddKnownTypes(corev1.SchemeGroupVersion, &corev1.Pod{}, &corev1.PodList{}, &corev1.Node{}, &corev1.Event{})
+	metav1.AddToGroupVersion(scheme, corev1.SchemeGroupVersion)
 	cfg.APIPath, cfg.GroupVersion = "/api", &corev1.SchemeGroupVersion
 	cfg.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	cfg.UserAgent, cfg.Timeout = "gpuguard/"+version.Version, 10*time.Second

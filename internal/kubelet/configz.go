@@ -36,6 +36,27 @@ type server struct {
 // askConfigz returns the settings that kubelet runs with. Its own credentials
 // may read them only where RBAC grants them nodes/configz.
 func askConfigz(ctx context.Context, k Kubelet) (settings, error) {
+	type answer struct {
+		settings settings
+		err      error
+	}
+	ctx, cancel := context.WithTimeout(ctx, configzTimeout)
+	defer cancel()
+	// A kubeconfig's credential program, as on EKS, heeds no deadline.
+	answered := make(chan answer, 1)
+	go func() {
+		s, err := getConfigz(ctx, k)
+		answered <- answer{s, err}
+	}()
+	select {
+	case got := <-answered:
+		return got.settings, got.err
+	case <-ctx.Done():
+		return settings{}, ctx.Err()
+	}
+}
+
+func getConfigz(ctx context.Context, k Kubelet) (settings, error) {
 	client, err := k.client()
 	if err != nil {
 		return settings{}, err
@@ -45,8 +66,6 @@ func askConfigz(ctx context.Context, k Kubelet) (settings, error) {
 	if ip := net.ParseIP(k.server.address); ip != nil && !ip.IsUnspecified() {
 		host = ip.String()
 	}
-	ctx, cancel := context.WithTimeout(ctx, configzTimeout)
-	defer cancel()
 	address := net.JoinHostPort(host, strconv.Itoa(cmp.Or(k.server.port, defaultPort)))
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+address+"/configz", nil)
 	if err != nil {

@@ -18,6 +18,9 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
 	flags.ParseErrorsAllowlist.UnknownFlags = true
 	flags.SetOutput(io.Discard)
+	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
+	})
 	var (
 		file    = flags.String("config", "", "")
 		dropIns = flags.String("config-dir", "", "")

@@ -2,15 +2,19 @@ package kubelet
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 	"sigs.k8s.io/yaml"
@@ -100,6 +104,28 @@ func readK3sSettings(file string) (k3sSettings, error) {
 		all.KubeletArgs, all.MoreKubeletArgs = append(all.KubeletArgs, all.MoreKubeletArgs...), nil
 	}
 	return all, nil
+}
+
+// unitArgs returns the command line of the service that a process belongs to.
+// k3s wipes its own, since that can hold a token.
+func unitArgs(ctx context.Context, procDir string) []string {
+	groups, _ := os.ReadFile(filepath.Join(procDir, "cgroup"))
+	unit := serviceName.Find(groups)
+	if unit == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	shown, _ := exec.CommandContext(ctx, "systemctl", "show", "--value", "--property=ExecStart", "--", string(unit)).Output()
+	return parseExecStart(string(shown))
+}
+
+var serviceName = regexp.MustCompile(`[^/\n]+\.service`)
+
+func parseExecStart(shown string) []string {
+	_, rest, _ := strings.Cut(shown, "argv[]=")
+	line, _, _ := strings.Cut(rest, " ; ")
+	return strings.Fields(line)
 }
 
 func exists(path string) bool {

@@ -56,7 +56,7 @@ func (l *Learner) Learn(ctx context.Context, overrides config.Kubelet) (Kubelet,
 		l.known.Facts = node.Defaults()
 	}
 	if !l.process.runs() {
-		found, err := findProcess()
+		found, err := findProcess(ctx)
 		if err != nil {
 			return l.known.with(overrides), err
 		}

@@ -21,6 +21,7 @@ func TestThresholds(t *testing.T) {
 		"switched off":            {file: "evictionHard: {nodefs.available: 0%, imagefs.available: 100%}", want: "[]"},
 		"soft ones count":         {file: "evictionHard: {}\nevictionSoft: {imagefs.available: 25%}", want: "[imagefs.available<25%]"},
 		"a drop-in merges":        {file: "evictionHard: {nodefs.available: 5%}", dropIn: "evictionHard: {imagefs.available: 1G}", want: "[imagefs.available<1GB nodefs.available<5%]"},
+		"a flag with underscores": {flags: "--eviction_hard=nodefs.available<20%", want: "[nodefs.available<20%]"},
 		"a flag replaces the map": {file: "evictionHard: {nodefs.available: 5%}", flags: "--eviction-hard=imagefs.available<7%,memory.available<1Gi", want: "[imagefs.available<7% memory.available<1Gi]"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -90,6 +91,12 @@ func TestK3s(t *testing.T) {
 		assert.Equal(t, filepath.Join(dir, "agent/kubelet.kubeconfig"), k.Kubeconfig)
 		assert.True(t, k.Facts.ParallelPulls, name)
 	}
+}
+
+func TestTheCommandLineOfAUnit(t *testing.T) {
+	const shown = "{ path=/usr/local/bin/k3s ; argv[]=/usr/local/bin/k3s server --kubelet-arg=eviction-hard=nodefs.available<15% ; ignore_errors=no ; start_time=[n/a] }\n"
+	assert.Equal(t, []string{"/usr/local/bin/k3s", "server", "--kubelet-arg=eviction-hard=nodefs.available<15%"}, parseExecStart(shown))
+	assert.Empty(t, parseExecStart("\n"))
 }
 
 func TestWhichProcessesHoldAKubelet(t *testing.T) {

@@ -1,6 +1,7 @@
 package kubelet
 
 import (
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
@@ -17,15 +18,20 @@ type process struct {
 	// dir is in procfs.
 	dir, name string
 	args      []string
+	// unitArgs are those that systemd started it with, where it has hidden its own.
+	unitArgs []string
 }
 
-func findProcess() (process, error) {
+func findProcess(ctx context.Context) (process, error) {
 	dirs, err := filepath.Glob("/proc/[0-9]*")
 	if err != nil {
 		return process{}, err
 	}
 	for _, dir := range dirs {
 		if p, found := processAt(dir); found && isHostProcess(dir) {
+			if p.isK3s() && len(p.args) <= 2 {
+				p.unitArgs = unitArgs(ctx, dir)
+			}
 			return p, nil
 		}
 	}
@@ -57,7 +63,7 @@ func (p process) isK3s() bool { return p.name != "kubelet" }
 
 func (p process) read() (Kubelet, error) {
 	if p.isK3s() {
-		return fromK3s(p.args[1:], k3sConfig)
+		return fromK3s(slices.Concat(p.args[1:], p.unitArgs), k3sConfig)
 	}
 	cwd, cwdErr := os.Readlink(filepath.Join(p.dir, "cwd"))
 	k, err := fromArgs(p.args[1:], cwd)

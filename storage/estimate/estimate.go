@@ -100,7 +100,10 @@ type layerKey struct {
 func New() *Estimator { return &Estimator{sizes: lru.New(cachedLayers)} }
 
 // Plan returns every layer of the image for this machine's platform.
-func (e *Estimator) Plan(ctx context.Context, source Source, store Store) (Plan, error) {
+func (e *Estimator) Plan(ctx context.Context, source Source, store Store) (_ Plan, err error) {
+	logger := log.G(ctx)
+	ctx = withoutLog(ctx)
+	defer func() { err = redact(err) }()
 	repo := &repository{store: store}
 	defer repo.close()
 	if err := repo.open(ctx, source); err != nil {
@@ -120,11 +123,13 @@ func (e *Estimator) Plan(ctx context.Context, source Source, store Store) (Plan,
 		blob := blobs[i]
 		plan.Layers[i] = Layer{Blob: blob.Digest, ChainID: chainID, Download: blob.Size, Present: present, Lazy: blob.Annotations.lazyOn(source.Snapshotter)}
 	}
-	e.size(ctx, repo, blobs, plan.Layers)
+	if err := e.size(ctx, repo, blobs, plan.Layers); err != nil {
+		logger.WithError(redact(err)).Info("sizing layers with less than the usual samples")
+	}
 	return plan, nil
 }
 
-func (e *Estimator) size(ctx context.Context, repo *repository, blobs []descriptor, layers []Layer) {
+func (e *Estimator) size(ctx context.Context, repo *repository, blobs []descriptor, layers []Layer) error {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	var probes errgroup.Group
@@ -144,14 +149,12 @@ func (e *Estimator) size(ctx context.Context, repo *repository, blobs []descript
 			seen, err := probe(ctx, ranges(blob.Digest), blob)
 			size := seen.layerSize()
 			layer.setSize(size)
-			layer.Assumed = err != nil && layer.Basis != Stated && layer.Basis != Trailer
+			layer.Assumed = err != nil && !seen.sure()
 			if err == nil {
 				e.sizes.Add(key, size)
 			}
 			return err
 		})
 	}
-	if err := probes.Wait(); err != nil {
-		log.G(ctx).WithError(err).Info("sizing layers with less than the usual samples")
-	}
+	return probes.Wait()
 }

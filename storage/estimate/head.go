@@ -11,9 +11,7 @@ import (
 
 const (
 	// maxSampleOutput bounds the work and the memory that a sample of zeros can cause.
-	maxSampleOutput = 4 << 20
-	// maxZstdWindow bounds the memory that a sample's header can ask for.
-	maxZstdWindow = 8 << 20
+	maxSampleOutput = 1 << 20
 )
 
 // sample is the beginning of a layer, the only part whose files can be listed.
@@ -33,11 +31,29 @@ func uncompressed(r io.Reader) (io.ReadCloser, error) { return io.NopCloser(r), 
 func gunzip(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
 
 func unzstd(r io.Reader) (io.ReadCloser, error) {
-	decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxZstdWindow))
+	decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxSampleOutput))
 	if err != nil {
 		return nil, err
 	}
 	return decoder.IOReadCloser(), nil
+}
+
+// shrinkWindow lowers the memory that a zstd frame asks for to what is unpacked of it. No match there reaches further.
+func shrinkWindow(head []byte) {
+	const descriptorAt, windowOfOneMiB = 5, 10 << 3
+	var frame zstd.Header
+	if frame.Decode(head) == nil && !frame.Skippable && !frame.SingleSegment {
+		head[descriptorAt] = min(head[descriptorAt], windowOfOneMiB)
+	}
+}
+
+// tarCrowding stands in for the ratio of a plain tar, where only the number of files varies.
+func tarCrowding(stretch []byte) float64 {
+	return crowding(int64(bytes.Count(stretch, []byte("\x00ustar"))), int64(len(stretch)))
+}
+
+func crowding(entries, tarBytes int64) float64 {
+	return 1 + float64(entries*blockSize)/float64(tarBytes)
 }
 
 // takeSample unpacks a layer's first bytes until they give out.

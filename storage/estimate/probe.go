@@ -26,7 +26,7 @@ const (
 // codec is a way to compress a layer.
 type codec struct {
 	decompress decompressor
-	// ratio measures a stretch of the given length from within the stream. It is nil for plain tar.
+	// ratio measures a stretch of the given length from within the stream.
 	ratio   func([]byte) float64
 	stretch int64
 	// typical is how far programs, libraries and text expand.
@@ -34,7 +34,7 @@ type codec struct {
 }
 
 var (
-	plainCodec = &codec{decompress: uncompressed, typical: 1}
+	plainCodec = &codec{decompress: uncompressed, ratio: tarCrowding, stretch: 32 << 10, typical: 1}
 	gzipCodec  = &codec{decompress: gunzip, ratio: deflateRatio, stretch: 64 << 10, typical: 3.4}
 	zstdCodec  = &codec{decompress: unzstd, ratio: zstdRatio, stretch: 128 << 10, typical: 4}
 )
@@ -55,7 +55,7 @@ func codecOf(mediaType string) *codec {
 // rangeReader reads a part of a blob, and lends it to use.
 type rangeReader func(ctx context.Context, offset, length int64, use func([]byte)) error
 
-// decoding has one head unpacked at a time, since each can take a zstd window of memory.
+// decoding has one part unpacked at a time, which bounds the memory of many estimates.
 var decoding sync.Mutex
 
 // probe reads a layer's two ends and some stretches between. On an error it
@@ -75,7 +75,7 @@ func probe(ctx context.Context, read rangeReader, blob descriptor) (observation,
 			return seen, err
 		}
 	}
-	if seen.declared > 0 {
+	if seen.declared > 0 && seen.codec != plainCodec {
 		return seen, nil
 	}
 	if seen.codec == gzipCodec && blob.Size >= 4 {
@@ -92,12 +92,15 @@ func probe(ctx context.Context, read rangeReader, blob descriptor) (observation,
 func (o *observation) examineHead(head []byte) {
 	decoding.Lock()
 	defer decoding.Unlock()
-	// A head that does not unpack tells nothing, and containerd will say what is wrong with it.
-	o.sample, _ = takeSample(head, o.codec.decompress)
 	var frame zstd.Header
 	if o.codec == zstdCodec && frame.Decode(head) == nil && frame.HasFCS {
 		o.firstFrame = int64(min(frame.FrameContentSize, maxLayerSize))
 	}
+	if o.codec == zstdCodec {
+		shrinkWindow(head)
+	}
+	// A head that does not unpack tells nothing, and containerd will say what is wrong with it.
+	o.sample, _ = takeSample(head, o.codec.decompress)
 }
 
 func (o *observation) readStretches(ctx context.Context, read rangeReader, budget int64) error {
@@ -112,7 +115,11 @@ func (o *observation) readStretches(ctx context.Context, read rangeReader, budge
 			// Steps of the golden ratio cover the layer evenly, wherever they stop.
 			_, place := math.Modf(0.5 + float64(len(o.ratios)+i)*math.Phi)
 			round.Go(func() error {
-				return read(ctx, int64(place*float64(o.compressed-length)), length, func(stretch []byte) { ratios[i] = o.codec.ratio(stretch) })
+				return read(ctx, int64(place*float64(o.compressed-length)), length, func(stretch []byte) {
+					decoding.Lock()
+					defer decoding.Unlock()
+					ratios[i] = o.codec.ratio(stretch)
+				})
 			})
 		}
 		if err := round.Wait(); err != nil {

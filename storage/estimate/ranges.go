@@ -14,7 +14,6 @@ import (
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/opencontainers/go-digest"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/gpuguard/gpuguard/internal/version"
 )
@@ -26,13 +25,14 @@ const (
 	parallelReads = 8
 )
 
-// rangeMemory bounds the parts of blobs that all estimates hold together.
-var rangeMemory = semaphore.NewWeighted(4 << 20)
+// spareReads are shared by all estimates, beyond the one that each has of its
+// own. That bounds their memory, and no slow registry can hold up another.
+var spareReads = make(chan struct{}, parallelReads-1)
 
 // ranges returns a reader for each blob. containerd's fetcher will not do: where
 // a server ignores Range, it downloads everything up to the offset.
 func (r *repository) ranges() func(digest.Digest) rangeReader {
-	requests := semaphore.NewWeighted(parallelReads)
+	own := make(chan struct{}, 1)
 	return func(blob digest.Digest) rangeReader {
 		return func(ctx context.Context, offset, length int64, use func([]byte)) (err error) {
 			// This goroutine parses a stranger's bytes, and kubelet depends on the process.
@@ -41,19 +41,19 @@ func (r *repository) ranges() func(digest.Digest) rangeReader {
 					err = fmt.Errorf("panic: %v", fault)
 				}
 			}()
-			if err := requests.Acquire(ctx, 1); err != nil {
-				return err
+			select {
+			case own <- struct{}{}:
+				defer func() { <-own }()
+			case spareReads <- struct{}{}:
+				defer func() { <-spareReads }()
+			case <-ctx.Done():
+				return ctx.Err()
 			}
-			defer requests.Release(1)
 			body, err := r.openRange(ctx, blob, offset, length)
 			if err != nil {
 				return err
 			}
 			defer body.Close()
-			if err := rangeMemory.Acquire(ctx, length); err != nil {
-				return err
-			}
-			defer rangeMemory.Release(length)
 			data := make([]byte, length)
 			if _, err := io.ReadFull(body, data); err != nil {
 				return err
@@ -77,10 +77,6 @@ func (r *repository) openRange(ctx context.Context, blob digest.Digest, offset, 
 		body, err := openRangeAt(ctx, host, r.blobURL(host, blob), offset, length)
 		if err == nil {
 			return body, nil
-		}
-		// A redirect's URL can hold a signature, which must stay out of the log.
-		if failed, ok := errors.AsType[*url.Error](err); ok {
-			err = failed.Err
 		}
 		faults = append(faults, fmt.Errorf("%s: %w", host.Host, err))
 	}

@@ -121,6 +121,25 @@ func TestABearerTokenIsFetchedOnce(t *testing.T) {
 	assert.EqualValues(t, 1, tokens.Load())
 }
 
+func TestASignedURLStaysOutOfErrors(t *testing.T) {
+	server, source := publishWeights(t)
+	server.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			switch {
+			case r.URL.Path == "/cdn":
+				w.WriteHeader(http.StatusForbidden)
+			case strings.Contains(r.URL.Path, "/blobs/"):
+				http.Redirect(w, r, "/cdn?Signature=SECRET", http.StatusTemporaryRedirect)
+			default:
+				next.ServeHTTP(w, r)
+			}
+		})
+	})
+	_, err := Image(t.Context(), source, snapshots{})
+	require.ErrorContains(t, err, "/cdn")
+	assert.NotContains(t, err.Error(), "SECRET")
+}
+
 func writeHosts(t *testing.T, source Source, name, text string) {
 	t.Helper()
 	require.NoError(t, os.WriteFile(filepath.Join(source.HostDirs[1], "localhost:1", name), []byte(text), 0o600))

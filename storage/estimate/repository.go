@@ -10,7 +10,6 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/containerd/v2/pkg/reference"
-	"github.com/containerd/log"
 	distribution "github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/semaphore"
@@ -19,11 +18,11 @@ import (
 const (
 	// maxDocumentSize bounds an index, a manifest or a config.
 	maxDocumentSize = 8 << 20
-	// Real documents are under usualDocumentSize. Larger ones are read one at a time, and not kept.
+	// Real documents are under usualDocumentSize. Larger ones share a bound on memory, and are not kept.
 	usualDocumentSize = 256 << 10
 )
 
-var largeDocuments = semaphore.NewWeighted(1)
+var largeDocuments = semaphore.NewWeighted(maxDocumentSize)
 
 // repository is one image's repository, reached as containerd would reach it.
 type repository struct {
@@ -87,10 +86,10 @@ func (r *repository) readDocument(ctx context.Context, d descriptor) (doc docume
 		return doc, err
 	}
 	if d.Size > usualDocumentSize {
-		if err := largeDocuments.Acquire(ctx, 1); err != nil {
+		if err := largeDocuments.Acquire(ctx, d.Size); err != nil {
 			return doc, err
 		}
-		defer largeDocuments.Release(1)
+		defer largeDocuments.Release(d.Size)
 	}
 	// A descriptor can name any URL, and the gate follows none.
 	desc := ocispec.Descriptor{MediaType: d.MediaType, Digest: d.Digest, Size: d.Size}
@@ -102,9 +101,8 @@ func (r *repository) readDocument(ctx context.Context, d descriptor) (doc docume
 			return doc, err
 		}
 		if keeper, ok := r.store.(Keeper); ok && d.Size <= usualDocumentSize {
-			if err := keeper.KeepBlob(ctx, desc, data); err != nil {
-				log.G(ctx).WithError(err).Info("containerd will fetch a manifest again")
-			}
+			// At worst containerd fetches it again.
+			_ = keeper.KeepBlob(ctx, desc, data)
 		}
 	}
 	err = json.Unmarshal(data, &doc)

@@ -16,8 +16,11 @@ const (
 	softwareRatio = 3
 	// Weights and files that are compressed already stay under denseRatio.
 	denseRatio = 1.6
-	// typicalWeight is how many stretches a codec's typical ratio counts for.
+	// A codec's typical ratio counts for up to typicalWeight stretches, and is good to within typicalSpread.
 	typicalWeight = 8
+	typicalSpread = 0.5
+	// With fewer than fewStretches, their spread means nothing.
+	fewStretches = 4
 	// maxRatio is more than any large layer of real files expands.
 	maxRatio = 10
 
@@ -72,7 +75,7 @@ func (o observation) tarSize() (int64, Basis) {
 	// Compression adds a few bytes at most, and the head proves its own share.
 	least := max(o.compressed-o.compressed/100-tarBlockSize, o.sample.out)
 	// A size far under what was sampled is that of one member or frame among several.
-	if len(o.ratios) >= stretchesPerRound/2 {
+	if len(o.ratios) >= fewStretches {
 		least = max(least, int64(float64(expected)*min(1-3*uncertainty, 0.7)))
 	}
 	if o.firstFrame >= least && o.firstFrame > 0 {
@@ -122,17 +125,17 @@ func (o observation) ratio() (ratio, uncertainty float64) {
 	if count > 1 {
 		uncertainty = math.Sqrt(max(squares/count-mean*mean, 0)/(count-1)) / mean
 	}
-	// Software varies much within a layer and little between layers, so a few
-	// stretches of it say less than the typical ratio does.
-	if !o.uniform() {
-		software = softwareCount * (software + typicalWeight*o.codec.typical) / (softwareCount + typicalWeight)
+	// Software varies much within a layer and less between layers, so the more a
+	// few stretches of it differ, the less they say against the typical ratio.
+	weight := float64(typicalWeight)
+	if len(ratios) >= fewStretches {
+		spread := uncertainty * mean * math.Sqrt(count)
+		weight = min(weight, math.Pow(spread/typicalSpread, 2))
+	}
+	if softwareCount > 0 {
+		software = softwareCount * (software + weight*o.codec.typical) / (softwareCount + weight)
 	}
 	return (dense + software) / count, uncertainty
-}
-
-// uniform reports whether the layer expands alike wherever it was sampled.
-func (o observation) uniform() bool {
-	return len(o.ratios) >= stretchesPerRound/2 && slices.Max(o.ratios) < 1.2*slices.Min(o.ratios)
 }
 
 // settled reports whether more stretches would change little.
@@ -140,9 +143,14 @@ func (o observation) settled() bool {
 	if len(o.ratios) == 0 {
 		return false
 	}
-	size, basis := o.tarSize()
 	_, uncertainty := o.ratio()
-	return basis != Sampled && size+gzipWrap > maxRatio*o.compressed && size < gzipWrap || uncertainty < wantedError
+	return o.sure() || uncertainty < wantedError
+}
+
+// sure reports whether the size is stated, or is a trailer that cannot have wrapped.
+func (o observation) sure() bool {
+	size, basis := o.tarSize()
+	return basis == Stated || basis == Trailer && size < gzipWrap && size+gzipWrap > maxRatio*o.compressed
 }
 
 // layerSize is what an observation comes to.
@@ -160,7 +168,7 @@ func (o observation) layerSize() layerSize {
 	// Headers and padding compress well, so a layer that does not has few files.
 	ratio := float64(size) / float64(max(o.compressed, 1))
 	share := min(max(ratio-1, 0.02)/2, 1.5)
-	if o.codec == plainCodec {
+	if o.codec == plainCodec && (len(o.ratios) == 0 || slices.Max(o.ratios) > 1) {
 		share = 1
 	}
 	overhead, density := share*maxOverhead, share/bytesPerInode
@@ -176,13 +184,13 @@ func (o observation) layerSize() layerSize {
 		Inodes: seen.entries + int64(unseen*density) + 2,
 	}
 	least := Footprint{Bytes: int64(leastShare * float64(likely.Bytes)), Inodes: seen.entries + 2}
-	if extrapolated {
+	if extrapolated && len(o.ratios) >= fewStretches {
 		least.Inodes = int64(leastShare * float64(likely.Inodes))
 	}
 	switch {
-	case basis == Stated || basis == Trailer:
+	case basis == Stated || basis == Trailer && size < gzipWrap:
 		least.Bytes = max(least.Bytes, size)
-	case len(o.ratios) < stretchesPerRound/2:
+	case len(o.ratios) < fewStretches:
 		least.Bytes = max(o.compressed, seen.diskBytes)
 	default:
 		least.Bytes = max(least.Bytes, o.compressed)
@@ -198,7 +206,15 @@ func (o observation) headIsTypical(ratio float64) bool {
 	if o.sample.entries < fewEntries || o.sample.in == 0 {
 		return false
 	}
-	alike := func(r float64) bool { return math.Abs(r/o.sample.ratio()-1) < 0.15 }
+	head := o.sample.ratio()
+	if o.codec == plainCodec {
+		if len(o.ratios) < fewStretches {
+			return false
+		}
+		head = crowding(o.sample.entries, o.sample.out)
+		ratio = head
+	}
+	alike := func(r float64) bool { return math.Abs(r/head-1) < 0.15 }
 	return alike(ratio) && !slices.ContainsFunc(o.ratios, func(r float64) bool { return !alike(r) })
 }
 

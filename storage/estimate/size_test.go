@@ -101,7 +101,7 @@ func TestLayersOfManyGigabytes(t *testing.T) {
 		blob := repeated{gzipped, count, wrapped}
 		size := sizeOf(t, "gzip", blob.size(), blob)
 		assert.Equal(t, Trailer, size.basis, name)
-		assert.Equal(t, total, size.least.Bytes, "%s: the trailer has wrapped twice", name)
+		assert.InDelta(t, 1.07, float64(size.likely.Bytes)/float64(total), 0.07, "%s: the trailer has wrapped twice", name)
 
 		for codec, blob := range map[string]repeated{"gzip": {gzipped, count, nil}, "zstd": {packed(t, ocispec.MediaTypeImageLayerZstd, data), count, nil}} {
 			size := sizeOf(t, codec, blob.size(), blob)
@@ -124,6 +124,7 @@ func TestTarSize(t *testing.T) {
 		"weights past 4 GiB":        {observation{compressed: 9 * gib, trailer: new(uint32(gib + gib/2)), ratios: at(1)}, 9*gib + gib/2},
 		"software past 4 GiB":       {observation{compressed: 5 * gib, trailer: new(uint32(2 * gib)), ratios: at(2)}, 10 * gib},
 		"wrapped, though it fits":   {observation{compressed: 2 * gib, trailer: new(uint32(3 * gib)), ratios: at(3.4)}, 7 * gib},
+		"CUDA, which expands less":  {observation{compressed: 8 * gib, trailer: new(uint32(3 * gib)), ratios: []float64{1.7, 2.2, 1.8, 2, 1.9, 1.8, 2.1, 1.7}}, 15 * gib},
 		"the last of many members":  {observation{compressed: 100 * megabyte, trailer: new(uint32(1024)), ratios: at(2)}, 200 * megabyte},
 		"the last of two members":   {observation{compressed: 128 << 20, trailer: new(uint32(192 << 20)), ratios: at(3)}, 384 << 20},
 		"a frame that is the whole": {observation{compressed: gib, firstFrame: 3 * gib, ratios: at(3.2)}, 3 * gib},
@@ -147,6 +148,23 @@ func TestSmallFilesTakeWholeBlocksAndInodes(t *testing.T) {
 		assert.InEpsilon(t, count*blockSize, size.likely.Bytes, 0.02, mediaType)
 		assert.InEpsilon(t, count, size.likely.Inodes, 0.02, mediaType)
 	}
+}
+
+func TestAGuessedWrapIsNoLowerBound(t *testing.T) {
+	seen := observation{codec: gzipCodec, compressed: 10e9, trailer: new(uint32(1 << 30)), sample: sample{in: 1000, out: 4000}}
+	assert.False(t, seen.sure())
+	assert.EqualValues(t, 10e9, seen.layerSize().least.Bytes)
+}
+
+func TestSmallFilesAtTheHeadOfAPlainTarDoNotStandForTheRest(t *testing.T) {
+	files := make([]registry.File, 500)
+	for i := range files {
+		files[i] = registry.File{Name: fmt.Sprint("etc/", i), Data: []byte("setting")}
+	}
+	layer := layerOf(t, ocispec.MediaTypeImageLayer, append(files, registry.File{Name: "weights", Data: noise(40 * megabyte)})...)
+	size := sizeOf(t, layer.MediaType, layer.Size, bytes.NewReader(layer.Data()))
+	assert.InEpsilon(t, 42*megabyte, size.likely.Bytes, 0.05)
+	assert.Less(t, size.likely.Inodes, int64(1000))
 }
 
 func FuzzStretch(f *testing.F) {

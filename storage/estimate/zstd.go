@@ -11,6 +11,8 @@ import (
 const (
 	zstdMaxBlock    = 128 << 10
 	zstdBlockHeader = 3
+	// zstdHistory is how far back a match reaches at the usual levels.
+	zstdHistory = 8 << 20
 	// zstdLookahead covers a block's header, that of its literals, their code and their jump table.
 	zstdLookahead = zstdBlockHeader + 5 + 128 + 6 + 2
 	// matchBytes is about what each byte of a block's sequences unpacks to.
@@ -113,6 +115,11 @@ func (b zstdBlock) startsChain(data []byte) bool {
 	if b.unmistakable || b.kind != zstdCompressed {
 		return b.unmistakable
 	}
+	if next := parseZstdBlock(data[b.length:]); next.kind == zstdCompressed && !next.last && b.length+next.length+zstdLookahead <= len(data) {
+		if third := parseZstdBlock(data[b.length+next.length:]); third.valid && third.kind == zstdCompressed && !third.last {
+			return true
+		}
+	}
 	size, known := b.replay(data)
 	return known && size > max(b.literals, b.length)
 }
@@ -143,14 +150,18 @@ func (b zstdBlock) replay(data []byte) (size int, known bool) {
 	if err != nil {
 		return 0, false
 	}
-	unpacked, err := decoder.DecodeAll(append(frame, sequences...), nil)
+	buffer := blockBuffers.Get().(*[2 * zstdMaxBlock]byte)
+	defer blockBuffers.Put(buffer)
+	unpacked, err := decoder.DecodeAll(append(frame, sequences...), buffer[:0])
 	return len(unpacked), err == nil
 }
+
+var blockBuffers = sync.Pool{New: func() any { return new([2 * zstdMaxBlock]byte) }}
 
 const zerosID = 1
 
 // zeros stands for all that came before a block. Never written, it takes no memory.
-var zeros [maxZstdWindow]byte
+var zeros [zstdHistory]byte
 
 var blockDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
 	return zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderDictRaw(zerosID, zeros[:]))

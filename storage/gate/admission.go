@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"k8s.io/utils/lru"
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
@@ -51,13 +52,18 @@ type Admission struct {
 	removal   removal
 	door      door
 	// pause is the guard's last, in nanoseconds.
-	pause       atomic.Int64
+	pause    atomic.Int64
+	lastSite atomic.Pointer[site]
+	// stalls counts how often each image's pull was cancelled as stalled.
+	stalls *lru.Cache
+	// nodeKnown is set once the API server has listed a pod under the node's name.
+	nodeKnown   atomic.Bool
 	handingBack sync.Mutex
 }
 
 func (a *Admission) prepare(ctx context.Context) {
 	a.once.Do(func() {
-		a.estimator, a.flight = estimate.New(), newFlight()
+		a.estimator, a.flight, a.stalls = estimate.New(), newFlight(), lru.New(rememberedStalls)
 		if a.History == nil {
 			a.History = history.Open(ctx, "")
 		}

@@ -138,7 +138,7 @@ func (a *Admission) restoreDoor(ctx context.Context) {
 	}
 	for _, entry := range entries {
 		p := newDoorPull(entry.Image, entry.Root, settings)
-		p.site, p.started, p.plan, p.need = site, entry.Started, entry.Plan, site.need(entry.Plan.Layers, true, likely)
+		p.site, p.started, p.plan, p.need = site, entry.Started, entry.Plan, site.need(entry.Plan.Layers, true)
 		if p.root.Digest.Validate() != nil || len(p.need) == 0 {
 			continue
 		}

@@ -45,7 +45,7 @@ func (a *Admission) guard(ctx context.Context) {
 			clear(gauges)
 			continue
 		}
-		pause = math.MaxInt64
+		pause = watchdog.MaxPause
 		measured := map[disk.Device]bool{}
 		for _, p := range pulls {
 			for _, budget := range p.budgets {
@@ -77,7 +77,7 @@ func read(gauges map[resource]*watchdog.Gauge, path string) {
 
 // check stops a pull that has reached its line on one filesystem, and otherwise returns when to look again.
 func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, gauges map[resource]*watchdog.Gauge) time.Duration {
-	pause := time.Second / 4
+	pause := watchdog.MaxPause
 	if p.cancel == nil || !p.blind() && p.need.On(budget.Usage.Device) == (ledger.Item{Device: budget.Usage.Device}) {
 		return pause
 	}
@@ -88,7 +88,7 @@ func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, ga
 		}
 		limit, level, fastest := watchdog.Limit{Floor: budget.Floor.Bytes.Value, Margin: budget.Margin}, budget.Floor.Bytes, watchdog.BytesPerSecond
 		if r.inodes {
-			limit, level, fastest = watchdog.Limit{Floor: budget.Floor.Inodes.Value}, budget.Floor.Inodes, watchdog.InodesPerSecond
+			limit, level, fastest = watchdog.Limit{Floor: budget.Floor.Inodes.Value, Margin: budget.InodeMargin()}, budget.Floor.Inodes, watchdog.InodesPerSecond
 		}
 		limit.Spare = a.spare(p, r)
 		line := gauge.Line(limit)

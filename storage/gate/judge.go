@@ -19,8 +19,8 @@ import (
 const (
 	// estimateTimeout bounds the delay that a slow registry adds to a pull.
 	estimateTimeout = 20 * time.Second
-	// ledgerTimeout is separate, so that an estimate that used up its time still counts.
-	ledgerTimeout = 10 * time.Second
+	// containerdTimeout bounds the calls that are made beside a pull.
+	containerdTimeout = 10 * time.Second
 )
 
 // admit refuses only on the strength of an estimate. Where it can make none,
@@ -71,8 +71,6 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 	if err := a.assess(ctx, p); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, ledgerTimeout)
-	defer cancel()
 	admit := func(claim ledger.Claim) (err error) {
 		p.grant, p.release, err = a.ledger.Admit(ctx, ledgerNode{p.site, a}, claim)
 		return err
@@ -80,7 +78,10 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 	claim := a.claimOf(p)
 	err = admit(claim)
 	if shortfall, short := errors.AsType[*ledger.Shortfall](err); short && a.cancelBlockers(ctx, p, shortfall) {
-		err = admit(claim)
+		// With no second verdict, the first stands.
+		if again := admit(claim); again == nil || isShortfall(again) {
+			err = again
+		}
 	}
 	if trial, worthIt := trialOf(p, err); worthIt && admit(trial) == nil {
 		log.G(ctx).Info("the image fits only if its estimate is too high; trying it under the watchdog")
@@ -94,7 +95,7 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, estimateTimeout)
 	defer cancel()
-	site, err := a.openSite(ctx, p.settings)
+	site, err := a.siteOrLast(ctx, p.settings)
 	if err != nil {
 		return err
 	}
@@ -112,13 +113,20 @@ func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 		estimating, cancel = context.WithDeadline(ctx, deadline.Add(-verdictTime))
 		defer cancel()
 	}
-	plan, err := a.estimator.Plan(estimating, source, store)
-	if err != nil {
-		return err
+	// Once the plan is set, its layers are safe from removal. One before that calls for another look.
+	for range 2 {
+		removals := a.removal.count()
+		plan, err := a.estimator.Plan(estimating, source, store)
+		if err != nil {
+			a.flight.setPlan(p, estimate.Plan{})
+			return err
+		}
+		a.recall(site, plan.Layers)
+		if a.flight.setPlan(p, plan); !a.removal.since(estimating, removals) {
+			break
+		}
 	}
-	a.recall(site, plan.Layers)
-	a.flight.setPlan(p, plan)
-	if p.need = site.need(plan.Layers, p.viaVerifier(), likely); len(p.need) > 0 {
+	if p.need = site.need(p.plan.Layers, p.viaVerifier()); len(p.need) > 0 {
 		p.request = a.requests(context.WithoutCancel(ctx), p)
 	}
 	return nil
@@ -132,13 +140,18 @@ func (a *Admission) claimOf(p *pull) ledger.Claim {
 	return claim
 }
 
+func isShortfall(err error) bool {
+	_, short := errors.AsType[*ledger.Shortfall](err)
+	return short
+}
+
 // trialOf returns the least that a refused pull may need. Only a try can tell
 // whether that fits, and only the watchdog makes the try safe. It does not guard pods' requests.
 func trialOf(p *pull, verdict error) (ledger.Claim, bool) {
-	if _, short := errors.AsType[*ledger.Shortfall](verdict); !short || p.cancel == nil || p.request.Own+p.request.Others > 0 {
+	if !isShortfall(verdict) || p.cancel == nil || p.request.Own+p.request.Others > 0 {
 		return ledger.Claim{}, false
 	}
-	need := p.site.need(p.plan.Layers, false, least)
+	need := p.site.leastNeed(p.plan.Layers)
 	return ledger.Claim{Need: need}, !maps.Equal(need, p.need)
 }
 

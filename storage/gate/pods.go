@@ -42,6 +42,9 @@ func (a *Admission) nodePods(ctx context.Context, site *site, only *workload.Pod
 	if err != nil {
 		log.G(ctx).WithError(err).Debug("cannot read the node's pods")
 	}
+	if len(pods) > 0 {
+		a.nodeKnown.Store(true)
+	}
 	return pods, err == nil
 }
 
@@ -144,7 +147,8 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 	period := p.settings.Reserve.ProgressAfter.Duration
 	for next := time.Now().Add(period); sleep(ctx, podPeriod); {
 		pods, known := a.nodePods(ctx, p.site, &p.pod)
-		if known && !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return string(pod.UID) == p.pod.UID && !hasEnded(&pod) }) {
+		// Under a wrong name for the node, every pod would look gone.
+		if known && a.nodeKnown.Load() && !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return string(pod.UID) == p.pod.UID && !hasEnded(&pod) }) {
 			a.stop(ctx, p, &stop{why: podDeleted})
 			return
 		}
@@ -177,11 +181,12 @@ func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
 	if limit == 0 || !p.fromAPI {
 		return
 	}
+	cluster := a.Cluster(ctx, p.settings)
 	// Kubelet tries each of a pod's credentials in turn, and the pod counts once.
 	a.handingBack.Lock()
 	defer a.handingBack.Unlock()
 	pods, _ := a.nodePods(ctx, p.site, &p.pod)
-	if len(pods) != 1 || string(pods[0].UID) != p.pod.UID {
+	if cluster == nil || len(pods) != 1 || string(pods[0].UID) != p.pod.UID {
 		return
 	}
 	controller, replaced := replacedBy(&pods[0])
@@ -193,7 +198,7 @@ func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
 		log.G(ctx).Infof("keeping the pod: %s %q has had its %d handed back", controller.Kind, controller.Name, limit)
 		return
 	}
-	if err := a.Cluster(ctx, p.settings).Evict(ctx, p.pod); err != nil {
+	if err := cluster.Evict(ctx, p.pod); err != nil {
 		log.G(ctx).WithError(err).Warn("cannot hand the pod back")
 		return
 	}
@@ -207,7 +212,7 @@ func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
 // another node. A pod that has started anything has work to lose.
 func replacedBy(pod *corev1.Pod) (*metav1.OwnerReference, bool) {
 	controller := metav1.GetControllerOf(pod)
-	started := slices.ContainsFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.ContainerID != "" })
+	started := slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses), func(s corev1.ContainerStatus) bool { return s.ContainerID != "" })
 	return controller, controller != nil && controller.Kind != "DaemonSet" && controller.Kind != "Node" &&
 		pod.Status.Phase == corev1.PodPending && !started && !hasEnded(pod)
 }

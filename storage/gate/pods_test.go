@@ -37,6 +37,7 @@ func TestOnlyAPodThatWouldBeMadeAgainIsHandedBack(t *testing.T) {
 		"a DaemonSet's":  {"DaemonSet", pending, false},
 		"a static pod":   {"Node", pending, false},
 		"running":        {"Job", corev1.PodStatus{Phase: corev1.PodRunning}, false},
+		"initialised":    {"Job", corev1.PodStatus{Phase: corev1.PodPending, InitContainerStatuses: []corev1.ContainerStatus{{ContainerID: "c"}}}, false},
 		"partly started": {"Job", corev1.PodStatus{Phase: corev1.PodPending, ContainerStatuses: []corev1.ContainerStatus{{ContainerID: "c"}, {}}}, false},
 	} {
 		pod := &corev1.Pod{Status: c.status}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/containerd/log"
-	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -39,6 +38,8 @@ type pull struct {
 	fromAPI  bool
 	settings config.Config
 	started  time.Time
+	// stallTimeout is 0 for a pull that is never cancelled as stalled.
+	stallTimeout time.Duration
 	// root is set for a pull that came through the verifier.
 	root ocispec.Descriptor
 	// cancel is nil for a pull that the gate does not carry.
@@ -95,7 +96,7 @@ func (p *pull) blind() bool {
 			return true
 		}
 	}
-	return p.plan.Digest == digest.Digest("")
+	return p.plan.Digest == ""
 }
 
 // carry sees one of kubelet's pulls through.
@@ -106,7 +107,7 @@ func (a *Admission) carry(ctx context.Context, request *cri.PullImageRequest, se
 		if p.settings.Reserve.Mode == config.Off {
 			return send(ctx)
 		}
-		p.proven = proven
+		p.proven, p.stallTimeout = proven, a.stallTimeout(p)
 		ctx := p.logging(ctx)
 		err := a.attempt(ctx, p, send)
 		stopped, cancelled := errors.AsType[*stop](err)
@@ -144,7 +145,7 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 	}
 	if err == nil {
 		a.finish(ctx, p)
-	} else if status.Code(err) == codes.Unavailable {
+	} else if status.Code(err) == codes.Unavailable && !p.audited() {
 		go a.removeOrphans(context.WithoutCancel(ctx), p, time.Now())
 	}
 	return err

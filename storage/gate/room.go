@@ -2,67 +2,23 @@ package gate
 
 import (
 	"context"
-	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/containerd/log"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/kubeapi"
-	"github.com/gpuguard/gpuguard/internal/units"
 	"github.com/gpuguard/gpuguard/storage/estimate"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/reclaim"
 )
 
 const (
 	removalTimeout = 2 * time.Minute
-	// inUsePeriod is how often the images of containers are noted as used.
-	inUsePeriod = time.Minute
+	// Downloads come first and take no inodes, so each block that lands earns one too.
+	bytesPerEarnedInode = 4 << 10
 )
-
-// removal keeps the removal of an image apart from kubelet's asking for it.
-type removal struct {
-	// making is held while room is made.
-	making sync.Mutex
-
-	mu sync.Mutex
-	// image is the one that is being removed, until done is closed.
-	image string
-	done  chan struct{}
-}
-
-// imageAskedFor notes that kubelet is about to use an image. If that is being
-// removed, it waits until it is gone, and reports false.
-func (a *Admission) imageAskedFor(ctx context.Context, id string) (stays bool) {
-	a.removal.mu.Lock()
-	removing, done := a.removal.image == id, a.removal.done
-	a.History.Used(id, time.Now())
-	a.removal.mu.Unlock()
-	if removing {
-		select {
-		case <-done:
-		case <-ctx.Done():
-		}
-	}
-	return !removing
-}
-
-// noteImagesInUse keeps the image of a long job from looking old the moment that the job ends.
-func (a *Admission) noteImagesInUse(ctx context.Context) {
-	for sleep(ctx, inUsePeriod) {
-		asking, cancel := context.WithTimeout(ctx, ledgerTimeout)
-		used, _ := imagestore.ImagesInUse(asking, a.Containerd)
-		cancel()
-		for id := range used {
-			a.History.Used(id, time.Now())
-		}
-	}
-}
 
 // step is the removal of an image, with what it frees.
 type step struct {
@@ -136,20 +92,17 @@ func (a *Admission) makeRoom(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	for tried := map[string]bool{}; ; {
-		p, deficit := a.deficit()
-		if !deficit.Any() {
+		p, due, _ := a.deficit()
+		if !due.Any() {
 			return
 		}
 		ctx := p.logging(ctx)
 		// The list is made anew each time, since a removal takes a while.
 		steps, err := a.removable(ctx, p.site)
 		steps = slices.DeleteFunc(steps, func(s step) bool { return tried[s.image.ID] })
-		if err != nil || !deficit.CoveredBy(freedBy(steps)) {
-			return
-		}
 		// The listing took time too.
 		a.refresh(ctx, p.site, a.ledger.Reserved(), unpackingPatience)
-		if _, deficit := a.deficit(); !deficit.Any() {
+		if _, due, whole := a.deficit(); err != nil || !due.Any() || !whole.CoveredBy(freedBy(steps)) {
 			return
 		}
 		tried[steps[0].image.ID] = true
@@ -159,10 +112,10 @@ func (a *Admission) makeRoom(ctx context.Context) {
 	}
 }
 
-// deficit returns what has to be freed now, and a pull that it is for. A pull on
+// deficit returns what has to be freed now and in all, and a pull that it is for. A pull on
 // credit gets room for as much again as it has really written, so a manifest that
 // overstates its size has nothing removed.
-func (a *Admission) deficit() (creditor *pull, deficit reclaim.Deficit) {
+func (a *Admission) deficit() (creditor *pull, due, whole reclaim.Deficit) {
 	var (
 		credit, paid, proven ledger.Need
 		requests             ledger.Requests
@@ -180,56 +133,28 @@ func (a *Admission) deficit() (creditor *pull, deficit reclaim.Deficit) {
 		credit = f.landings.Unwritten(needOf(creditors))
 	})
 	if creditor == nil || creditor.settings.Reserve.Mode != config.Enforce {
-		return nil, nil
+		return nil, nil, nil
 	}
 	for key := range paid {
 		delete(credit, key)
 	}
 	budgets, _ := creditor.site.Budgets()
-	deficit = reclaim.Deficit{}
+	due, whole = reclaim.Deficit{}, reclaim.Deficit{}
 	for _, budget := range budgets {
 		usage := budget.Usage
 		owed, earned, reserved := credit.On(usage.Device), proven.On(usage.Device), paid.On(usage.Device)
 		if requests.Device == usage.Device {
 			reserved.Bytes += requests.Own + requests.Others
 		}
-		short := ledger.Item{Bytes: budget.Floor.Bytes.Value + budget.Margin + reserved.Bytes + min(owed.Bytes, earned.Bytes) - usage.Available}
-		if usage.Inodes > 0 {
-			// Downloads come first and take no inodes, so these are earned as the bytes are.
-			short.Inodes = budget.Floor.Inodes.Value + reserved.Inodes + min(owed.Inodes, earned.Inodes+earned.Bytes/bytesPerEarnedInode) - usage.InodesFree
+		short := func(room ledger.Item) ledger.Item {
+			lack := ledger.Item{Bytes: budget.Floor.Bytes.Value + budget.Margin + reserved.Bytes + room.Bytes - usage.Available}
+			if usage.Inodes > 0 {
+				lack.Inodes = budget.Floor.Inodes.Value + budget.InodeMargin() + reserved.Inodes + room.Inodes - usage.InodesFree
+			}
+			return lack
 		}
-		deficit[usage.Device] = short
+		whole[usage.Device] = short(owed)
+		due[usage.Device] = short(ledger.Item{Bytes: min(owed.Bytes, earned.Bytes), Inodes: min(owed.Inodes, earned.Inodes+earned.Bytes/bytesPerEarnedInode)})
 	}
-	return creditor, deficit
-}
-
-const bytesPerEarnedInode = 4 << 10
-
-func (a *Admission) remove(ctx context.Context, p *pull, s step) error {
-	image, done := s.image, make(chan struct{})
-	a.removal.mu.Lock()
-	asked := a.History.LastUsed(image.ID).After(image.LastUsed)
-	if !asked {
-		a.removal.image, a.removal.done = image.ID, done
-	}
-	a.removal.mu.Unlock()
-	if asked {
-		return nil
-	}
-	err := p.site.store.RemoveImage(ctx, image.ID)
-	a.removal.mu.Lock()
-	a.removal.image = ""
-	a.removal.mu.Unlock()
-	close(done)
-	if err != nil {
-		return err
-	}
-	var freed int64
-	for _, item := range s.frees {
-		freed += item.Bytes
-	}
-	log.G(ctx).WithFields(log.Fields{"removed": image.Name(), "lastUsed": image.LastUsed.UTC().Format(time.RFC3339), "freed": units.Bytes(freed)}).Info("removed an unused image")
-	// The image may be another tenant's, so the pod is not told its name.
-	go a.emit(context.WithoutCancel(ctx), p, kubeapi.Event{Reason: "ImageRemoved", Message: fmt.Sprintf("removed an unused image of %s to make room for %q", units.Bytes(freed), p.image)})
-	return nil
+	return creditor, due, whole
 }

@@ -43,7 +43,20 @@ func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site
 	facts := a.Facts(ctx, settings)
 	// With no kubelet here, there is no nodefs to watch.
 	kubelet, _ := disk.Measure(facts.KubeletRoot)
-	return &site{store: store, settings: settings, facts: facts, layout: floor.Layout{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}, nil
+	s := &site{store: store, settings: settings, facts: facts, layout: floor.Layout{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
+	a.lastSite.Store(s)
+	return s, nil
+}
+
+// siteOrLast falls back on the last site, which still serves the watchdog: that needs only the paths.
+func (a *Admission) siteOrLast(ctx context.Context, settings config.Config) (*site, error) {
+	s, err := a.openSite(ctx, settings)
+	if last := a.lastSite.Load(); err != nil && last != nil {
+		stale := *last
+		stale.settings = settings
+		return &stale, nil
+	}
+	return s, err
 }
 
 // Budgets measures the filesystem of the snapshots, and that of the blobs if it is another.
@@ -77,34 +90,43 @@ func (s *site) deviceOf(key ledger.Key) disk.Device {
 
 func (s *site) source(ctx context.Context, image string, auth *cri.AuthConfig) estimate.Source {
 	source := estimate.Source{Image: image, Auth: auth, HostDirs: s.store.HostDirs, Snapshotter: s.store.Snapshotter()}
+	daemon, err := imagestore.FindDaemon(ctx, s.settings.Containerd.Address)
+	if err != nil {
+		log.G(ctx).WithError(err).Debug("cannot read containerd's own settings")
+	}
+	source.Proxy = daemon.Proxy()
 	if dirs := s.settings.Containerd.RegistryConfigPath; dirs != "" {
 		source.HostDirs = filepath.SplitList(dirs)
-	}
-	var err error
-	if source.Proxy, err = imagestore.Proxy(ctx, s.settings.Containerd.Address); err != nil {
-		log.G(ctx).WithError(err).Debug("cannot read containerd's proxy settings; using the gate's own")
+	} else if !s.store.HostDirsReported {
+		source.HostDirs = append(daemon.HostDirs(), source.HostDirs...)
 	}
 	return source
 }
 
 func keysOf(layer estimate.Layer, anywhere bool) (blob, snapshot ledger.Key) {
-	return ledger.Key{Digest: layer.Blob.String(), Anywhere: anywhere}, ledger.Key{Snapshot: true, Digest: layer.ChainID.String(), Anywhere: anywhere}
+	return ledger.Key{Digest: layer.Blob.String()}, ledger.Key{Snapshot: true, Digest: layer.ChainID.String(), Anywhere: anywhere}
 }
 
-func likely(layer estimate.Layer) estimate.Footprint { return layer.Snapshot }
-
-func least(layer estimate.Layer) estimate.Footprint { return layer.Least }
-
-// need is what the missing layers will write, by one of their sizes.
-func (s *site) need(layers []estimate.Layer, anywhere bool, size func(estimate.Layer) estimate.Footprint) ledger.Need {
+// need is what the missing layers are likely to write.
+func (s *site) need(layers []estimate.Layer, anywhere bool) ledger.Need {
 	need := ledger.Need{}
 	for _, layer := range layers {
-		if layer.Present || layer.Lazy {
-			continue
+		if !layer.Present {
+			blob, snapshot := keysOf(layer, anywhere)
+			need[blob] = ledger.Item{Device: s.deviceOf(blob), Bytes: layer.Download, Inodes: 1}
+			need[snapshot] = ledger.Item{Device: s.deviceOf(snapshot), Bytes: layer.Snapshot.Bytes, Inodes: layer.Snapshot.Inodes}
 		}
-		blob, snapshot := keysOf(layer, anywhere)
-		need[blob] = ledger.Item{Device: s.deviceOf(blob), Bytes: layer.Download, Inodes: 1}
-		need[snapshot] = ledger.Item{Device: s.deviceOf(snapshot), Bytes: size(layer).Bytes, Inodes: size(layer).Inodes}
 	}
 	return need
+}
+
+// leastNeed is what they write at the least. A lazy layer may write nothing.
+func (s *site) leastNeed(layers []estimate.Layer) ledger.Need {
+	var least []estimate.Layer
+	for _, layer := range layers {
+		if layer.Snapshot = layer.Least; !layer.Lazy {
+			least = append(least, layer)
+		}
+	}
+	return s.need(least, false)
 }

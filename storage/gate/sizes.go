@@ -12,6 +12,13 @@ import (
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
+const (
+	// boundLifetime is how long a size from a cancelled pull stands. Only another pull can correct it.
+	boundLifetime = 24 * time.Hour
+	// maxExtrapolation bounds the time for which an unpacking is taken to have kept its speed.
+	maxExtrapolation = 100 * time.Millisecond
+)
+
 // snapshotOverhead is the directories around a snapshot's files, which containerd does not count.
 var snapshotOverhead = estimate.Footprint{Bytes: 8 << 10, Inodes: 2}
 
@@ -25,7 +32,7 @@ func (a *Admission) recall(site *site, layers []estimate.Layer) {
 	for i := range layers {
 		layer := &layers[i]
 		size, known := a.History.Size(site.sizeKey(*layer))
-		if !known || layer.Present {
+		if !known || layer.Present || !size.Whole && time.Since(size.Time) > boundLifetime {
 			continue
 		}
 		written := estimate.Footprint{Bytes: size.Bytes, Inodes: size.Inodes}
@@ -46,7 +53,7 @@ func larger(a, b estimate.Footprint) estimate.Footprint {
 
 // learnSizes records the layers of a pull that has landed.
 func (a *Admission) learnSizes(ctx context.Context, p *pull) {
-	ctx, cancel := context.WithTimeout(ctx, ledgerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, containerdTimeout)
 	defer cancel()
 	if landings, err := p.site.store.Stored(ctx, slices.Collect(maps.Keys(p.need))); err == nil {
 		a.learnWhole(p, landings)
@@ -55,7 +62,8 @@ func (a *Admission) learnSizes(ctx context.Context, p *pull) {
 
 func (a *Admission) learnWhole(p *pull, landings imagestore.Landings) {
 	for _, layer := range p.plan.Layers {
-		if _, snapshot := keysOf(layer, p.viaVerifier()); landings[snapshot].Done {
+		// A layer that was mounted lazily has not shown its size.
+		if blob, snapshot := keysOf(layer, p.viaVerifier()); landings[snapshot].Done && (!layer.Lazy || landings[blob].Done) {
 			landed := landings[snapshot]
 			a.History.Measured(p.site.sizeKey(layer), history.Size{
 				Bytes: landed.Bytes + snapshotOverhead.Bytes, Inodes: landed.Inodes + snapshotOverhead.Inodes, Whole: true, Time: time.Now(),
@@ -75,7 +83,7 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 	looking, cancel := context.WithTimeout(ctx, unpackingPatience)
 	defer cancel()
 	last, _ := p.site.store.Unpacking(looking, p.snapshotsSince())
-	sinceSurvey := int64(s.progress.Unpack.Speed * s.at.Sub(s.progress.Seen).Seconds())
+	sinceSurvey := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.Seen), maxExtrapolation).Seconds())
 	for _, layer := range p.plan.Layers {
 		_, key := keysOf(layer, false)
 		landed := s.landings[key]
@@ -85,12 +93,12 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 		if _, needed := p.need[key]; !needed || landed.Done || max(landed.Bytes, last[key].Bytes) <= snapshotOverhead.Bytes {
 			continue
 		}
-		written := ledger.Item{Bytes: max(landed.Bytes+sinceSurvey, last[key].Bytes), Inodes: max(landed.Inodes, last[key].Inodes)}
+		written := ledger.Item{Bytes: max(landed.Bytes, last[key].Bytes), Inodes: max(landed.Inodes, last[key].Inodes)}
 		if s.resource.of(written) <= s.resource.of(p.need[key]) {
 			continue
 		}
 		// With the room that it was denied, the same disk turns the retry down.
-		size := history.Size{Bytes: written.Bytes, Inodes: written.Inodes, Time: time.Now()}
+		size := history.Size{Bytes: max(written.Bytes, landed.Bytes+sinceSurvey), Inodes: written.Inodes, Time: time.Now()}
 		if s.overran = true; s.resource.inodes {
 			size.Inodes += s.distance
 		} else {

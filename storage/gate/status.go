@@ -146,7 +146,7 @@ func (a *Admission) filesystems(ctx context.Context, site *site) ([]ledger.Budge
 			Capacity: usage.Capacity, Free: usage.Available, Reserved: reserved.Bytes, Floor: b.Floor.Bytes.Value, FloorSource: b.Floor.Bytes.Source, Margin: b.Margin,
 		}}
 		if usage.Inodes > 0 {
-			filesystems[i].Inodes = Room{Capacity: usage.Inodes, Free: usage.InodesFree, Reserved: reserved.Inodes, Floor: b.Floor.Inodes.Value, FloorSource: b.Floor.Inodes.Source}
+			filesystems[i].Inodes = Room{Capacity: usage.Inodes, Free: usage.InodesFree, Reserved: reserved.Inodes, Floor: b.Floor.Inodes.Value, FloorSource: b.Floor.Inodes.Source, Margin: b.InodeMargin()}
 		}
 	}
 	return budgets, filesystems, err

@@ -55,6 +55,8 @@ func (s *stop) Error() string {
 		return "its pod is gone"
 	case s.why == stalled:
 		return fmt.Sprintf("nothing of it has arrived for %s, and it is holding up other pulls", units.Seconds(s.progress.Seen.Sub(s.progress.Moved)))
+	case s.why == crowding && !s.overran:
+		return "its size is not known, and the room that is left is reserved for other pulls: " + disk
 	case s.why == crowding:
 		return fmt.Sprintf("it is larger than estimated and takes the room of other pulls: it has written %s; %s", written, disk)
 	case s.overran:
@@ -134,81 +136,16 @@ func (a *Admission) cancelOverruns(ctx context.Context) {
 		r, unwritten := resource{device: budget.Usage.Device}, landings.Unwritten(needOf(pulls))
 		missing := budget.Floor.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
 		for _, p := range pulls {
-			// Only one whose own excess accounts for the lack, and from whom the others differ.
-			if excess := overrun(landings, p.need, r); p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
+			excess := overrun(landings, p.need, r)
+			if p.blind() {
+				// What it writes cannot be told from a pod's writes, and it has no claim to the room.
+				excess = missing
+			}
+			// Only one whose own excess accounts for the lack, and whose end helps another.
+			if p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
 				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Floor.Bytes, distance: budget.Margin})
 				return
 			}
 		}
 	}
-}
-
-// stalledPulls returns those that the gate can end, the longest stalled first.
-func (f *flight) stalledPulls() []*pull {
-	pulls := slices.DeleteFunc(f.running(), func(p *pull) bool {
-		return p.cancel == nil || p.blind() || !p.progress.Stalled(p.settings.Reserve.StallTimeout.Duration)
-	})
-	slices.SortStableFunc(pulls, func(a, b *pull) int { return a.started.Compare(b.started) })
-	return pulls
-}
-
-// cancelStalls ends a stalled pull that others wait for: in kubelet's queue, or
-// in containerd, for a shared layer or for one of its few download slots.
-func (a *Admission) cancelStalls(ctx context.Context, site *site) {
-	var stalls, all []*pull
-	a.flight.locked(func() { stalls, all = a.flight.stalledPulls(), a.flight.running() })
-	if len(stalls) == 0 {
-		return
-	}
-	first := stalls[0]
-	if allWaiting := len(stalls) > 1 && len(stalls) == len(all); !allWaiting && !podsAreQueued(ctx, site, first) {
-		return
-	}
-	a.stop(ctx, first, &stop{why: stalled})
-	// The others get their full time, now that the way may be free.
-	a.flight.locked(func() {
-		for _, p := range stalls[1:] {
-			p.progress.Moved = p.progress.Seen
-		}
-	})
-}
-
-// podsAreQueued reports whether another pod may be waiting for kubelet's one pull.
-func podsAreQueued(ctx context.Context, site *site, p *pull) bool {
-	if site.facts.ParallelPulls || p.pod.UID == "" {
-		return false
-	}
-	pods, _ := site.store.Pods(ctx)
-	for uid, pod := range pods {
-		if uid != p.pod.UID && pod.Ready && !pod.Running {
-			return true
-		}
-	}
-	return false
-}
-
-// cancelBlockers ends the stalled pulls if their room is all that another
-// lacks, and reports whether it did.
-func (a *Admission) cancelBlockers(ctx context.Context, p *pull, shortfall *ledger.Shortfall) bool {
-	if shortfall.Never() || p.audited() {
-		return false
-	}
-	var stalls []*pull
-	a.flight.locked(func() { stalls = slices.DeleteFunc(a.flight.stalledPulls(), (*pull).audited) })
-	r := resource{device: shortfall.Device, inodes: shortfall.Inodes}
-	for count := 1; count <= len(stalls); count++ {
-		if r.of(needOf(stalls[:count]).On(r.device)) < shortfall.Missing()-shortfall.Reclaimable {
-			continue
-		}
-		for _, blocker := range stalls[:count] {
-			a.stop(ctx, blocker, &stop{why: stalled})
-			select {
-			case <-blocker.ended:
-				a.awaitCleanUp(ctx, blocker)
-			case <-ctx.Done():
-			}
-		}
-		return true
-	}
-	return false
 }

@@ -60,6 +60,8 @@ type Store struct {
 	ContentRoot, SnapshotRoot string
 	// HostDirs are the directories of the registries' hosts.toml files.
 	HostDirs []string
+	// HostDirsReported is unset if they are containerd's defaults, since it is too old to tell.
+	HostDirsReported bool
 
 	conn        *grpc.ClientConn
 	snapshotter string
@@ -87,7 +89,7 @@ func Open(ctx context.Context, conn *grpc.ClientConn) (*Store, error) {
 	for _, p := range listing.GetPlugins() {
 		root := p.GetExports()["root"]
 		if dirs, exported := p.GetExports()["RegistryConfigPath"]; exported {
-			s.HostDirs = filepath.SplitList(dirs)
+			s.HostDirs, s.HostDirsReported = filepath.SplitList(dirs), true
 		}
 		if p.GetType() == plugins.ContentPlugin.String() {
 			s.ContentRoot = root

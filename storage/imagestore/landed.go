@@ -56,7 +56,7 @@ func (s *Store) Unwritten(ctx context.Context, need ledger.Need) (ledger.Need, e
 
 // Stored finds the blobs, whole or in part, and the finished snapshots among some keys.
 func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error) {
-	spaces, err := s.namespaces(ctx, slices.ContainsFunc(keys, func(key ledger.Key) bool { return key.Anywhere }))
+	spaces, err := s.namespaces(ctx, true)
 	if err != nil {
 		return nil, err
 	}

@@ -13,9 +13,7 @@ import (
 type Pod struct {
 	workload.Pod
 
-	Ready bool
-	// Running is set if one of its containers is.
-	Running    bool
+	Ready      bool
 	Containers []string
 }
 
@@ -39,7 +37,6 @@ func (s *Store) Pods(ctx context.Context) (map[string]Pod, error) {
 		for _, container := range containers.GetContainers() {
 			if container.GetPodSandboxId() == sandbox.GetId() {
 				pod.Containers = append(pod.Containers, container.GetId())
-				pod.Running = pod.Running || container.GetState() == cri.ContainerState_CONTAINER_RUNNING
 			}
 		}
 		pods[pod.UID] = pod

@@ -7,9 +7,12 @@ package ledger
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/gpuguard/gpuguard/internal/disk"
 )
+
+const checkTimeout = 10 * time.Second
 
 // Key names a blob or a snapshot. Pulls that share a layer share its keys,
 // and containerd writes it once.
@@ -17,7 +20,7 @@ type Key struct {
 	// Snapshot is set if Digest is a chain ID, and not that of a blob.
 	Snapshot bool
 	Digest   string
-	// Anywhere is set for a pull whose containerd namespace is not known.
+	// Anywhere is set for a snapshot whose containerd namespace is not known.
 	Anywhere bool
 }
 
@@ -66,8 +69,9 @@ type Ledger struct {
 	// admitting is held across a whole admission, so two pulls never get the same bytes.
 	admitting sync.Mutex
 
-	mu           sync.Mutex
-	reservations map[*Need]struct{}
+	mu sync.Mutex
+	// reservations says of each whether it is on credit.
+	reservations map[*Need]bool
 }
 
 // Reserve is [Ledger.Admit] for a pull that has only its need to state.
@@ -85,10 +89,13 @@ func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Grant
 	}
 	l.admitting.Lock()
 	defer l.admitting.Unlock()
+	// The wait for the lock does not count, or the last of many pulls would go unjudged.
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
 	if grant, err = l.Check(ctx, node, claim); err != nil {
 		return Grant{}, nil, err
 	}
-	return grant, l.Enter(claim.Need), nil
+	return grant, l.enter(claim.Need, grant.OnCredit), nil
 }
 
 // Check judges a pull, and reserves nothing.
@@ -122,17 +129,34 @@ func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Grant, erro
 	if shortfall != nil {
 		return Grant{}, shortfall
 	}
+	// A layer that images are yet to be removed for is no surer for a second pull.
+	grant.OnCredit = grant.OnCredit || l.sharesCredit(claim.Need, unwritten)
 	return grant, nil
 }
 
+func (l *Ledger) sharesCredit(need, unwritten Need) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for reservation, onCredit := range l.reservations {
+		for key := range need {
+			if _, shared := (*reservation)[key]; onCredit && shared && unwritten[key].Bytes > 0 {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 // Enter records a pull that goes ahead whether it fits or not.
-func (l *Ledger) Enter(need Need) (release func()) {
+func (l *Ledger) Enter(need Need) (release func()) { return l.enter(need, false) }
+
+func (l *Ledger) enter(need Need, onCredit bool) (release func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.reservations == nil {
-		l.reservations = map[*Need]struct{}{}
+		l.reservations = map[*Need]bool{}
 	}
-	l.reservations[&need] = struct{}{}
+	l.reservations[&need] = onCredit
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()

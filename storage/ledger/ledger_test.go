@@ -138,3 +138,12 @@ func TestASharedLayerCountsAtItsLargestSize(t *testing.T) {
 	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("x", 301))
 	require.ErrorContains(t, err, "1 B must be freed", "a pull that understates a layer lets no other in with it")
 }
+
+func TestCreditGoesWithASharedLayer(t *testing.T) {
+	var ledger Ledger
+	_, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 400), Reclaimable: func(context.Context) Need { return blob("old", 100) }})
+	require.NoError(t, err)
+	twin, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 400)})
+	require.NoError(t, err)
+	assert.True(t, twin.OnCredit)
+}

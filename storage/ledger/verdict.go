@@ -16,6 +16,14 @@ type Budget struct {
 	Margin int64
 }
 
+// InodeMargin is the same share of the inodes as Margin is of the bytes.
+func (b Budget) InodeMargin() int64 {
+	if b.Usage.Capacity == 0 {
+		return 0
+	}
+	return int64(float64(b.Margin) / float64(b.Usage.Capacity) * float64(b.Usage.Inodes))
+}
+
 // Shortfall is why a pull does not fit.
 type Shortfall struct {
 	Path string
@@ -101,7 +109,7 @@ func judge(budgets []Budget, d demand) (Grant, *Shortfall) {
 			bytes.Request, bytes.OtherRequests = d.requests.Own, d.requests.Others
 		}
 		inodes := &Shortfall{
-			Path: usage.Path, Device: usage.Device, Inodes: true, Capacity: usage.Inodes, Free: usage.InodesFree, Floor: budget.Floor.Inodes,
+			Path: usage.Path, Device: usage.Device, Inodes: true, Capacity: usage.Inodes, Free: usage.InodesFree, Floor: budget.Floor.Inodes, Margin: budget.InodeMargin(),
 			Needed: needed.Inodes, Reserved: reserved.Inodes, Reclaimable: reclaimable.Inodes,
 		}
 		if usage.Inodes == 0 {

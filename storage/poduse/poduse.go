@@ -36,8 +36,14 @@ type Use struct {
 	Partial bool `json:"partial"`
 }
 
-// Unwritten returns what is left of the request.
-func (u Use) Unwritten() int64 { return max(u.Request-u.Written, 0) }
+// Unwritten returns what is known to be left of the request. A pod with too
+// many files to count may have written all of it.
+func (u Use) Unwritten() int64 {
+	if u.Partial {
+		return 0
+	}
+	return max(u.Request-u.Written, 0)
+}
 
 // Meter finds pods' files.
 type Meter struct {
@@ -77,7 +83,7 @@ func (m Meter) measure(ctx context.Context, pod imagestore.Pod) Use {
 		written, err := m.Store.WritableLayer(ctx, container)
 		use.Written, use.Partial = use.Written+written, use.Partial || err != nil
 	}
-	use.Partial = use.Partial || ctx.Err() != nil
+	use.Partial = use.Partial || ctx.Err() != nil && len(pod.Containers) > 0
 	return use
 }
 

@@ -31,6 +31,12 @@ func TestTreeSize(t *testing.T) {
 	assert.Zero(t, treeSize(ended, dir))
 }
 
+func TestUnwritten(t *testing.T) {
+	assert.EqualValues(t, 30, Use{Request: 50, Written: 20}.Unwritten())
+	assert.Zero(t, Use{Request: 50, Written: 70}.Unwritten())
+	assert.Zero(t, Use{Request: 50, Written: 20, Partial: true}.Unwritten())
+}
+
 func TestFilling(t *testing.T) {
 	usage, entitled := disk.Usage{Capacity: 1000}, Use{Written: 400, Request: 500}
 	worst, found := Filling([]Use{entitled, {Written: 200, Request: 10}, {Written: 60}}, usage)

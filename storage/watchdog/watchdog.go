@@ -11,7 +11,8 @@ const (
 	speedMemory = 2 * time.Second
 
 	minPause = 2 * time.Millisecond
-	maxPause = 250 * time.Millisecond
+	// MaxPause is the longest time between two looks at the disk.
+	MaxPause = 250 * time.Millisecond
 )
 
 // What a node's disks are taken to be capable of, in a second, before any speed is seen.
@@ -68,5 +69,5 @@ func (g *Gauge) Line(limit Limit) int64 {
 // Pause returns how long the line cannot be reached, at twice the present speed or at fastest.
 func (g *Gauge) Pause(limit Limit, fastest float64) time.Duration {
 	seconds := float64(g.Free-g.Line(limit)) / max(fastest, 2*g.peak)
-	return max(time.Duration(min(seconds, maxPause.Seconds())*float64(time.Second)), minPause)
+	return max(time.Duration(min(seconds, MaxPause.Seconds())*float64(time.Second)), minPause)
 }

@@ -83,24 +83,34 @@ func TestAnOverrunIsCancelledAndTheOtherPullLands(t *testing.T) {
 	require.NoError(t, honest.Wait())
 }
 
+// pushUnreadable stores an image whose config is over the gate's limit, and that containerd pulls.
+func pushUnreadable(t *testing.T, g gatetest.Gate, name string) {
+	t.Helper()
+	config := ocispec.ImageConfig{Labels: map[string]string{"padding": strings.Repeat("x", 9*mb)}}
+	require.NoError(t, g.Registry.Push(name, config, g.PushSized(t, "scratch", 150*mb)))
+}
+
 func TestAPullThatCannotBeEstimatedIsStillWatched(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.PushSized(t, "unknown", 150*mb)
+	pushUnreadable(t, g, "unknown")
 	g.LeaveRoom(t, 200*mb)
 	g.KeepAboveFloor(t)
-	// The gate's resolver goes by containerd's name, and asks first.
-	limited := true
-	g.Registry.Intercept(func(next http.Handler) http.Handler {
-		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if limited && r.Method == http.MethodHead {
-				limited = false
-				w.WriteHeader(http.StatusForbidden)
-				return
-			}
-			next.ServeHTTP(w, r)
-		})
-	})
-	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "cancelled the pull")
+	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "the disk is filling")
+	assert.Contains(t, g.Gate.Log(), "over the limit of")
+}
+
+func TestAPullOfUnknownSizeYieldsToAReservation(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	pushUnreadable(t, g, "unknown")
+	stall := g.Stall(g.PushSized(t, "honest", 150*mb))
+	g.LeaveRoom(t, 360*mb)
+	g.KeepAboveFloor(t)
+	honest := g.Begin(t, "honest")
+	stall.AwaitHalf(t)
+	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "reserved for other pulls")
+	awaitRoom(t, g, 50*mb)
+	stall.Resume()
+	require.NoError(t, honest.Wait())
 }
 
 func TestWeightsFitThoughTheRegistryGivesNoSamples(t *testing.T) {

@@ -73,6 +73,24 @@ func TestNothingIsRemovedInVain(t *testing.T) {
 	assert.Equal(t, old, g.Has(t, old...))
 }
 
+func TestASecondPullOfAnOverstatedImageRemovesNothingEither(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, noneIsRecent)
+	old := stock(t, g, "a", "b")
+	small := g.PushSized(t, "small", 5*mb)
+	require.NoError(t, g.PushImage("overstated", small.Stating(110*mb)))
+	g.LeaveRoom(t, 50*mb)
+	stall := g.Stall(small)
+	first := g.Begin(t, "overstated")
+	stall.AwaitHalf(t)
+	second := g.Begin(t, "overstated")
+	g.AwaitStatus(t, "both pulls to have been surveyed", func(s gate.Status) bool { return len(s.Pulls) == 2 && s.Pulls[1].IdleSeconds >= 2 })
+	stall.Resume()
+	require.NoError(t, first.Wait())
+	require.NoError(t, second.Wait())
+	assert.Equal(t, old, g.Has(t, old...))
+}
+
 func TestImagesThatAreNeverRemoved(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	spared := stock(t, g, "pinned", "running", "kept")

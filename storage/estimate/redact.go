@@ -1,0 +1,31 @@
+package estimate
+
+import (
+	"context"
+	"io"
+	"regexp"
+
+	"github.com/containerd/log"
+	"github.com/sirupsen/logrus"
+)
+
+// A registry redirects to URLs whose query is a credential.
+var urlQuery = regexp.MustCompile(`(://[^\s"?]*)\?[^\s"]*`)
+
+type redacted struct{ error }
+
+func (r redacted) Error() string { return urlQuery.ReplaceAllString(r.error.Error(), "$1") }
+
+func (r redacted) Unwrap() error { return r.error }
+
+func redact(err error) error {
+	if err == nil {
+		return nil
+	}
+	return redacted{err}
+}
+
+// withoutLog silences containerd's registry client, which logs such errors whole.
+func withoutLog(ctx context.Context) context.Context {
+	return log.WithLogger(ctx, logrus.NewEntry(&logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel}))
+}

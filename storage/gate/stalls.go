@@ -1,0 +1,103 @@
+package gate
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/gpuguard/gpuguard/storage/ledger"
+)
+
+const (
+	rememberedStalls = 256
+	// maxStallDoublings takes the default timeout past containerd's own five minutes.
+	maxStallDoublings = 3
+)
+
+// stallTimeout doubles with each cancellation, so that a registry which is merely slow to begin gets its turn.
+func (a *Admission) stallTimeout(p *pull) time.Duration {
+	return p.settings.Reserve.StallTimeout.Duration << a.timesStalled(p)
+}
+
+func (a *Admission) timesStalled(p *pull) int {
+	remembered, _ := a.stalls.Get(p.image)
+	times, _ := remembered.(int)
+	return times
+}
+
+func (a *Admission) stopStalled(ctx context.Context, p *pull) {
+	a.stalls.Add(p.image, min(a.timesStalled(p)+1, maxStallDoublings))
+	a.stop(ctx, p, &stop{why: stalled})
+}
+
+// stalledPulls returns those that the gate can end, the oldest first.
+func (f *flight) stalledPulls() []*pull {
+	pulls := slices.DeleteFunc(f.running(), func(p *pull) bool {
+		return p.cancel == nil || p.blind() || !p.progress.Stalled(p.stallTimeout)
+	})
+	slices.SortStableFunc(pulls, func(a, b *pull) int { return a.started.Compare(b.started) })
+	return pulls
+}
+
+// cancelStalls ends a stalled pull that others wait for: in kubelet's queue, or
+// in containerd, for a shared layer or for one of its few download slots.
+func (a *Admission) cancelStalls(ctx context.Context, site *site) {
+	var stalls, all []*pull
+	a.flight.locked(func() { stalls, all = a.flight.stalledPulls(), a.flight.running() })
+	if len(stalls) == 0 {
+		return
+	}
+	first := stalls[0]
+	// Pulls of the very same layers gain nothing by each other's end.
+	othersWait := len(stalls) == len(all) && !covers(first.need, needOf(stalls))
+	if !othersWait && !podsAreQueued(ctx, site, first) {
+		return
+	}
+	a.stopStalled(ctx, first)
+	// The others get their full time, now that the way may be free.
+	a.flight.locked(func() {
+		for _, p := range stalls[1:] {
+			p.progress.Moved = p.progress.Seen
+		}
+	})
+}
+
+// podsAreQueued reports whether another pod may be waiting for kubelet's one pull.
+func podsAreQueued(ctx context.Context, site *site, p *pull) bool {
+	if site.facts.ParallelPulls || p.pod.UID == "" {
+		return false
+	}
+	pods, _ := site.store.Pods(ctx)
+	for uid, pod := range pods {
+		if uid != p.pod.UID && pod.Ready && len(pod.Containers) == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// cancelBlockers ends the stalled pulls if their room is all that another
+// lacks, and reports whether it did.
+func (a *Admission) cancelBlockers(ctx context.Context, p *pull, shortfall *ledger.Shortfall) bool {
+	if shortfall.Never() || p.audited() {
+		return false
+	}
+	var stalls []*pull
+	a.flight.locked(func() { stalls = slices.DeleteFunc(a.flight.stalledPulls(), (*pull).audited) })
+	r := resource{device: shortfall.Device, inodes: shortfall.Inodes}
+	for count := 1; count <= len(stalls); count++ {
+		if r.of(needOf(stalls[:count]).On(r.device)) < shortfall.Missing()-shortfall.Reclaimable {
+			continue
+		}
+		for _, blocker := range stalls[:count] {
+			a.stopStalled(ctx, blocker)
+			select {
+			case <-blocker.ended:
+				a.awaitCleanUp(ctx, blocker)
+			case <-ctx.Done():
+			}
+		}
+		return true
+	}
+	return false
+}
