@@ -22,7 +22,7 @@ const (
 	// verdictTime is what the estimate leaves of the verifier's time, for the ledger and the reply.
 	verdictTime = 1500 * time.Millisecond
 	// restoreTimeout bounds how long the gate's start waits for containerd.
-	restoreTimeout = time.Second
+	restoreTimeout = 3 * time.Second
 	// defaultExpiry applies where stalled pulls are never cancelled.
 	defaultExpiry = time.Minute
 )
@@ -40,6 +40,12 @@ type doorEntry struct {
 	Root    ocispec.Descriptor `json:"root"`
 	Started time.Time          `json:"started"`
 	Plan    estimate.Plan      `json:"plan"`
+}
+
+func (e doorEntry) damaged() bool {
+	return e.Root.Digest.Validate() != nil || slices.ContainsFunc(e.Plan.Layers, func(l estimate.Layer) bool {
+		return errors.Join(l.Blob.Validate(), l.ChainID.Validate()) != nil || min(l.Download, l.Snapshot.Bytes, l.Snapshot.Inodes) < 0
+	})
 }
 
 func newDoorPull(image string, root ocispec.Descriptor, settings config.Config) *pull {
@@ -136,12 +142,9 @@ func (a *Admission) restoreDoor(ctx context.Context) {
 		log.G(ctx).WithError(err).Warn("starting with an empty ledger")
 		return
 	}
-	for _, entry := range entries {
+	for _, entry := range slices.DeleteFunc(entries, doorEntry.damaged) {
 		p := newDoorPull(entry.Image, entry.Root, settings)
 		p.site, p.started, p.plan, p.need = site, entry.Started, entry.Plan, site.need(entry.Plan.Layers, true)
-		if p.root.Digest.Validate() != nil || len(p.need) == 0 {
-			continue
-		}
 		p.release = a.ledger.Enter(p.need)
 		a.flight.add(p)
 		a.flight.admit(p)

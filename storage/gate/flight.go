@@ -70,7 +70,21 @@ func (f *flight) add(p *pull) { f.locked(func() { f.pulls = append(f.pulls, p) }
 
 func (f *flight) setPlan(p *pull, plan estimate.Plan) { f.locked(func() { p.plan = plan }) }
 
-func (f *flight) admit(p *pull) { f.locked(func() { p.admitted = true }) }
+// admit also tells the other pulls how little the disk is now meant to keep, which holds after this one has landed.
+func (f *flight) admit(p *pull) {
+	f.locked(func() {
+		p.admitted = true
+		for device, left := range p.grant.Spare {
+			for _, other := range f.pulls {
+				if before, known := other.spare[device]; known {
+					other.spare[device] = ledger.Item{Bytes: min(left.Bytes, before.Bytes), Inodes: min(left.Inodes, before.Inodes)}
+				} else {
+					other.spare[device] = left
+				}
+			}
+		}
+	})
+}
 
 func (f *flight) watch(p *pull) {
 	f.locked(func() {

@@ -105,17 +105,12 @@ func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, ga
 // blindAllowance is what a pull that adds no layer writes, with room to spare.
 var blindAllowance = ledger.Item{Bytes: 1 << 20, Inodes: 100}
 
-// spare returns what the last admission left over the floor, since that counted the earlier ones too.
+// spare has no bound for a pull that has no reservation to keep to.
 func (a *Admission) spare(p *pull, r resource) int64 {
 	spare := int64(math.MaxInt64)
-	if p.blind() {
-		return spare
-	}
 	a.flight.locked(func() {
-		for _, other := range a.flight.running() {
-			if left, judged := other.grant.Spare[r.device]; judged {
-				spare = min(spare, r.of(left))
-			}
+		if left, judged := p.spare[r.device]; judged && !p.blind() {
+			spare = r.of(left)
 		}
 	})
 	return spare

@@ -13,6 +13,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/disk"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/storage/estimate"
@@ -57,6 +58,8 @@ type pull struct {
 
 	// The flight's lock guards the rest.
 	admitted bool
+	// spare is the least that any admission since has left over each floor.
+	spare    map[disk.Device]ledger.Item
 	progress watchdog.Progress
 	// proven is the most that this pull, or an earlier attempt, has really written.
 	proven  ledger.Need
@@ -74,6 +77,7 @@ func newPull(request *cri.PullImageRequest, settings config.Config) *pull {
 		settings: settings,
 		started:  time.Now(),
 		ended:    make(chan struct{}),
+		spare: map[disk.Device]ledger.Item{},
 	}
 }
 
@@ -153,7 +157,7 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 
 // finish records a pull that has landed, and frees what its pod was promised.
 func (a *Admission) finish(ctx context.Context, p *pull) {
-	if p.site == nil {
+	if len(p.need) == 0 {
 		return
 	}
 	if p.grant.OnCredit && p.request.Own+p.request.Others > 0 {
@@ -161,7 +165,7 @@ func (a *Admission) finish(ctx context.Context, p *pull) {
 		a.flight.promise(p)
 		a.makeRoom(ctx)
 	}
-	go a.learnSizes(context.WithoutCancel(ctx), p)
+	a.learnSizes(ctx, p)
 }
 
 // leave ends a pull's reservation.

@@ -81,6 +81,18 @@ func TestOfManyPullsAtOnceThoseThatFitLand(t *testing.T) {
 	assert.Len(t, g.Has(t, names...), 3)
 }
 
+func TestAPullIsNotCancelledForALaterOneThatHasLanded(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	stall := g.Stall(g.PushSized(t, "first", 100*mb))
+	g.PushSized(t, "later", 80*mb)
+	g.LeaveRoom(t, 365*mb)
+	first := g.Begin(t, "first")
+	stall.AwaitHalf(t)
+	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the later pull", func() error { return g.Pull(t.Context(), "later") }))
+	stall.Resume()
+	require.NoError(t, first.Wait())
+}
+
 func TestLayersOnTheNodeCostNothing(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveRoom(t, gatetest.RoomForOne)
