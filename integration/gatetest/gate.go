@@ -54,7 +54,8 @@ func New(t *testing.T, n *node.Node) Gate {
 		assert.NoError(t, conn.Close())
 	})
 	g := Gate{n, cri.NewImageServiceClient(conn)}
-	require.NoError(t, g.Pull(t.Context(), "base"))
+	// The last test may have restarted containerd.
+	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to answer", func() error { return g.Pull(t.Context(), "base") }))
 	return g
 }
 

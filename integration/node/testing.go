@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -94,6 +95,19 @@ func (n *Node) ReconfigureKubelet(t *testing.T, settings ...string) {
 	t.Helper()
 	undo(t, func(ctx context.Context) error { return n.StartKubelet(ctx, Guarded) })
 	require.NoError(t, n.StartKubelet(t.Context(), Guarded, settings...))
+}
+
+// ReconfigureImages runs containerd with a further setting of CRI's images for the length of the test.
+func (n *Node) ReconfigureImages(t *testing.T, setting string) {
+	t.Helper()
+	const path, table = "/etc/containerd/config.toml", `[plugins."io.containerd.cri.v1.images"]`
+	usual, err := os.ReadFile(path)
+	require.NoError(t, err)
+	restart := func(ctx context.Context, settings string) error {
+		return errors.Join(WriteFile(path, settings), n.Containerd.Restart(ctx))
+	}
+	undo(t, func(ctx context.Context) error { return restart(ctx, string(usual)) })
+	require.NoError(t, restart(t.Context(), strings.Replace(string(usual), table, table+"\n"+setting, 1)))
 }
 
 // RefusePod creates a pod whose sandbox is to fail, and returns "kubectl

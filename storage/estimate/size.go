@@ -130,7 +130,7 @@ func (o observation) ratio() (ratio, uncertainty float64) {
 	weight := float64(typicalWeight)
 	if len(ratios) >= fewStretches {
 		spread := uncertainty * mean * math.Sqrt(count)
-		weight = min(weight, math.Pow(spread/typicalSpread, 2))
+		weight = min(weight, spread*spread/(typicalSpread*typicalSpread))
 	}
 	if softwareCount > 0 {
 		software = softwareCount * (software + weight*o.codec.typical) / (softwareCount + weight)

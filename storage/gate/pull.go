@@ -77,7 +77,7 @@ func newPull(request *cri.PullImageRequest, settings config.Config) *pull {
 		settings: settings,
 		started:  time.Now(),
 		ended:    make(chan struct{}),
-		spare: map[disk.Device]ledger.Item{},
+		spare:    map[disk.Device]ledger.Item{},
 	}
 }
 

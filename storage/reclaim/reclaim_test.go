@@ -26,11 +26,11 @@ func plan(policy Policy, images ...Image) string {
 	policy.Since = now.Add(-time.Minute)
 	var text []string
 	for _, step := range Steps(images, policy) {
-		freed := ""
+		var freed []string
 		for _, key := range step.Frees {
-			freed += key.Digest
+			freed = append(freed, key.Digest)
 		}
-		text = append(text, fmt.Sprintf("%s:%s", step.Image.ID, freed))
+		text = append(text, fmt.Sprintf("%s:%s", step.Image.ID, strings.Join(freed, "")))
 	}
 	return strings.Join(text, " ")
 }

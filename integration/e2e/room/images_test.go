@@ -123,3 +123,24 @@ func TestAuditRemovesNothing(t *testing.T) {
 	assert.Equal(t, old, g.Has(t, old...))
 	assert.Contains(t, g.Gate.Log(), fmt.Sprintf(`audit: would remove unused images to make room for \"%s\"`, node.Image("new")))
 }
+
+// EKS has containerd discard blobs, which also takes its pulls off the transfer service.
+func TestWithDiscardedLayers(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.ReconfigureImages(t, "discard_unpacked_layers = true")
+	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
+	node.Configure(t, noneIsRecent)
+	old := stock(t, g, "a", "b", "c")
+	g.AwaitStatus(t, "the blobs to be discarded", func(s gate.Status) bool {
+		return s.Filesystems[0].Bytes.Capacity-s.Filesystems[0].Bytes.Free < 125*mb
+	})
+	g.PushSized(t, "large", 110*mb)
+	g.PushSized(t, "new", 70*mb)
+	g.LeaveRoom(t, 100*mb)
+	g.KeepAboveFloor(t)
+	require.ErrorContains(t, g.Pull(t.Context(), "large"), "would free only 90", "blobs count at the peak, and not in what removal frees")
+	before := g.Registry.ManifestGets()
+	require.NoError(t, g.Pull(t.Context(), "new"))
+	assert.Equal(t, []string{"c"}, g.Has(t, old...))
+	assert.Equal(t, 1, g.Registry.ManifestGets()-before)
+}
