@@ -23,9 +23,11 @@ func (c *Client) NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod
 		// The API server's cache answers this without reading every pod of the cluster.
 		request = request.Param("resourceVersion", "0")
 	}
-	list := &corev1.PodList{}
-	err := request.Param("fieldSelector", selector.String()).Do(ctx).Into(list)
-	return list.Items, err
+	return Within(ctx, func() ([]corev1.Pod, error) {
+		list := &corev1.PodList{}
+		err := request.Param("fieldSelector", selector.String()).Do(ctx).Into(list)
+		return list.Items, err
+	})
 }
 
 // Evict has the API server delete a pod, and mark it as disrupted.

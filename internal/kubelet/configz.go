@@ -36,24 +36,9 @@ type server struct {
 // askConfigz returns the settings that kubelet runs with. Its own credentials
 // may read them only where RBAC grants them nodes/configz.
 func askConfigz(ctx context.Context, k Kubelet) (settings, error) {
-	type answer struct {
-		settings settings
-		err      error
-	}
 	ctx, cancel := context.WithTimeout(ctx, configzTimeout)
 	defer cancel()
-	// A kubeconfig's credential program, as on EKS, heeds no deadline.
-	answered := make(chan answer, 1)
-	go func() {
-		s, err := getConfigz(ctx, k)
-		answered <- answer{s, err}
-	}()
-	select {
-	case got := <-answered:
-		return got.settings, got.err
-	case <-ctx.Done():
-		return settings{}, ctx.Err()
-	}
+	return kubeapi.Within(ctx, func() (settings, error) { return getConfigz(ctx, k) })
 }
 
 func getConfigz(ctx context.Context, k Kubelet) (settings, error) {

@@ -96,7 +96,7 @@ func (a *Admission) Watch(ctx context.Context) {
 	tasks.Wait()
 }
 
-// Admit is an [AdmitFunc]. Since it has no hold on a pull afterwards, it admits
+// Admit is an [AdmitFunc], for programs that use [NewServer]. Since it has no hold on a pull afterwards, it admits
 // only what fits as the disk is, and removes no image.
 func (a *Admission) Admit(ctx context.Context, request *cri.PullImageRequest) (release func(), refusal error) {
 	a.prepare(ctx)

@@ -22,7 +22,7 @@ type flight struct {
 	// watched are those that containerd has been asked for.
 	watched map[*pull]bool
 	// promised are those that have landed, and whose pods' requests are to be made room for.
-	promised map[*pull]bool
+	promised map[*pull]ledger.Requests
 	// landings is the last that was seen of the admitted pulls' needs.
 	landings imagestore.Landings
 
@@ -32,7 +32,7 @@ type flight struct {
 
 func newFlight() *flight {
 	return &flight{
-		watched: map[*pull]bool{}, promised: map[*pull]bool{}, landings: imagestore.Landings{},
+		watched: map[*pull]bool{}, promised: map[*pull]ledger.Requests{}, landings: imagestore.Landings{},
 		toGuard: make(signal, 1), toSurvey: make(signal, 1), toKeepRoom: make(signal, 1),
 	}
 }
@@ -96,7 +96,9 @@ func (f *flight) watch(p *pull) {
 }
 
 // promise ends the watch over a pull that has landed.
-func (f *flight) promise(p *pull) { f.locked(func() { f.watched[p], f.promised[p] = false, true }) }
+func (f *flight) promise(p *pull, requests ledger.Requests) {
+	f.locked(func() { f.watched[p], f.promised[p] = false, requests })
+}
 
 func (f *flight) remove(p *pull) {
 	f.locked(func() {

@@ -90,11 +90,10 @@ func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, ga
 		if r.inodes {
 			limit, level, fastest = watchdog.Limit{Floor: budget.Floor.Inodes.Value, Margin: budget.InodeMargin()}, budget.Floor.Inodes, watchdog.InodesPerSecond
 		}
-		limit.Spare = a.spare(p, r)
-		line := gauge.Line(limit)
-		// A pull of unknown size may add nothing, and then a full disk is no reason to end it.
-		if gauge.Free < line && (!p.blind() || r.free(budget.Usage)-gauge.Free > r.of(blindAllowance)) {
-			a.stop(ctx, p, &stop{why: nearFloor, resource: r, path: budget.Usage.Path, free: gauge.Free, floor: level, distance: line - limit.Floor})
+		var exposed bool
+		limit.Spare, exposed = a.flight.exposure(p, r)
+		if line := gauge.Line(limit); exposed && gauge.Free < line {
+			a.stop(ctx, p, &stop{why: nearFloor, resource: r, path: budget.Usage.Path, free: gauge.Free, floor: level, margin: limit.Margin, distance: line - limit.Floor})
 			break
 		}
 		pause = min(pause, gauge.Pause(limit, fastest))
@@ -102,16 +101,16 @@ func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, ga
 	return pause
 }
 
-// blindAllowance is what a pull that adds no layer writes, with room to spare.
-var blindAllowance = ledger.Item{Bytes: 1 << 20, Inodes: 100}
-
-// spare has no bound for a pull that has no reservation to keep to.
-func (a *Admission) spare(p *pull, r resource) int64 {
-	spare := int64(math.MaxInt64)
-	a.flight.locked(func() {
-		if left, judged := p.spare[r.device]; judged && !p.blind() {
-			spare = r.of(left)
-		}
-	})
-	return spare
+// exposure returns what a pull was meant to leave over the floor, and whether it adds to the disk at all.
+func (f *flight) exposure(p *pull, r resource) (spare int64, writes bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if p.blind() {
+		// It has no reservation to keep to. But it may add nothing, and then a full disk is no reason to end it.
+		return math.MaxInt64, p.writes
+	}
+	if left, judged := p.spare[r.device]; judged {
+		return r.of(left), true
+	}
+	return math.MaxInt64, true
 }

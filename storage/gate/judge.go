@@ -77,7 +77,7 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 	}
 	claim := a.claimOf(p)
 	err = admit(claim)
-	if shortfall, short := errors.AsType[*ledger.Shortfall](err); short && a.cancelBlockers(ctx, p, shortfall) {
+	if shortfall, short := errors.AsType[*ledger.Shortfall](err); short && p.cancel != nil && a.cancelBlockers(ctx, p, shortfall) {
 		// With no second verdict, the first stands.
 		if again := admit(claim); again == nil || isShortfall(again) {
 			err = again
@@ -103,7 +103,7 @@ func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 		return err
 	}
 	p.site = site
-	source, store := site.source(ctx, p.image, p.auth), site.store
+	source, store := site.source(p.image, p.auth), site.store
 	if p.viaVerifier() {
 		source.Root, store = p.root, store.Anywhere()
 	}

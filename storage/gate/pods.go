@@ -155,7 +155,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 		if period > 0 && time.Now().After(next) && len(p.need) > 0 {
 			var progress Pull
 			a.flight.locked(func() { progress = describePull(p) })
-			a.emit(ctx, p, kubeapi.Event{Reason: "PullProgress", Message: fmt.Sprintf("pulling image %q: %s", p.image, progress.Sentence())})
+			go a.emit(ctx, p, kubeapi.Event{Reason: "PullProgress", Message: fmt.Sprintf("pulling image %q: %s", p.image, progress.Sentence())})
 			period = min(2*period, max(period, maxProgressPeriod))
 			next = time.Now().Add(period)
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/storage/estimate"
+	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/watchdog"
 )
@@ -39,6 +40,8 @@ type pull struct {
 	fromAPI  bool
 	settings config.Config
 	started  time.Time
+	// headStart is the room that an earlier attempt has earned it.
+	headStart ledger.Need
 	// stallTimeout is 0 for a pull that is never cancelled as stalled.
 	stallTimeout time.Duration
 	// root is set for a pull that came through the verifier.
@@ -61,8 +64,9 @@ type pull struct {
 	// spare is the least that any admission since has left over each floor.
 	spare    map[disk.Device]ledger.Item
 	progress watchdog.Progress
-	// proven is the most that this pull, or an earlier attempt, has really written.
+	// proven is the most that the pull has really written, and writes is set once it has begun on a layer.
 	proven  ledger.Need
+	writes  bool
 	stopped *stop
 }
 
@@ -105,13 +109,13 @@ func (p *pull) blind() bool {
 
 // carry sees one of kubelet's pulls through.
 func (a *Admission) carry(ctx context.Context, request *cri.PullImageRequest, send sender) error {
-	var proven ledger.Need
+	var headStart ledger.Need
 	for attempt := 1; ; attempt++ {
 		p := newPull(request, a.Settings(ctx))
 		if p.settings.Reserve.Mode == config.Off {
 			return send(ctx)
 		}
-		p.proven, p.stallTimeout = proven, a.stallTimeout(p)
+		p.headStart, p.stallTimeout = headStart, a.stallTimeout(p)
 		ctx := p.logging(ctx)
 		err := a.attempt(ctx, p, send)
 		stopped, cancelled := errors.AsType[*stop](err)
@@ -123,7 +127,7 @@ func (a *Admission) carry(ctx context.Context, request *cri.PullImageRequest, se
 		}
 		log.G(ctx).Info("the pull outran the removal of unused images; starting it again")
 		a.awaitCleanUp(ctx, p)
-		proven = doubled(p.proven)
+		a.flight.locked(func() { headStart = doubled(ledger.Union(p.proven, p.headStart)) })
 	}
 }
 
@@ -155,14 +159,17 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 	return err
 }
 
-// finish records a pull that has landed, and frees what its pod was promised.
+// finish records a pull that has landed, and frees the rest of what it and its pod were promised.
 func (a *Admission) finish(ctx context.Context, p *pull) {
 	if len(p.need) == 0 {
 		return
 	}
-	if p.grant.OnCredit && p.request.Own+p.request.Others > 0 {
+	if p.grant.OnCredit {
+		// Where containerd discards blobs, their room is about to be free.
+		_ = p.site.store.Collect(ctx)
 		a.refresh(ctx, p.site, p.need, unpackingPatience)
-		a.flight.promise(p)
+		// The pods have written since the admission.
+		a.flight.promise(p, a.requests(ctx, p))
 		a.makeRoom(ctx)
 	}
 	a.learnSizes(ctx, p)
@@ -195,7 +202,9 @@ func (a *Admission) removeOrphans(ctx context.Context, p *pull, ended time.Time)
 	ctx, cancel := context.WithTimeout(ctx, restartTimeout)
 	defer cancel()
 	for p.site != nil && sleep(ctx, time.Second/2) {
-		if p.site.store.RemoveUnpacking(ctx, p.snapshotsSince(), ended) == nil {
+		// If it is the same containerd, it has cleaned up, and the snapshots are another pull's.
+		daemon, err := imagestore.FindDaemon(ctx, p.settings.Containerd.Address)
+		if err == nil && daemon.PID != p.site.daemon.PID && p.site.store.RemoveUnpacking(ctx, p.snapshotsSince(), ended) == nil {
 			return
 		}
 	}

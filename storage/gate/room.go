@@ -14,11 +14,7 @@ import (
 	"github.com/gpuguard/gpuguard/storage/reclaim"
 )
 
-const (
-	removalTimeout = 2 * time.Minute
-	// Downloads come first and take no inodes, so each block that lands earns one too.
-	bytesPerEarnedInode = 4 << 10
-)
+const removalTimeout = 2 * time.Minute
 
 // step is the removal of an image, with what it frees.
 type step struct {
@@ -112,49 +108,24 @@ func (a *Admission) makeRoom(ctx context.Context) {
 	}
 }
 
-// deficit returns what has to be freed now and in all, and a pull that it is for. A pull on
-// credit gets room for as much again as it has really written, so a manifest that
-// overstates its size has nothing removed.
+// deficit returns what has to be freed now and in all, and a pull that it is for.
 func (a *Admission) deficit() (creditor *pull, due, whole reclaim.Deficit) {
-	var (
-		credit, paid, proven ledger.Need
-		requests             ledger.Requests
-	)
+	var claims reclaim.Claims
 	a.flight.locked(func() {
 		f := a.flight
-		creditors := f.where(func(p *pull) bool { return p.grant.OnCredit && p.stopped == nil })
-		for _, p := range creditors {
-			creditor, proven = p, ledger.Union(proven, p.proven)
-			if f.promised[p] && p.request.Own+p.request.Others > requests.Own+requests.Others {
-				requests = p.request
+		claims.Paid = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.OnCredit })))
+		for _, p := range f.where(func(p *pull) bool { return p.grant.OnCredit && p.stopped == nil }) {
+			creditor = p
+			claims.Credits = append(claims.Credits, reclaim.Credit{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, HeadStart: p.headStart})
+			if requests := f.promised[p]; requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
+				claims.Requests = requests
 			}
 		}
-		paid = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.OnCredit })))
-		credit = f.landings.Unwritten(needOf(creditors))
 	})
 	if creditor == nil || creditor.settings.Reserve.Mode != config.Enforce {
 		return nil, nil, nil
 	}
-	for key := range paid {
-		delete(credit, key)
-	}
 	budgets, _ := creditor.site.Budgets()
-	due, whole = reclaim.Deficit{}, reclaim.Deficit{}
-	for _, budget := range budgets {
-		usage := budget.Usage
-		owed, earned, reserved := credit.On(usage.Device), proven.On(usage.Device), paid.On(usage.Device)
-		if requests.Device == usage.Device {
-			reserved.Bytes += requests.Own + requests.Others
-		}
-		short := func(room ledger.Item) ledger.Item {
-			lack := ledger.Item{Bytes: budget.Floor.Bytes.Value + budget.Margin + reserved.Bytes + room.Bytes - usage.Available}
-			if usage.Inodes > 0 {
-				lack.Inodes = budget.Floor.Inodes.Value + budget.InodeMargin() + reserved.Inodes + room.Inodes - usage.InodesFree
-			}
-			return lack
-		}
-		whole[usage.Device] = short(owed)
-		due[usage.Device] = short(ledger.Item{Bytes: min(owed.Bytes, earned.Bytes), Inodes: min(owed.Inodes, earned.Inodes+earned.Bytes/bytesPerEarnedInode)})
-	}
+	due, whole = claims.Deficits(budgets)
 	return creditor, due, whole
 }

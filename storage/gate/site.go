@@ -19,6 +19,7 @@ import (
 // site is the node as a pull finds it. Blobs and snapshots may lie on different filesystems.
 type site struct {
 	store    *imagestore.Store
+	daemon   imagestore.Daemon
 	settings config.Config
 	facts    node.Facts
 	layout   floor.Layout
@@ -44,6 +45,9 @@ func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site
 	// With no kubelet here, there is no nodefs to watch.
 	kubelet, _ := disk.Measure(facts.KubeletRoot)
 	s := &site{store: store, settings: settings, facts: facts, layout: floor.Layout{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
+	if s.daemon, err = imagestore.FindDaemon(ctx, settings.Containerd.Address); err != nil {
+		log.G(ctx).WithError(err).Debug("cannot read containerd's own settings")
+	}
 	a.lastSite.Store(s)
 	return s, nil
 }
@@ -88,17 +92,13 @@ func (s *site) deviceOf(key ledger.Key) disk.Device {
 	return s.blobs
 }
 
-func (s *site) source(ctx context.Context, image string, auth *cri.AuthConfig) estimate.Source {
+func (s *site) source(image string, auth *cri.AuthConfig) estimate.Source {
 	source := estimate.Source{Image: image, Auth: auth, HostDirs: s.store.HostDirs, Snapshotter: s.store.Snapshotter()}
-	daemon, err := imagestore.FindDaemon(ctx, s.settings.Containerd.Address)
-	if err != nil {
-		log.G(ctx).WithError(err).Debug("cannot read containerd's own settings")
-	}
-	source.Proxy = daemon.Proxy()
+	source.Proxy = s.daemon.Proxy()
 	if dirs := s.settings.Containerd.RegistryConfigPath; dirs != "" {
 		source.HostDirs = filepath.SplitList(dirs)
 	} else if !s.store.HostDirsReported {
-		source.HostDirs = append(daemon.HostDirs(), source.HostDirs...)
+		source.HostDirs = append(s.daemon.HostDirs(), source.HostDirs...)
 	}
 	return source
 }

@@ -84,25 +84,27 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 	defer cancel()
 	last, _ := p.site.store.Unpacking(looking, p.snapshotsSince())
 	sinceSurvey := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.Seen), maxExtrapolation).Seconds())
+	written := maps.Clone(s.landings)
+	for key, landed := range last {
+		written[key] = imagestore.Landed{Bytes: max(landed.Bytes, written[key].Bytes), Inodes: max(landed.Inodes, written[key].Inodes)}
+	}
+	s.overran = s.overran || s.blames(written, p.need)
 	for _, layer := range p.plan.Layers {
-		_, key := keysOf(layer, false)
-		landed := s.landings[key]
 		if layer.Lazy && !layer.Present {
 			a.learnNotLazy(looking, p, layer)
 		}
-		if _, needed := p.need[key]; !needed || landed.Done || max(landed.Bytes, last[key].Bytes) <= snapshotOverhead.Bytes {
+		_, key := keysOf(layer, false)
+		item, needed := p.need[key]
+		landed := written[key]
+		if !needed || landed.Done || s.resource.of(ledger.Item{Bytes: landed.Bytes, Inodes: landed.Inodes}) <= s.resource.of(item) {
 			continue
 		}
-		written := ledger.Item{Bytes: max(landed.Bytes, last[key].Bytes), Inodes: max(landed.Inodes, last[key].Inodes)}
-		if s.resource.of(written) <= s.resource.of(p.need[key]) {
-			continue
-		}
+		size := history.Size{Bytes: landed.Bytes, Inodes: landed.Inodes, Time: time.Now()}
 		// With the room that it was denied, the same disk turns the retry down.
-		size := history.Size{Bytes: max(written.Bytes, landed.Bytes+sinceSurvey), Inodes: written.Inodes, Time: time.Now()}
-		if s.overran = true; s.resource.inodes {
+		if s.overran && s.resource.inodes {
 			size.Inodes += s.distance
-		} else {
-			size.Bytes += s.distance
+		} else if s.overran {
+			size.Bytes = max(size.Bytes, s.landings[key].Bytes+sinceSurvey) + s.distance
 		}
 		a.History.Measured(p.site.sizeKey(layer), size)
 	}

@@ -33,7 +33,7 @@ func (a *Admission) stopStalled(ctx context.Context, p *pull) {
 // stalledPulls returns those that the gate can end, the oldest first.
 func (f *flight) stalledPulls() []*pull {
 	pulls := slices.DeleteFunc(f.running(), func(p *pull) bool {
-		return p.cancel == nil || p.blind() || !p.progress.Stalled(p.stallTimeout)
+		return p.cancel == nil || !p.progress.Stalled(p.stallTimeout)
 	})
 	slices.SortStableFunc(pulls, func(a, b *pull) int { return a.started.Compare(b.started) })
 	return pulls
@@ -43,13 +43,17 @@ func (f *flight) stalledPulls() []*pull {
 // in containerd, for a shared layer or for one of its few download slots.
 func (a *Admission) cancelStalls(ctx context.Context, site *site) {
 	var stalls, all []*pull
-	a.flight.locked(func() { stalls, all = a.flight.stalledPulls(), a.flight.running() })
+	a.flight.locked(func() {
+		stalls, all = a.flight.stalledPulls(), slices.DeleteFunc(a.flight.running(), (*pull).viaVerifier)
+	})
 	if len(stalls) == 0 {
 		return
 	}
 	first := stalls[0]
 	// Pulls of the very same layers gain nothing by each other's end.
-	othersWait := len(stalls) == len(all) && !covers(first.need, needOf(stalls))
+	othersWait := len(stalls) == len(all) && slices.ContainsFunc(stalls, func(p *pull) bool {
+		return p.image != first.image && (p.blind() || !covers(first.need, p.need))
+	})
 	if !othersWait && !podsAreQueued(ctx, site, first) {
 		return
 	}

@@ -58,7 +58,7 @@ type Pull struct {
 	// Verifier is set if it came through containerd's verifier, and not from kubelet.
 	Verifier bool      `json:"verifier"`
 	Started  time.Time `json:"started"`
-	// Download and Unpack are totals, of which the other two have landed.
+	// Download and Unpack are totals, or 0 where there is no estimate. The other two have landed.
 	Download   int64 `json:"download"`
 	Downloaded int64 `json:"downloaded"`
 	Unpack     int64 `json:"unpack"`
@@ -75,7 +75,7 @@ const noticeableIdle = 10
 // Sentence puts the progress in words.
 func (p Pull) Sentence() string {
 	if p.Download == 0 && p.Unpack == 0 {
-		return "no layers are known to be missing"
+		return "it adds nothing, or its size is not known"
 	}
 	text := fmt.Sprintf("downloaded %s of %s, unpacked %s of about %s", units.Bytes(p.Downloaded), units.Bytes(p.Download), units.Bytes(p.Unpacked), units.Bytes(p.Unpack))
 	switch {
@@ -96,6 +96,9 @@ func describePull(p *pull) Pull {
 		Image: p.image, Verifier: p.viaVerifier(), Started: p.started.UTC(),
 		Download: download.Done + download.Left, Downloaded: download.Done, Unpack: unpack.Done + unpack.Left, Unpacked: unpack.Done,
 		IdleSeconds: p.progress.Seen.Sub(p.progress.Moved).Round(time.Second).Seconds(),
+	}
+	if len(p.need) == 0 {
+		pull.Download, pull.Unpack = 0, 0
 	}
 	if p.pod.Name != "" {
 		pull.Pod = &p.pod

@@ -33,13 +33,13 @@ type stop struct {
 	free     int64
 	floor    floor.Level
 	// distance is how far above the floor the pull was stopped.
-	distance int64
+	margin, distance int64
 
 	// These are the pull's state when it was stopped.
 	at       time.Time
 	landings imagestore.Landings
 	progress watchdog.Progress
-	// overran is set if the pull itself had written more than was estimated.
+	// overran is set if the lack is down to what the pull itself wrote beyond its estimate.
 	overran bool
 }
 
@@ -56,7 +56,7 @@ func (s *stop) Error() string {
 	case s.why == stalled:
 		return fmt.Sprintf("nothing of it has arrived for %s, and it is holding up other pulls", units.Seconds(s.progress.Seen.Sub(s.progress.Moved)))
 	case s.why == crowding && !s.overran:
-		return "its size is not known, and the room that is left is reserved for other pulls: " + disk
+		return "its size is not known or was underestimated, and the room that is left is reserved for other pulls: " + disk
 	case s.why == crowding:
 		return fmt.Sprintf("it is larger than estimated and takes the room of other pulls: it has written %s; %s", written, disk)
 	case s.overran:
@@ -79,7 +79,7 @@ func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
 			for key := range p.need {
 				s.landings[key] = a.flight.landings[key]
 			}
-			s.overran, p.stopped = overrun(s.landings, p.need, s.resource) > 0, s
+			s.overran, p.stopped = s.blames(s.landings, p.need), s
 		}
 	})
 	switch {
@@ -89,6 +89,11 @@ func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
 	default:
 		p.cancel(s)
 	}
+}
+
+// blames reports whether a pull is over its estimate by a real part of the margin, which is there for small errors.
+func (s *stop) blames(landings imagestore.Landings, need ledger.Need) bool {
+	return overrun(landings, need, s.resource) > s.margin/4
 }
 
 // overrun returns how much the layers have written beyond their estimates, all together.
@@ -137,13 +142,13 @@ func (a *Admission) cancelOverruns(ctx context.Context) {
 		missing := budget.Floor.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
 		for _, p := range pulls {
 			excess := overrun(landings, p.need, r)
-			if p.blind() {
+			if _, writes := a.flight.exposure(p, r); p.blind() && writes {
 				// What it writes cannot be told from a pod's writes, and it has no claim to the room.
 				excess = missing
 			}
 			// Only one whose own excess accounts for the lack, and whose end helps another.
 			if p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
-				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Floor.Bytes, distance: budget.Margin})
+				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Floor.Bytes, margin: budget.Margin, distance: budget.Margin})
 				return
 			}
 		}

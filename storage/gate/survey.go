@@ -52,15 +52,24 @@ func (a *Admission) refresh(ctx context.Context, site *site, need ledger.Need, p
 		log.G(ctx).WithError(err).Debug("cannot see how far the pulls are")
 		return
 	}
+	var pulls []*pull
 	a.flight.locked(func() {
-		for _, p := range a.flight.where(func(p *pull) bool { return a.flight.watched[p] && p.progress.Seen.Before(start) }) {
-			if covers(need, p.need) {
-				download, unpack := phases(landings, p.need)
-				p.progress.Observe(download, unpack, start)
-				p.proven = ledger.Union(p.proven, landings.Written(p.need))
-			}
-		}
+		pulls = a.flight.where(func(p *pull) bool { return a.flight.watched[p] && covers(need, p.need) })
 	})
+	for _, p := range pulls {
+		download, unpack := phases(landings, p.need)
+		if p.blind() {
+			// Whatever belongs to no other pull may be this one's.
+			walking, cancel := context.WithTimeout(ctx, patience)
+			downloaded, unpacked, _ := site.store.Unclaimed(walking, a.ledger.Reserved(), p.started)
+			cancel()
+			download.Done, unpack.Done = download.Done+downloaded, unpack.Done+unpacked
+		}
+		a.flight.locked(func() {
+			p.progress.Observe(download, unpack, start)
+			p.proven, p.writes = ledger.Union(p.proven, landings.Written(p.need)), p.writes || unpack.Done > 0
+		})
+	}
 }
 
 func covers(need, part ledger.Need) bool {

@@ -20,6 +20,8 @@ import (
 
 // Daemon is how containerd was started. The zero value knows nothing.
 type Daemon struct {
+	PID int32
+
 	args      []string
 	variables map[string]string
 }
@@ -32,7 +34,7 @@ func FindDaemon(ctx context.Context, socket string) (Daemon, error) {
 	}
 	cmdline, argsErr := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 	environ, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
-	d := Daemon{args: strings.Split(string(cmdline), "\x00"), variables: map[string]string{}}
+	d := Daemon{PID: pid, args: strings.Split(string(cmdline), "\x00"), variables: map[string]string{}}
 	for variable := range strings.SplitSeq(string(environ), "\x00") {
 		name, value, _ := strings.Cut(variable, "=")
 		d.variables[name] = value

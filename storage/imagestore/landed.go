@@ -2,15 +2,13 @@ package imagestore
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
-	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
@@ -68,8 +66,7 @@ func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error)
 			return nil, err
 		}
 		for _, status := range statuses {
-			blob := status.Ref[strings.LastIndexAny(status.Ref, "-@")+1:]
-			downloads[blob] = max(downloads[blob], status.Offset)
+			downloads[blobOf(status)] = max(downloads[blobOf(status)], status.Offset)
 		}
 	}
 	landings := Landings{}
@@ -113,68 +110,6 @@ func (s *Store) committed(ctx context.Context, spaces []string, chainID string) 
 	return Landed{}, nil
 }
 
-// Unpacking measures the snapshots that are being filled, which takes a walk of
-// their files. One that is older than its key's time was left by an earlier pull.
-func (s *Store) Unpacking(ctx context.Context, since map[ledger.Key]time.Time) (Landings, error) {
-	landings := Landings{}
-	err := s.eachExtraction(ctx, since, func(ctx context.Context, key ledger.Key, info snapshots.Info) error {
-		usage, err := s.snapshots.Usage(ctx, info.Name)
-		if err == nil && usage.Size >= landings[key].Bytes {
-			landings[key] = Landed{Bytes: usage.Size, Inodes: usage.Inodes}
-		}
-		// A snapshot may be committed under the walk.
-		return ctx.Err()
-	})
-	return landings, err
-}
-
-// RemoveUnpacking removes the unfinished snapshots that were begun between each
-// key's time and until. After a crash containerd keeps them for a day, and never resumes them.
-func (s *Store) RemoveUnpacking(ctx context.Context, since map[ledger.Key]time.Time, until time.Time) error {
-	return s.eachExtraction(ctx, since, func(ctx context.Context, _ ledger.Key, info snapshots.Info) error {
-		if info.Created.After(until) {
-			return nil
-		}
-		if err := s.snapshots.Remove(ctx, info.Name); !errdefs.IsNotFound(err) {
-			return errors.Join(err, s.Collect(ctx))
-		}
-		return nil
-	})
-}
-
-func (s *Store) eachExtraction(ctx context.Context, since map[ledger.Key]time.Time, visit func(context.Context, ledger.Key, snapshots.Info) error) error {
-	if len(since) == 0 {
-		return nil
-	}
-	spaces, err := s.namespaces(ctx, slices.ContainsFunc(slices.Collect(maps.Keys(since)), func(key ledger.Key) bool { return key.Anywhere }))
-	for _, space := range spaces {
-		ctx := namespaces.WithNamespace(ctx, space)
-		var active []snapshots.Info
-		err = errors.Join(err, ignoreNotFound(s.snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
-			active = append(active, info)
-			return nil
-		}, "kind==active")))
-		for _, info := range active {
-			chainID, extracting := extractionOf(info)
-			for _, key := range []ledger.Key{{Snapshot: true, Digest: chainID}, {Snapshot: true, Digest: chainID, Anywhere: true}} {
-				if start, wanted := since[key]; extracting && wanted && !info.Created.Before(start) && (key.Anywhere || space == criNamespace) {
-					err = errors.Join(err, visit(ctx, key, info))
-				}
-			}
-		}
-	}
-	return err
-}
-
-// extractionOf returns the chain ID that a snapshot is to be committed as.
-func extractionOf(info snapshots.Info) (chainID string, found bool) {
-	prefix, chainID, found := strings.Cut(info.Name, " ")
-	return chainID, found && strings.HasPrefix(prefix, snapshots.UnpackKeyPrefix)
-}
-
-func ignoreNotFound(err error) error {
-	if errdefs.IsNotFound(err) {
-		return nil
-	}
-	return err
+func blobOf(status content.Status) string {
+	return status.Ref[strings.LastIndexAny(status.Ref, "-@")+1:]
 }

@@ -110,13 +110,16 @@ func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Grant, erro
 	if err != nil {
 		return Grant{}, err
 	}
-	demand := demand{own: Need{}, others: Need{}, requests: claim.Requests}
+	demand := demand{own: Need{}, others: Need{}, lacking: Need{}, requests: claim.Requests}
 	for key, item := range unwritten {
 		// Of a shared item, only what this pull claims beyond the others is its own.
 		own := Item{
 			Device: item.Device,
 			Bytes:  min(max(claim.Need[key].Bytes-reserved[key].Bytes, 0), item.Bytes),
 			Inodes: min(max(claim.Need[key].Inodes-reserved[key].Inodes, 0), item.Inodes),
+		}
+		if _, claimed := claim.Need[key]; claimed {
+			demand.lacking[key] = item
 		}
 		demand.own[key], demand.others[key] = own, Item{Device: item.Device, Bytes: item.Bytes - own.Bytes, Inodes: item.Inodes - own.Inodes}
 	}

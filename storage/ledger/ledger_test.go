@@ -147,3 +147,11 @@ func TestCreditGoesWithASharedLayer(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, twin.OnCredit)
 }
+
+func TestARequestCountsBesideAnImageThatIsOnItsWay(t *testing.T) {
+	var ledger Ledger
+	_, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 200))
+	require.NoError(t, err)
+	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200), Requests: Requests{Own: 101}})
+	require.ErrorContains(t, err, "1 B must be freed")
+}

@@ -87,6 +87,8 @@ func (s *Shortfall) Never() bool {
 type demand struct {
 	own, others, reclaimable Need
 	requests                 Requests
+	// lacking is all that the pull lacks, with what others have reserved of it.
+	lacking Need
 }
 
 // judge admits a pull if, on every filesystem and for bytes and inodes alike,
@@ -116,7 +118,7 @@ func judge(budgets []Budget, d demand) (Grant, *Shortfall) {
 			inodes.Needed = 0
 		}
 		for _, s := range []*Shortfall{bytes, inodes} {
-			if s.Needed > 0 && s.Missing() > s.Reclaimable && (first == nil || s.Never() && !first.Never()) {
+			if (s.Needed > 0 || s.Request > 0 && d.lacking.On(s.Device).Bytes > 0) && s.Missing() > s.Reclaimable && (first == nil || s.Never() && !first.Never()) {
 				first = s
 			}
 		}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/distribution/reference"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
@@ -99,21 +98,15 @@ func Steps(images []Image, policy Policy) []Step {
 			}
 		}
 	}
-	return steps
-}
-
-// Deficit is how much each filesystem is short of.
-type Deficit map[disk.Device]ledger.Item
-
-// Any reports whether something is short.
-func (d Deficit) Any() bool { return !d.CoveredBy(nil) }
-
-// CoveredBy reports whether freeing some items would end the deficit.
-func (d Deficit) CoveredBy(freed ledger.Need) bool {
-	for device, short := range d {
-		if gain := freed.On(device); gain.Bytes < short.Bytes || gain.Inodes < short.Inodes {
-			return false
+	// One that frees nothing yet waits until the first of its layers can go.
+	for i := range slices.Backward(steps) {
+		if step := steps[i]; len(step.Frees) == 0 {
+			next := i + slices.IndexFunc(steps[i:], func(later Step) bool {
+				return slices.ContainsFunc(later.Frees, func(key ledger.Key) bool { return slices.Contains(step.Image.Layers, key) })
+			})
+			copy(steps[i:], steps[i+1:next])
+			steps[next-1] = step
 		}
 	}
-	return true
+	return steps
 }

@@ -41,6 +41,7 @@ func TestSteps(t *testing.T) {
 	assert.Equal(t, "old:o new:n", plan(Policy{}, image("new", "n", 1), image("old", "o", 2)))
 	assert.Empty(t, plan(Policy{}, pinned, used, image("recent", "r", 0)))
 	assert.Equal(t, "old:o new:an", plan(Policy{}, image("new", "an", 1), image("old", "ao", 2)), "a shared layer goes with its last image")
+	assert.Equal(t, "x:x base: derived:ad", plan(Policy{}, image("base", "a", 5), image("x", "x", 4), image("derived", "ad", 3)), "a base goes with what is built on it")
 	assert.Equal(t, "old:o", plan(Policy{}, used, image("base", "a", 5), image("old", "ao", 2)), "an image that would free nothing stays")
 	assert.Equal(t, "old:o", plan(Policy{Wanted: map[ledger.Key]bool{{Digest: "a"}: true}}, image("base", "a", 5), image("old", "ao", 2)), "a pull stands on it")
 }

@@ -7,6 +7,7 @@ import (
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/bench"
@@ -56,13 +57,30 @@ func pushLarge(b *testing.B, n *node.Node) []registry.Layer {
 func BenchmarkLargePull(b *testing.B) {
 	n, gate := start(b)
 	pushLarge(b, n)
+	// The disk makes a pull's time vary by more than the gate adds. The gate's own work does not vary.
+	var pulling, working time.Duration
 	through := func(service cri.ImageServiceClient) func() time.Duration {
 		return func() time.Duration {
 			forget(b, n, gate)
-			return bench.Timed(func() { require.NoError(b, pull(b, service, "large")) })
+			before := processorTime(b, n.Gate)
+			took := bench.Timed(func() { require.NoError(b, pull(b, service, "large")) })
+			if service == gate {
+				pulling, working = pulling+took, working+processorTime(b, n.Gate)-before
+			}
+			return took
 		}
 	}
 	bench.Compare(b, through(n.Images), through(gate))
+	b.ReportMetric(100*float64(working)/float64(pulling), "%-of-it-gate-cpu")
+}
+
+func processorTime(b *testing.B, daemon *node.Daemon) time.Duration {
+	b.Helper()
+	// This is what clock_getcpuclockid(3) returns.
+	clock := int32(^daemon.PID()<<3 | 2)
+	var used unix.Timespec
+	require.NoError(b, unix.ClockGettime(clock, &used))
+	return time.Duration(used.Nano())
 }
 
 func BenchmarkRefusal(b *testing.B) {

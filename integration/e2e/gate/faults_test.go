@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -101,14 +102,18 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 	g := newGate(t)
 	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, registry.RandomFile("seed", 100), registry.File{Name: "zeros", Data: make([]byte, 400*mb)})
 	require.NoError(t, err)
-	require.NoError(t, g.PushImage("app", layer))
+	// The pull cannot end, however fast the first layer unpacks.
+	last := g.PushSized(t, "scratch", 4*mb)
+	require.NoError(t, g.PushImage("app", layer, last))
+	stall := g.Stall(last)
 	g.PushSized(t, "other", 40*mb)
-	g.LeaveRoom(t, 440*mb)
+	g.LeaveRoom(t, 450*mb)
 	before, err := g.Disk()
 	require.NoError(t, err)
 	pull := g.Begin(t, "app")
-	for lowest := gatetest.WatchDisk(t.Context(), g.Node); lowest() > before.Available-100*mb && len(g.Has(t, "app")) == 0; {
-		continue
+	lowest := gatetest.WatchDisk(t.Context(), g.Node)
+	for deadline := time.Now().Add(node.Patience); lowest() > before.Available-50*mb; time.Sleep(time.Millisecond) {
+		require.True(t, time.Now().Before(deadline), "nothing is being unpacked")
 	}
 	g.Containerd.Stop(syscall.SIGKILL)
 	require.Error(t, pull.Wait())
@@ -117,7 +122,10 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 
 	require.NoError(t, g.Containerd.Start(t.Context()))
 	awaitReconnection(t, g)
-	g.AwaitStatus(t, "the half snapshot to be removed", func(s gate.Status) bool { return s.Filesystems[0].Bytes.Left() > 430*mb })
+	g.AwaitStatus(t, "the half snapshot to be removed", func(gate.Status) bool {
+		return !strings.Contains(node.Must(t, node.Run, "ctr", "-n", "k8s.io", "snapshots", "ls"), "extract-")
+	})
+	stall.Resume()
 	require.NoError(t, g.Pull(t.Context(), "app"))
 	require.ErrorContains(t, g.Pull(t.Context(), "other"), gatetest.Refused)
 	// containerd's lease from the lost pull would hold the layer for a day.

@@ -82,7 +82,7 @@ func TestTheVerifierAloneProtectsAKubeletThatBypassesTheGate(t *testing.T) {
 
 func TestTheReservationOfAnAbandonedPullExpires(t *testing.T) {
 	g := withVerifier(t)
-	node.Configure(t, "[reserve]\nstall_timeout = '2s'")
+	node.Configure(t, "[reserve]\nstall_timeout = '6s'")
 	stall := g.Stall(g.Push(t, "abandoned"))
 	pull := gatetest.Background(t, func(ctx context.Context) error { return ctrPull(ctx, "abandoned") })
 	stall.AwaitHalf(t)

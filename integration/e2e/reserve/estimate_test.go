@@ -88,8 +88,8 @@ func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
 
 	require.NoError(t, g.Gate.Restart(t.Context()))
 	assert.NotContains(t, g.Gate.Log(), "open-sesame")
-	found, _ := node.Run(t.Context(), "grep", "-rlD", "skip", "-e", "open-sesame", "-e", "cm9ib3Q6b3Blbi1zZXNhbWU", paths.State, paths.Run)
-	assert.Empty(t, found)
+	found, err := node.Run(t.Context(), "grep", "-rlD", "skip", "-e", "open-sesame", "-e", "cm9ib3Q6b3Blbi1zZXNhbWU", paths.State, paths.Run)
+	require.ErrorContains(t, err, "exit status 1", "grep found %s", found)
 }
 
 func TestContainerdsProxyIsUsed(t *testing.T) {

@@ -1,9 +1,11 @@
 package reserve
 
 import (
+	"fmt"
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -14,6 +16,9 @@ import (
 	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/storage/gate"
 )
+
+// The default margin of this small disk is what it writes in a few milliseconds.
+const timeToAct = "[reserve]\nmargin = '8%'"
 
 // pushBomb stores an image that claims 1 MB and unpacks to more, as fast as the disk takes it.
 func pushBomb(t *testing.T, g gatetest.Gate, name string, size int64) registry.Layer {
@@ -31,7 +36,8 @@ func awaitRoom(t *testing.T, g gatetest.Gate, bytes int64) {
 
 func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	layer := pushBomb(t, g, "bomb", 450*mb)
+	node.Configure(t, timeToAct)
+	layer := pushBomb(t, g, "bomb", 520*mb)
 	g.LeaveRoom(t, 350*mb)
 	g.KeepAboveFloor(t)
 	err := g.Pull(t.Context(), "bomb")
@@ -50,6 +56,7 @@ func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {
 
 func TestAPullIsNotBlamedForAPodsWrites(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, timeToAct)
 	neighbour := gatetest.Pod("neighbour", "base", 0)
 	g.RunPods(t, neighbour)
 	stall := g.Stall(g.Push(t, "innocent"))
@@ -57,11 +64,11 @@ func TestAPullIsNotBlamedForAPodsWrites(t *testing.T) {
 	g.KeepAboveFloor(t)
 	pull := g.Begin(t, "innocent")
 	stall.AwaitHalf(t)
-	node.Must(t, node.In(neighbour, "main"), "dd", "if=/dev/zero", "of=/tmp/scratch", "bs=1000000", "count=75")
+	node.Must(t, node.In(neighbour, "main"), "dd", "if=/dev/zero", "of=/tmp/scratch", "bs=1000000", "count=100")
 	stall.Resume()
 	err := pull.Wait()
 	require.ErrorContains(t, err, "the disk is filling")
-	assert.Regexp(t, `pod default/neighbour has written 75(\.\d+)? MB`, err.Error())
+	assert.Regexp(t, `pod default/neighbour has written 100(\.\d+)? MB`, err.Error())
 
 	node.Must(t, node.In(neighbour, "main"), "rm", "/tmp/scratch")
 	awaitRoom(t, g, 120*mb)
@@ -92,8 +99,9 @@ func pushUnreadable(t *testing.T, g gatetest.Gate, name string) {
 
 func TestAPullThatCannotBeEstimatedIsStillWatched(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, timeToAct)
 	pushUnreadable(t, g, "unknown")
-	g.LeaveRoom(t, 200*mb)
+	g.LeaveRoom(t, 180*mb)
 	g.KeepAboveFloor(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "the disk is filling")
 	assert.Contains(t, g.Gate.Log(), "over the limit of")
@@ -111,6 +119,51 @@ func TestAPullOfUnknownSizeYieldsToAReservation(t *testing.T) {
 	awaitRoom(t, g, 50*mb)
 	stall.Resume()
 	require.NoError(t, honest.Wait())
+}
+
+func TestAPullOfUnknownSizeThatAddsNothingPassesOnAFullDisk(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	pushUnreadable(t, g, "present")
+	require.NoError(t, g.Pull(t.Context(), "present"))
+	node.Configure(t, "[reserve]\nfloor = '90%'")
+	// Something else writes at each request, the estimate's and containerd's.
+	share := 0.6
+	g.Registry.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			share -= 0.01
+			assert.NoError(t, g.LeaveFree(share))
+			time.Sleep(100 * time.Millisecond)
+			next.ServeHTTP(w, r)
+		})
+	})
+	require.NoError(t, g.Pull(t.Context(), "present"))
+}
+
+func TestTheWatchdogGuardsInodes(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	files := []registry.File{registry.RandomFile("weights", 20*mb)}
+	for i := range 30_000 {
+		files = append(files, registry.File{Name: fmt.Sprint(i)})
+	}
+	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, files...)
+	require.NoError(t, err)
+	require.NoError(t, g.PushImage("empty-files", layer))
+	node.Configure(t, "[reserve]\nfloor_inodes = 45000")
+	assert.Regexp(t, `larger than estimated.* free 4[5-9]\d{3} inodes`, g.Pull(t.Context(), "empty-files"))
+}
+
+func TestAStalledPullYieldsALayerThatAnotherWaitsFor(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, "[reserve]\nstall_timeout = '3s'")
+	layer := g.Push(t, "stuck")
+	require.NoError(t, g.PushImage("derived", layer, g.PushSized(t, "scratch", mb)))
+	stall := g.Stall(layer)
+	stuck := g.Begin(t, "stuck")
+	stall.AwaitHalf(t)
+	derived := g.Begin(t, "derived")
+	require.ErrorContains(t, stuck.Wait(), "holding up other pulls")
+	stall.Resume()
+	require.NoError(t, derived.Wait())
 }
 
 func TestWeightsFitThoughTheRegistryGivesNoSamples(t *testing.T) {

@@ -4,16 +4,19 @@ import (
 	"fmt"
 	"testing"
 
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/storage/gate"
 )
 
-const noneIsRecent = "[reserve]\nkeep_recent = 0\n"
+// The default margin of this small disk is what it writes in a few milliseconds.
+const noneIsRecent = "[reserve]\nkeep_recent = 0\nmargin = '8%'\n"
 
 // stock pulls images of 60 MB each, the first one first.
 func stock(t *testing.T, g gatetest.Gate, names ...string) []string {
@@ -43,7 +46,7 @@ func TestTheLeastRecentlyUsedImagesMakeRoom(t *testing.T) {
 
 func TestADiskWithNoRoomAtAllIsClearedAsBytesArrive(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	node.Configure(t, noneIsRecent+"margin = '5%'")
+	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b", "c", "d", "e")
 	g.PushSized(t, "new", 100*mb)
 	g.LeaveRoom(t, -5*mb)
@@ -52,12 +55,34 @@ func TestADiskWithNoRoomAtAllIsClearedAsBytesArrive(t *testing.T) {
 	assert.Equal(t, []string{"e"}, g.Has(t, old...))
 }
 
+func TestAPullThatOutrunsTheRemovalIsStartedAgain(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, "[reserve]\nkeep_recent = 0\nmargin = '2%'")
+	// The first image to go takes long and frees next to nothing, and zeros come fast.
+	files := make([]registry.File, 40_000)
+	for i := range files {
+		files[i] = registry.File{Name: fmt.Sprint(i)}
+	}
+	for name, files := range map[string][]registry.File{"old": files, "new": {{Name: "zeros", Data: make([]byte, 120*mb)}}} {
+		layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, files...)
+		require.NoError(t, err)
+		require.NoError(t, g.PushImage(name, layer))
+	}
+	require.NoError(t, g.Pull(t.Context(), "old"))
+	stock(t, g, "a", "b", "c")
+	g.LeaveRoom(t, 2*mb)
+	before := len(g.Gate.Log())
+	require.NoError(t, g.Pull(t.Context(), "new"))
+	assert.Contains(t, g.Gate.Log()[before:], "starting it again")
+}
+
 func TestNothingIsRemovedInVain(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b")
 	g.PushSized(t, "large", 110*mb)
-	small := g.PushSized(t, "small", 5*mb)
+	// It really takes 70% of the room.
+	small := g.PushSized(t, "small", 17*mb)
 	require.NoError(t, g.PushImage("overstated", small.Stating(110*mb)))
 	require.NoError(t, g.PushImage("monstrous", small.Stating(2000*mb)))
 	missing := g.PushSized(t, "absent", 1000)
@@ -93,12 +118,17 @@ func TestASecondPullOfAnOverstatedImageRemovesNothingEither(t *testing.T) {
 
 func TestImagesThatAreNeverRemoved(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	spared := stock(t, g, "pinned", "running", "kept")
+	spared := stock(t, g, "pinned", "running", "ended", "kept")
+	ended := gatetest.Pod("ended", "ended", 0, "true")
+	g.DeleteLater(t, ended)
+	require.NoError(t, g.Create(t.Context(), ended))
+	require.NoError(t, g.WaitEnded(t.Context(), ended))
 	node.Must(t, node.Run, "ctr", "-n", "k8s.io", "images", "label", node.Image("pinned"), "io.cri-containerd.pinned=pinned")
 	g.RunPods(t, gatetest.Pod("running", "running", 0))
 	all := append(spared, stock(t, g, "unused")...)
 	g.PushSized(t, "small", 30*mb)
 	g.PushSized(t, "large", 60*mb)
+	node.Configure(t, "[reserve]\nmargin = '8%'")
 	g.LeaveRoom(t, 30*mb)
 
 	require.ErrorContains(t, g.Pull(t.Context(), "small"), gatetest.Refused, "all were asked for a moment ago")
@@ -141,6 +171,7 @@ func TestWithDiscardedLayers(t *testing.T) {
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), "would free only 90", "blobs count at the peak, and not in what removal frees")
 	before := g.Registry.ManifestGets()
 	require.NoError(t, g.Pull(t.Context(), "new"))
-	assert.Equal(t, []string{"c"}, g.Has(t, old...))
+	// Whether the second goes depends on how soon the blob is discarded.
+	assert.Equal(t, []string{"c"}, g.Has(t, old[0], old[2]))
 	assert.Equal(t, 1, g.Registry.ManifestGets()-before)
 }

@@ -1,0 +1,34 @@
+package reclaim
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/storage/floor"
+	"github.com/gpuguard/gpuguard/storage/ledger"
+)
+
+func TestDeficits(t *testing.T) {
+	layer := func(name string, bytes int64) ledger.Need { return ledger.Need{{Digest: name}: {Bytes: bytes}} }
+	partly := Credit{Unwritten: layer("a", 500), Written: layer("a", 80)}
+	for name, c := range map[string]struct {
+		room       int64
+		claims     Claims
+		due, whole int64
+	}{
+		"nothing has arrived":    {100, Claims{Credits: []Credit{{Unwritten: layer("a", 500)}}}, -100, 400},
+		"four fifths are used":   {20, Claims{Credits: []Credit{partly}}, 0, 480},
+		"twins count once":       {20, Claims{Credits: []Credit{partly, partly}}, 0, 480},
+		"little is left":         {0, Claims{Credits: []Credit{{Unwritten: layer("a", 5), Written: layer("a", 80)}}}, 5, 5},
+		"each earns its own":     {20, Claims{Credits: []Credit{{Unwritten: layer("a", 1), Written: layer("a", 800)}, {Unwritten: layer("b", 500)}}}, -19, 481},
+		"after a restart":        {100, Claims{Credits: []Credit{{Unwritten: layer("a", 500), HeadStart: layer("a", 200)}}}, 100, 400},
+		"others' room is kept":   {20, Claims{Paid: layer("b", 30), Credits: []Credit{partly}}, 30, 510},
+		"a request, once landed": {20, Claims{Requests: ledger.Requests{Own: 70}}, 50, 50},
+	} {
+		due, whole := c.claims.Deficits([]ledger.Budget{{Usage: disk.Usage{Available: 160 + c.room}, Floor: floor.Floor{Bytes: floor.Level{Value: 150}}, Margin: 10}})
+		assert.Equal(t, [2]int64{c.due, c.whole}, [2]int64{due[0].Bytes, whole[0].Bytes}, name)
+		assert.Equal(t, c.due > 0, due.Any(), name)
+	}
+}
