@@ -18,11 +18,12 @@ func TestImportBoundaries(t *testing.T) {
 			"k8s.io/", "google.golang.org/grpc\n", "github.com/NVIDIA/", "github.com/prometheus/client_golang",
 			"github.com/containerd/containerd/v2/client", module + "storage/",
 		},
-		"cmd/gpuguard-hook": {"github.com/containerd/", "google.golang.org/", "github.com/NVIDIA/", "net\n"},
-		"cmd/gpuguard":      {module + "shim", module + "integration/"},
-		"nvidia/...":        {module + "shim", module + "storage/"},
-		"storage/...":       {module + "shim", module + "nvidia"},
-		"hooks/...":         {module + "shim"},
+		"cmd/gpuguard-hook":     {"github.com/containerd/", "google.golang.org/", "github.com/NVIDIA/", "net\n"},
+		"cmd/gpuguard-verifier": {"k8s.io/", "github.com/containerd/", "github.com/NVIDIA/"},
+		"cmd/gpuguard":          {module + "shim", module + "integration/"},
+		"nvidia/...":            {module + "shim", module + "storage/"},
+		"storage/...":           {module + "shim", module + "nvidia"},
+		"hooks/...":             {module + "shim"},
 	} {
 		listing, err := exec.CommandContext(t.Context(), "go", "list", "-tags=no_grpc", "-deps", module+packages).Output()
 		require.NoError(t, err)
