@@ -19,11 +19,11 @@ const (
 // lengths do not depend on those, so any history will do.
 func deflateRatio(stretch []byte) float64 {
 	var (
-		history  = make([]byte, deflateHistory)
-		inflater = flate.NewReader(nil)
-		in, out  int64
+		history       = make([]byte, deflateHistory)
+		inflater      = flate.NewReader(nil)
+		in, out, work int64
 	)
-	for bit := 0; bit/8+minDeflateRun < len(stretch); bit++ {
+	for bit := 0; bit/8+minDeflateRun < len(stretch) && work < maxStretchWork; bit++ {
 		if !startsDynamicBlock(stretch, bit) {
 			continue
 		}
@@ -31,6 +31,7 @@ func deflateRatio(stretch []byte) float64 {
 		_ = inflater.(flate.Resetter).Reset(input, history)
 		// It ends in an error: the stretch is cut off, or a stored block no longer lies on a byte.
 		written, _ := io.Copy(io.Discard, io.LimitReader(inflater, maxSampleOutput))
+		work += deflateHistory + written
 		if read := input.Size() - int64(input.Len()); read >= minDeflateRun || written == maxSampleOutput {
 			in, out = in+read, out+written
 			bit += 8 * int(read-1)

@@ -21,6 +21,8 @@ const (
 	stretchesPerRound = 8
 	maxStretches      = 64
 	wantedError       = 0.04
+	// maxStretchWork bounds the bytes that are unpacked for one stretch, however it was crafted.
+	maxStretchWork = 64 << 20
 )
 
 // codec is a way to compress a layer.

@@ -169,7 +169,7 @@ func TestSmallFilesAtTheHeadOfAPlainTarDoNotStandForTheRest(t *testing.T) {
 
 func FuzzStretch(f *testing.F) {
 	for _, mediaType := range []string{ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd} {
-		layer, err := registry.Pack(mediaType, gzip.BestSpeed, bytes.NewReader(prose(20_000)), bytes.NewReader(prose(2000)))
+		layer, err := registry.Pack(mediaType, gzip.BestSpeed, bytes.NewReader(prose(8000)), bytes.NewReader(prose(500)))
 		require.NoError(f, err)
 		f.Add(layer.Data())
 	}

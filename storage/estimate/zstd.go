@@ -24,13 +24,14 @@ const (
 // zstdRatio returns how far a stretch from the middle of a zstd stream expands.
 func zstdRatio(stretch []byte) float64 {
 	var in, out int
+	replays := replayer(maxStretchWork / zstdMaxBlock)
 	for at, follows := 0, false; at+zstdLookahead <= len(stretch); {
 		block := parseZstdBlock(stretch[at:])
-		if !block.valid || !follows && !block.startsChain(stretch[at:]) {
+		if !block.valid || !follows && !block.startsChain(stretch[at:], &replays) {
 			at, follows = at+1, false
 			continue
 		}
-		in, out = in+block.length, out+block.output(stretch[at:])
+		in, out = in+block.length, out+block.output(stretch[at:], &replays)
 		at, follows = at+block.length, !block.last
 	}
 	// Only a block that hardly shrinks is as long as the stretch.
@@ -105,7 +106,7 @@ func (b *zstdBlock) parseLiterals(data []byte) {
 }
 
 // startsChain reports whether a block is surely one, with no block before it to say so.
-func (b zstdBlock) startsChain(data []byte) bool {
+func (b zstdBlock) startsChain(data []byte, replays *replayer) bool {
 	if b.last || b.length+zstdLookahead > len(data) {
 		return b.unmistakable
 	}
@@ -120,27 +121,31 @@ func (b zstdBlock) startsChain(data []byte) bool {
 			return true
 		}
 	}
-	size, known := b.replay(data)
+	size, known := replays.replay(b, data)
 	return known && size > max(b.literals, b.length)
 }
 
 // output returns the size that a block unpacks to.
-func (b zstdBlock) output(data []byte) int {
+func (b zstdBlock) output(data []byte, replays *replayer) int {
 	if b.kind != zstdCompressed {
 		return b.size
 	}
-	if size, known := b.replay(data); known {
+	if size, known := replays.replay(b, data); known {
 		return size
 	}
 	return min(b.literals+matchBytes*(b.length-b.sequences-1), zstdMaxBlock)
 }
 
+// replayer is how many more blocks may be decoded.
+type replayer int
+
 // replay has a decoder run the block's matches on zeros, which fails where the
 // block is cut off or reuses the tables of an earlier one.
-func (b zstdBlock) replay(data []byte) (size int, known bool) {
-	if b.length > len(data) {
+func (left *replayer) replay(b zstdBlock, data []byte) (size int, known bool) {
+	if b.length > len(data) || *left == 0 {
 		return 0, false
 	}
+	*left--
 	sequences := data[b.sequences:b.length]
 	// The magic number; a dictionary ID of one byte; a window of 128 KiB; the ID.
 	frame := []byte{0x28, 0xb5, 0x2f, 0xfd, 1, 7 << 3, zerosID}

@@ -102,8 +102,9 @@ func TestASecondPullOfAnOverstatedImageRemovesNothingEither(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b")
-	small := g.PushSized(t, "small", 5*mb)
-	require.NoError(t, g.PushImage("overstated", small.Stating(110*mb)))
+	small := g.PushSized(t, "small", 3*mb)
+	// The first layer really takes three fifths of the room.
+	require.NoError(t, g.PushImage("overstated", g.PushSized(t, "scratch", 15*mb), small.Stating(90*mb)))
 	g.LeaveRoom(t, 50*mb)
 	stall := g.Stall(small)
 	first := g.Begin(t, "overstated")
