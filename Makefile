@@ -68,7 +68,7 @@ bench-reserve:
 	$(TOOLS) corpus
 	$(BENCH) -bench='Estimate|Memory' -benchtime=1x ./integration/bench/reserve
 	$(BENCH) -bench=Calls -benchtime=5000x ./integration/bench/reserve
-	$(BENCH) -bench='LargePull|Refusal' -benchtime=30x ./integration/bench/reserve
+	$(BENCH) -bench='LargePull|Refusal' -benchtime=20x ./integration/bench/reserve
 
 tools:
 	$(TOOLS) node

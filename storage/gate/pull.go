@@ -167,7 +167,6 @@ func (a *Admission) finish(ctx context.Context, p *pull) {
 	if p.grant.OnCredit {
 		// Where containerd discards blobs, their room is about to be free.
 		_ = p.site.store.Collect(ctx)
-		a.refresh(ctx, p.site, p.need, unpackingPatience)
 		// The pods have written since the admission.
 		a.flight.promise(p, a.requests(ctx, p))
 		a.makeRoom(ctx)

@@ -98,7 +98,7 @@ func (a *Admission) makeRoom(ctx context.Context) {
 		steps = slices.DeleteFunc(steps, func(s step) bool { return tried[s.image.ID] })
 		// The listing took time too.
 		a.refresh(ctx, p.site, a.ledger.Reserved(), unpackingPatience)
-		if _, due, whole := a.deficit(); err != nil || !due.Any() || !whole.CoveredBy(freedBy(steps)) {
+		if _, due, whole := a.deficit(); err != nil || len(steps) == 0 || !due.Any() || !whole.CoveredBy(freedBy(steps)) {
 			return
 		}
 		tried[steps[0].image.ID] = true
@@ -116,8 +116,9 @@ func (a *Admission) deficit() (creditor *pull, due, whole reclaim.Deficit) {
 		claims.Paid = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.OnCredit })))
 		for _, p := range f.where(func(p *pull) bool { return p.grant.OnCredit && p.stopped == nil }) {
 			creditor = p
-			claims.Credits = append(claims.Credits, reclaim.Credit{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, HeadStart: p.headStart})
-			if requests := f.promised[p]; requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
+			if requests, landed := f.promised[p]; !landed {
+				claims.Credits = append(claims.Credits, reclaim.Credit{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, HeadStart: p.headStart})
+			} else if requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
 				claims.Requests = requests
 			}
 		}
