@@ -55,8 +55,14 @@ func New(t *testing.T, n *node.Node) Gate {
 	})
 	g := Gate{n, cri.NewImageServiceClient(conn)}
 	// The last test may have restarted containerd.
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to answer", func() error { return g.Pull(t.Context(), "base") }))
+	g.AwaitContainerd(t)
 	return g
+}
+
+// AwaitContainerd waits until a pull goes through the gate, as after a restart of containerd.
+func (g Gate) AwaitContainerd(t *testing.T) {
+	t.Helper()
+	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
 }
 
 // LeaveRoom fills the disk until so many bytes are left over the floor and the margin.

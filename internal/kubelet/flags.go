@@ -3,21 +3,19 @@ package kubelet
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"path/filepath"
 	"strings"
 
 	"github.com/spf13/pflag"
 
+	"github.com/gpuguard/gpuguard/internal/cmdline"
 	"github.com/gpuguard/gpuguard/internal/node"
 )
 
 // fromArgs reads kubelet's command line, and the files that it names.
 func fromArgs(args []string, cwd string) (Kubelet, error) {
 	k := Kubelet{Facts: node.Defaults()}
-	flags := pflag.NewFlagSet("kubelet", pflag.ContinueOnError)
-	flags.ParseErrorsAllowlist.UnknownFlags = true
-	flags.SetOutput(io.Discard)
+	flags := cmdline.Flags("kubelet")
 	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 	})

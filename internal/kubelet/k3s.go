@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -16,9 +15,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spf13/pflag"
 	"sigs.k8s.io/yaml"
 
+	"github.com/gpuguard/gpuguard/internal/cmdline"
 	"github.com/gpuguard/gpuguard/internal/node"
 )
 
@@ -44,9 +43,7 @@ func (o *oneOrMany) UnmarshalJSON(data []byte) error {
 
 // fromK3s rebuilds the command line of the kubelet inside k3s.
 func fromK3s(args []string, configFile string) (Kubelet, error) {
-	flags := pflag.NewFlagSet("k3s", pflag.ContinueOnError)
-	flags.ParseErrorsAllowlist.UnknownFlags = true
-	flags.SetOutput(io.Discard)
+	flags := cmdline.Flags("k3s")
 	var (
 		file        = flags.StringP("config", "c", configFile, "")
 		dataDir     = flags.StringP("data-dir", "d", "", "")

@@ -19,10 +19,6 @@ type flight struct {
 	mu sync.Mutex
 	// pulls are in the order of their arrival.
 	pulls []*pull
-	// watched are those that containerd has been asked for.
-	watched map[*pull]bool
-	// promised are those that have landed, and whose pods' requests are to be made room for.
-	promised map[*pull]ledger.Requests
 	// landings is the last that was seen of the admitted pulls' needs.
 	landings imagestore.Landings
 
@@ -32,8 +28,8 @@ type flight struct {
 
 func newFlight() *flight {
 	return &flight{
-		watched: map[*pull]bool{}, promised: map[*pull]ledger.Requests{}, landings: imagestore.Landings{},
-		toGuard: make(signal, 1), toSurvey: make(signal, 1), toKeepRoom: make(signal, 1),
+		landings: imagestore.Landings{},
+		toGuard:  make(signal, 1), toSurvey: make(signal, 1), toKeepRoom: make(signal, 1),
 	}
 }
 
@@ -89,7 +85,7 @@ func (f *flight) admit(p *pull) {
 func (f *flight) watch(p *pull) {
 	f.locked(func() {
 		download, unpack := phases(f.landings, p.need)
-		p.progress, f.watched[p] = watchdog.Start(download, unpack, time.Now()), p.site != nil
+		p.progress, p.watched = watchdog.Start(download, unpack, time.Now()), p.site != nil
 	})
 	f.toGuard.raise()
 	f.toSurvey.raise()
@@ -97,14 +93,12 @@ func (f *flight) watch(p *pull) {
 
 // promise ends the watch over a pull that has landed.
 func (f *flight) promise(p *pull, requests ledger.Requests) {
-	f.locked(func() { f.watched[p], f.promised[p] = false, requests })
+	f.locked(func() { p.watched, p.promised = false, &requests })
 }
 
 func (f *flight) remove(p *pull) {
 	f.locked(func() {
 		f.pulls = slices.DeleteFunc(f.pulls, func(other *pull) bool { return other == p })
-		delete(f.watched, p)
-		delete(f.promised, p)
 		f.forget()
 	})
 }
@@ -122,11 +116,23 @@ func (f *flight) where(test func(*pull) bool) []*pull {
 
 // running returns the watched pulls that have not been stopped. The caller holds the lock.
 func (f *flight) running() []*pull {
-	return f.where(func(p *pull) bool { return f.watched[p] && (p.stopped == nil || p.audited()) })
+	return f.where(func(p *pull) bool { return p.watched && (p.stopped == nil || p.audited()) })
 }
 
 // need returns that of all admitted pulls. The caller holds the lock.
-func (f *flight) need() ledger.Need { return needOf(f.where(func(*pull) bool { return true })) }
+func (f *flight) need() ledger.Need { return needOf(f.admitted()) }
+
+// admitted needs the lock too.
+func (f *flight) admitted() []*pull { return f.where(func(*pull) bool { return true }) }
+
+// landingsOf returns a copy of what was last seen of a need. The caller holds the lock.
+func (f *flight) landingsOf(need ledger.Need) imagestore.Landings {
+	landings := imagestore.Landings{}
+	for key := range need {
+		landings[key] = f.landings[key]
+	}
+	return landings
+}
 
 func needOf(pulls []*pull) ledger.Need {
 	needs := make([]ledger.Need, len(pulls))

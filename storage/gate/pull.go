@@ -61,6 +61,10 @@ type pull struct {
 
 	// The flight's lock guards the rest.
 	admitted bool
+	// watched is set while containerd is being asked for it.
+	watched bool
+	// promised is set once it has landed, to the pods' requests that are to be made room for.
+	promised *ledger.Requests
 	// spare is the least that any admission since has left over each floor.
 	spare    map[disk.Device]ledger.Item
 	progress watchdog.Progress

@@ -116,10 +116,10 @@ func (a *Admission) deficit() (creditor *pull, due, whole reclaim.Deficit) {
 		claims.Paid = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.OnCredit })))
 		for _, p := range f.where(func(p *pull) bool { return p.grant.OnCredit && p.stopped == nil }) {
 			creditor = p
-			if requests, landed := f.promised[p]; !landed {
+			if requests := p.promised; requests == nil {
 				claims.Credits = append(claims.Credits, reclaim.Credit{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, HeadStart: p.headStart})
 			} else if requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
-				claims.Requests = requests
+				claims.Requests = *requests
 			}
 		}
 	})

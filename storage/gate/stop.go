@@ -75,10 +75,7 @@ func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
 	first := false
 	a.flight.locked(func() {
 		if first = p.stopped == nil; first {
-			s.at, s.progress, s.landings = time.Now(), p.progress, imagestore.Landings{}
-			for key := range p.need {
-				s.landings[key] = a.flight.landings[key]
-			}
+			s.at, s.progress, s.landings = time.Now(), p.progress, a.flight.landingsOf(p.need)
 			s.overran, p.stopped = s.blames(s.landings, p.need), s
 		}
 	})
@@ -124,21 +121,20 @@ func (a *Admission) explain(ctx context.Context, p *pull, s *stop) error {
 func (a *Admission) cancelOverruns(ctx context.Context) {
 	var (
 		pulls    []*pull
-		landings = imagestore.Landings{}
+		landings imagestore.Landings
 	)
 	a.flight.locked(func() {
 		pulls = a.flight.running()
-		for key := range needOf(pulls) {
-			landings[key] = a.flight.landings[key]
-		}
+		landings = a.flight.landingsOf(needOf(pulls))
 	})
 	// Images are yet to be removed for a pull on credit, so its sum proves nothing.
 	if len(pulls) < 2 || slices.ContainsFunc(pulls, func(p *pull) bool { return p.grant.OnCredit }) {
 		return
 	}
 	budgets, _ := pulls[len(pulls)-1].site.Budgets()
+	unwritten := landings.Unwritten(needOf(pulls))
 	for _, budget := range budgets {
-		r, unwritten := resource{device: budget.Usage.Device}, landings.Unwritten(needOf(pulls))
+		r := resource{device: budget.Usage.Device}
 		missing := budget.Floor.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
 		for _, p := range pulls {
 			excess := overrun(landings, p.need, r)

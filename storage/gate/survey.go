@@ -54,7 +54,7 @@ func (a *Admission) refresh(ctx context.Context, site *site, need ledger.Need, p
 	}
 	var pulls []*pull
 	a.flight.locked(func() {
-		pulls = a.flight.where(func(p *pull) bool { return a.flight.watched[p] && covers(need, p.need) })
+		pulls = a.flight.where(func(p *pull) bool { return p.watched && covers(need, p.need) })
 	})
 	for _, p := range pulls {
 		download, unpack := phases(landings, p.need)
@@ -84,18 +84,19 @@ func covers(need, part ledger.Need) bool {
 // measure returns what has landed of a need, and keeps that for the pulls in flight.
 func (a *Admission) measure(ctx context.Context, site *site, need ledger.Need, patience time.Duration) (imagestore.Landings, error) {
 	var (
-		landings = imagestore.Landings{}
+		landings imagestore.Landings
 		since    = map[ledger.Key]time.Time{}
 		open     []ledger.Key
 	)
 	a.flight.locked(func() {
-		for key := range need {
-			if landings[key] = a.flight.landings[key]; !landings[key].Done {
+		landings = a.flight.landingsOf(need)
+		for key, landed := range landings {
+			if !landed.Done {
 				open = append(open, key)
 			}
 		}
 		// The earliest pull of a layer comes last.
-		for _, p := range slices.Backward(a.flight.where(func(*pull) bool { return true })) {
+		for _, p := range slices.Backward(a.flight.admitted()) {
 			maps.Copy(since, p.snapshotsSince())
 		}
 	})

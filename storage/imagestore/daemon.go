@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/url"
 	"os"
@@ -13,9 +12,10 @@ import (
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
-	"github.com/spf13/pflag"
 	"golang.org/x/net/http/httpproxy"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpuguard/gpuguard/internal/cmdline"
 )
 
 // Daemon is how containerd was started. The zero value knows nothing.
@@ -32,9 +32,9 @@ func FindDaemon(ctx context.Context, socket string) (Daemon, error) {
 	if err != nil {
 		return Daemon{}, err
 	}
-	cmdline, argsErr := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	args, argsErr := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 	environ, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
-	d := Daemon{PID: pid, args: strings.Split(string(cmdline), "\x00"), variables: map[string]string{}}
+	d := Daemon{PID: pid, args: strings.Split(string(args), "\x00"), variables: map[string]string{}}
 	for variable := range strings.SplitSeq(string(environ), "\x00") {
 		name, value, _ := strings.Cut(variable, "=")
 		d.variables[name] = value
@@ -54,9 +54,7 @@ func (d Daemon) Proxy() func(*url.URL) (*url.URL, error) {
 
 // HostDirs returns the registry config_path in its main settings file, if it has one.
 func (d Daemon) HostDirs() []string {
-	flags := pflag.NewFlagSet("containerd", pflag.ContinueOnError)
-	flags.ParseErrorsAllowlist.UnknownFlags = true
-	flags.SetOutput(io.Discard)
+	flags := cmdline.Flags("containerd")
 	path := flags.StringP("config", "c", "/etc/containerd/config.toml", "")
 	_ = flags.Parse(d.args)
 	type cri struct {

@@ -62,7 +62,7 @@ func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error)
 	downloads := map[string]int64{}
 	for _, space := range spaces {
 		statuses, err := s.content.ListStatuses(namespaces.WithNamespace(ctx, space))
-		if err != nil && !errdefs.IsNotFound(err) {
+		if ignoreNotFound(err) != nil {
 			return nil, err
 		}
 		for _, status := range statuses {

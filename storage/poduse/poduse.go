@@ -4,8 +4,6 @@ package poduse
 import (
 	"cmp"
 	"context"
-	"errors"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -121,7 +119,10 @@ func subtreeSize(ctx context.Context, root *os.Root, device uint64, depth int) (
 	}
 	defer dir.Close()
 	for ctx.Err() == nil {
-		names, err := dir.Readdirnames(256)
+		names, _ := dir.Readdirnames(256)
+		if len(names) == 0 {
+			break
+		}
 		for _, name := range names {
 			info, err := root.Lstat(name)
 			if err != nil || info.Sys().(*syscall.Stat_t).Dev != device {
@@ -141,9 +142,6 @@ func subtreeSize(ctx context.Context, root *os.Root, device uint64, depth int) (
 				}
 				_ = child.Close()
 			}
-		}
-		if errors.Is(err, io.EOF) || len(names) == 0 {
-			break
 		}
 	}
 	return size

@@ -100,7 +100,7 @@ func TestContainerdsProxyIsUsed(t *testing.T) {
 	require.NoError(t, node.WriteFile("/etc/containerd/certs.d/far.test/hosts.toml", `server = "http://far.test"`))
 	t.Cleanup(func() { require.NoError(t, g.Containerd.Restart(context.WithoutCancel(t.Context()))) })
 	require.NoError(t, g.Containerd.Restart(t.Context(), "HTTP_PROXY=http://"+g.Registry.Host()))
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
+	g.AwaitContainerd(t)
 	_, err := g.Client.PullImage(t.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: "far.test/far"}})
 	require.ErrorContains(t, err, gatetest.Refused)
 }

@@ -159,7 +159,7 @@ func TestAuditRemovesNothing(t *testing.T) {
 func TestWithDiscardedLayers(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.ReconfigureImages(t, "discard_unpacked_layers = true")
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
+	g.AwaitContainerd(t)
 	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b", "c")
 	g.AwaitStatus(t, "the blobs to be discarded", func(s gate.Status) bool {
