@@ -62,7 +62,5 @@ func asksForMore(requested []string, host inventory.Host, share grant.Share) boo
 
 func (g *Guard) report(ctx context.Context, container, finding string) {
 	log.G(ctx).Warn("audit: " + finding)
-	if g.host.Record != nil {
-		g.host.Record(journal.Entry{Kind: journal.KindAudit, Pod: g.first.Pod, Container: container, Message: "audit: " + finding})
-	}
+	g.host.Record(journal.Entry{Kind: journal.KindAudit, Pod: g.first.Pod, Container: container, Message: "audit: " + finding})
 }

@@ -37,19 +37,19 @@ func (c *Container) ReachesNewDevices() bool { return c.privileged }
 // Guard returns that of the container's pod.
 func (c *Container) Guard() *Guard { return c.guard }
 
-// BeforeStart fences a container that is created and not yet started. The
+// beforeStart fences a container that is created and not yet started. The
 // group is nil for one that is being restored from a checkpoint.
-func (c *Container) BeforeStart(group *cgroup.Group, pid int) error {
+func (c *Container) beforeStart(group *cgroup.Group, pid int) error {
 	if err := c.guard.enforce(group); err != nil || group == nil {
 		return err
 	}
 	return c.furnish(group, pid)
 }
 
-// Start is [Container.BeforeStart] and then start, in less time.
+// Start is [Container.beforeStart] and then start, in less time.
 func (c *Container) Start(group *cgroup.Group, pid int, start func() error) error {
 	if group == nil || !c.namespaced() {
-		if err := c.BeforeStart(group, pid); err != nil {
+		if err := c.beforeStart(group, pid); err != nil {
 			return err
 		}
 		return start()

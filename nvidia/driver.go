@@ -32,7 +32,7 @@ func (g *Guard) findDriver(ctx context.Context) error {
 	err, scanErr := scanned.Check(gpus), error(nil)
 	// A pod that has begun without driver files does not wait for them again.
 	if (err != nil || !scanned.Found()) && (g.driver == nil || g.driver.Found()) {
-		scanErr = g.rescan(ctx)
+		scanErr = g.host.Rescan(ctx)
 		scanned = inject.ScannedDriver(g.lastScan().Spec, g.host.HookPath)
 		err = scanned.Check(gpus)
 	}

@@ -47,7 +47,7 @@ func (g *Guard) establish(ctx context.Context, last *holding) (holding, error) {
 		err = g.resolve(&h)
 		// Only NVML can tell more, and only of a device that it may have to name.
 		if err != nil && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
-			scanErr := g.rescan(ctx)
+			scanErr := g.host.Rescan(ctx)
 			err = withScanFault(g.resolve(&h), scanErr)
 		}
 	}
@@ -80,13 +80,6 @@ func (g *Guard) resolve(h *holding) (err error) {
 func (g *Guard) lastScan() scan.Report {
 	report, _ := statefile.Load[scan.Report](g.host.ScanPath)
 	return report
-}
-
-func (g *Guard) rescan(ctx context.Context) error {
-	if g.host.Rescan == nil {
-		return nil
-	}
-	return g.host.Rescan(ctx)
 }
 
 func withScanFault(err, scanErr error) error {

@@ -27,7 +27,7 @@ type Host struct {
 	Runtime string
 
 	// ScanPath is the agent's report from NVML, and Rescan has that renewed.
-	// Record journals what audit mode finds. A host may leave them out.
+	// Record journals what audit mode finds.
 	ScanPath string
 	Rescan   func(context.Context) error
 	Record   func(journal.Entry)

@@ -38,8 +38,6 @@ type Env struct {
 	// Resume thaws a paused container. Without it, one stays paused.
 	Resume func(ctx context.Context, id string) error
 	Agent  Agent
-	// ReportStop stands in for a missing Agent, and tells only whether the pod is being deleted.
-	ReportStop func(context.Context, workload.Pod) Deletion
 }
 
 // Supervisor runs the stop sequence of the containers of one shim.
@@ -99,9 +97,6 @@ type container struct {
 
 // NewSupervisor returns a supervisor with no containers.
 func NewSupervisor(ctx context.Context, env Env) *Supervisor {
-	if env.Agent == nil {
-		env.Agent = stopReporter(env.ReportStop)
-	}
 	return &Supervisor{ctx: ctx, env: env, containers: map[string]*container{}}
 }
 

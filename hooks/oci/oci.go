@@ -16,15 +16,10 @@ import (
 	"github.com/gpuguard/gpuguard/internal/rootfs"
 	"github.com/gpuguard/gpuguard/internal/version"
 	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
-	"github.com/gpuguard/gpuguard/nvidia/procview"
 )
 
 // Run runs the hook that the arguments name.
 func Run(args []string) error {
-	// Only shims of earlier releases, and callers of inject.NarrowProcfs, ask for this one.
-	if len(args) >= 2 && args[0] == "narrow-procfs" {
-		return procview.Narrow(rootfs.Root{Path: args[1], Descriptors: rootfs.OwnDescriptors}, args[2:])
-	}
 	hooks := map[string]func(container, []string) error{
 		kit.LinkDriverCommand:  func(c container, args []string) error { return linkDriver(c.root, args) },
 		kit.OfferDockerCommand: func(c container, _ []string) error { return kit.OfferDocker(c.root) },

@@ -56,7 +56,8 @@ func (p *patient) checkFence(ctx context.Context) Finding {
 
 func tryFence(ctx context.Context) error {
 	const own, foreign = 0, 1
-	reached, err := probe(ctx, cgroup.DeviceRoot(), fence.Granting([]inventory.GPU{{Minor: own}}).Apply, []uint32{own, foreign})
+	policy := fence.For(inventory.Host{}, []inventory.GPU{{Minor: own}}, nil)
+	reached, err := probe(ctx, cgroup.DeviceRoot(), policy.Apply, []uint32{own, foreign})
 	if err == nil && !slices.Equal(reached, []uint32{own}) {
 		err = fmt.Errorf("a process that was granted GPU %d reached %v", own, reached)
 	}

@@ -58,7 +58,7 @@ func Run(ctx context.Context, source *config.Source) error {
 	defer stop()
 	if crashing {
 		log.G(ctx).Error("the gate keeps crashing, so it only forwards and reserves nothing; restart it to end that")
-		server = gate.NewServer(upstream, nil)
+		server = gate.NewPassthroughServer(upstream)
 	} else {
 		admission := NewAdmission(ctx, containerd, source.Current)
 		admission.Record, admission.LedgerPath = records.Add, paths.Ledger

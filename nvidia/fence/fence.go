@@ -49,10 +49,6 @@ func (r minorRange) possible() []uint32 {
 	return minors
 }
 
-// Granting returns the policy that allows the given whole GPUs alone, and
-// decides nothing else. [For] also covers a GPU's other nodes.
-func Granting(gpus []inventory.GPU) Policy { return For(inventory.Host{}, gpus, nil) }
-
 // For returns the policy that allows, of all that leads to the host's GPUs, only
 // the given GPUs and further nodes. It guards every minor that such a device
 // can have, and so covers those that appear later.

@@ -42,7 +42,7 @@ func TestRequested(t *testing.T) {
 	for name, want := range map[string][]inventory.GPU{"all": {one, two, whole}, "1": {whole}, "GPU-a": {one, two}, "MIG-2": {two}, "imex/3": nil} {
 		g, err := Requested("main", []string{name}, sliced)
 		require.NoError(t, err)
-		assert.Equal(t, want, g.Container("main", false), name)
+		assert.Equal(t, want, gpusOf(g, "main", false), name)
 		assert.Equal(t, want == nil, len(g.PodShare().Nodes) == 1, name)
 	}
 	for name, fault := range map[string]string{"2": "no GPU 2", "imex/4": "no channel 4", "imex/": "is neither", "-1": "is neither"} {

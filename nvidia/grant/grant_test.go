@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"testing"
 
+	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -17,23 +18,29 @@ import (
 
 var host = []inventory.GPU{{UUID: "GPU-a", Minor: 2}, {UUID: "GPU-b", Minor: 0}, {UUID: "GPU-c", Minor: 1}, {Minor: 3}}
 
-func TestResolve(t *testing.T) {
-	g, err := Resolve([]Allocation{
+// gpusOf returns the GPUs of a container whose spec has no devices.
+func gpusOf(g Grant, container string, privileged bool) []inventory.GPU {
+	return g.Share(container, privileged, &specs.Spec{Linux: &specs.Linux{}}).GPUs
+}
+
+func TestEstablishFromDevicePluginAllocations(t *testing.T) {
+	g, err := Establish(Record{Allocations: []Allocation{
 		{"runner", "nvidia.com/gpu", []string{"GPU-c"}},
 		{"shared", "nvidia.com/gpu.shared", []string{"GPU-a::1", "GPU-a::7"}},
 		{"runner", "nvidia.com/hostdev", []string{"0000:3b:00.0"}},
 		{"runner", "example.com/fpga", []string{"GPU-b"}},
-	}, host)
+	}}, inventory.Host{GPUs: host}, nil)
 	require.NoError(t, err)
-	assert.Equal(t, host[2:3], g.Container("runner", false))
-	assert.Equal(t, host[:1], g.Container("shared", false))
-	assert.Empty(t, g.Container("dockerd", false))
-	assert.Equal(t, []inventory.GPU{host[0], host[2]}, g.Container("dockerd", true))
+	assert.Equal(t, host[2:3], gpusOf(g, "runner", false))
+	assert.Equal(t, host[:1], gpusOf(g, "shared", false))
+	assert.Empty(t, gpusOf(g, "dockerd", false))
+	assert.Equal(t, []inventory.GPU{host[0], host[2]}, gpusOf(g, "dockerd", true))
 }
 
-func TestResolveNeverGuesses(t *testing.T) {
+func TestEstablishNeverGuesses(t *testing.T) {
 	for _, id := range []string{"GPU-z", "MIG-a", "nvidia9", "nvidia0/gi1", "0", "", "all"} {
-		_, err := Resolve([]Allocation{{"main", "nvidia.com/gpu", []string{id}}}, host)
+		record := Record{Allocations: []Allocation{{"main", "nvidia.com/gpu", []string{id}}}}
+		_, err := Establish(record, inventory.Host{GPUs: host}, nil)
 		assert.ErrorContains(t, err, "nvidia.com/gpu of container main: ", id)
 	}
 }
@@ -56,27 +63,27 @@ func TestKubeletsRecords(t *testing.T) {
 		"truncated":          {files: map[string]string{checkpointName: entries[:50]}, fault: "agent is down"},
 		"another shape":      {files: map[string]string{checkpointName: `{"Data": {}}`}, fault: "agent is down"},
 		"a renamed field":    {files: map[string]string{checkpointName: `{"Data": {"PodDeviceEntries": [{"Pod": "u"}]}}`}, fault: "agent is down"},
-		"a claim for a GPU":  {files: map[string]string{draStateName: claim("gpu.nvidia.com")}, fault: "DRA claim"},
-		"a claim for others": {files: map[string]string{draStateName: claim("nic.example.com")}},
+		"a claim for a GPU":  {files: map[string]string{draStateName: claim("gpu.nvidia.com")}, want: []Allocation{{Resource: "claim:gpu.nvidia.com"}}},
+		"a claim for others": {files: map[string]string{draStateName: claim("nic.example.com")}, want: []Allocation{{Resource: "claim:nic.example.com"}}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
 			for file, text := range c.files {
 				require.NoError(t, os.WriteFile(filepath.Join(dir, file), []byte(text), 0o600))
 			}
-			got, err := Kubelet{dir, dir, agentDown}.Allocations(t.Context(), workload.Pod{UID: "u"})
+			got, err := Kubelet{dir, dir, agentDown}.Record(t.Context(), workload.Pod{UID: "u"})
 			if c.fault != "" {
 				require.ErrorContains(t, err, c.fault)
 				return
 			}
 			require.NoError(t, err)
-			assert.Equal(t, c.want, got)
+			assert.Equal(t, c.want, got.Allocations)
 		})
 	}
 }
 
 func TestNoKubeletIsNoGrant(t *testing.T) {
-	_, err := Kubelet{DevicePluginDir: filepath.Join(t.TempDir(), "absent"), Fallback: agentDown}.Allocations(t.Context(), workload.Pod{UID: "u"})
+	_, err := Kubelet{DevicePluginDir: filepath.Join(t.TempDir(), "absent"), Fallback: agentDown}.Record(t.Context(), workload.Pod{UID: "u"})
 	require.ErrorIs(t, err, os.ErrNotExist)
 }
 

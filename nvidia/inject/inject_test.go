@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpuguard/gpuguard/nvidia/fence"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -87,7 +88,7 @@ func TestABrokenSpecIsNotTakenForNone(t *testing.T) {
 	assert.False(t, driver.Found())
 }
 
-func TestRemoveUngranted(t *testing.T) {
+func TestRemoveDenied(t *testing.T) {
 	rule := func(minor int64) specs.LinuxDeviceCgroup {
 		return specs.LinuxDeviceCgroup{Allow: true, Type: "c", Major: new(int64(195)), Minor: &minor}
 	}
@@ -100,7 +101,7 @@ func TestRemoveUngranted(t *testing.T) {
 		},
 		Resources: &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Access: "rwm"}, rule(0), rule(1), rule(255)}},
 	}}
-	RemoveUngranted(spec, gpus[:1])
+	RemoveDenied(spec, fence.For(inventory.Host{}, gpus[:1], nil))
 	assert.Equal(t, []string{"/dev/nvidia1", "/dev/nvidiactl", "/dev/block"}, devicePaths(spec))
 	assert.Equal(t, []specs.LinuxDeviceCgroup{{Access: "rwm"}, rule(1), rule(255)}, spec.Linux.Resources.Devices)
 }

@@ -64,12 +64,12 @@ func TestEachKindOfLayer(t *testing.T) {
 		"zstd":          layerOf(t, ocispec.MediaTypeImageLayerZstd, weights),
 	} {
 		server, source := publish(t, layer)
-		layers, err := Image(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, snapshots{})
 		require.NoError(t, err)
-		require.Len(t, layers, 1)
-		assert.Equal(t, layer.Size, layers[0].Download, name)
-		assert.InDelta(t, 40*megabyte, layers[0].Least.Bytes, 12.1*megabyte, name)
-		assert.InDelta(t, 45*megabyte, layers[0].Snapshot.Bytes, 5*megabyte, name)
+		require.Len(t, plan.Layers, 1)
+		assert.Equal(t, layer.Size, plan.Layers[0].Download, name)
+		assert.InDelta(t, 40*megabyte, plan.Layers[0].Least.Bytes, 12.1*megabyte, name)
+		assert.InDelta(t, 45*megabyte, plan.Layers[0].Snapshot.Bytes, 5*megabyte, name)
 		assert.Less(t, server.Served(layer), layer.Size/100, name)
 	}
 }
@@ -78,10 +78,12 @@ func TestOnlyMissingSnapshotsCount(t *testing.T) {
 	base, top := layerOf(t, ocispec.MediaTypeImageLayer, registry.RandomFile("a", 10)), layerOf(t, ocispec.MediaTypeImageLayer, registry.RandomFile("b", 10))
 	_, source := publish(t, base, top)
 	// The top layer's own ID is its chain ID only where it has no parent.
-	layers, err := Image(t.Context(), source, snapshots{base.DiffID: true, top.DiffID: true})
+	plan, err := New().Plan(t.Context(), source, snapshots{base.DiffID: true, top.DiffID: true})
 	require.NoError(t, err)
-	require.Len(t, layers, 1)
-	assert.Equal(t, top.Digest, layers[0].Blob)
+	require.Len(t, plan.Layers, 2)
+	assert.True(t, plan.Layers[0].Present)
+	assert.False(t, plan.Layers[1].Present)
+	assert.Equal(t, top.Digest, plan.Layers[1].Blob)
 }
 
 func TestThePlatformIsPickedFromAnIndex(t *testing.T) {
@@ -97,14 +99,14 @@ func TestThePlatformIsPickedFromAnIndex(t *testing.T) {
 			manifests = append(manifests, manifest)
 		}
 		require.NoError(t, server.PushIndex("app", types, manifests...))
-		got, err := Image(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, snapshots{})
 		require.NoError(t, err)
-		require.Len(t, got, 1)
-		assert.Equal(t, layers[runtime.GOARCH].Digest, got[0].Blob)
+		require.Len(t, plan.Layers, 1)
+		assert.Equal(t, layers[runtime.GOARCH].Digest, plan.Layers[0].Blob)
 		assert.Equal(t, 2, server.ManifestGets(), "the index, and one manifest")
 
 		require.NoError(t, server.PushIndex("app", types, manifests[:2]...))
-		_, err = Image(t.Context(), source, snapshots{})
+		_, err = New().Plan(t.Context(), source, snapshots{})
 		require.ErrorContains(t, err, "no manifest for linux/"+runtime.GOARCH)
 	}
 }
@@ -119,9 +121,9 @@ func TestALayersContentCountsAndNotItsType(t *testing.T) {
 		layer := layerOf(t, content, text)
 		size := func() Footprint {
 			_, source := publish(t, layer)
-			layers, err := Image(t.Context(), source, snapshots{})
+			plan, err := New().Plan(t.Context(), source, snapshots{})
 			require.NoError(t, err)
-			return layers[0].Snapshot
+			return plan.Layers[0].Snapshot
 		}
 		want := size()
 		layer.MediaType = label
@@ -172,9 +174,9 @@ func TestLazyLayers(t *testing.T) {
 	_, source := publish(t, plain, indexed)
 	for snapshotter, want := range map[string][2]bool{"overlayfs": {}, "nydus": {}, "stargz": {false, true}, "soci": {true, true}} {
 		source.Snapshotter = snapshotter
-		layers, err := Image(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, snapshots{})
 		require.NoError(t, err)
-		assert.Equal(t, want, [2]bool{layers[0].Lazy, layers[1].Lazy}, snapshotter)
+		assert.Equal(t, want, [2]bool{plan.Layers[0].Lazy, plan.Layers[1].Lazy}, snapshotter)
 	}
 }
 
@@ -188,7 +190,7 @@ func TestDocumentsPastTheLimits(t *testing.T) {
 		require.NoError(t, server.PushDocument("app", "latest", ocispec.MediaTypeImageManifest, []byte(manifest)))
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		_, err := Image(t.Context(), source, snapshots{})
+		_, err := New().Plan(t.Context(), source, snapshots{})
 		runtime.ReadMemStats(&after)
 		require.ErrorContains(t, err, want)
 		assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2*maxDocumentSize), want)

@@ -42,10 +42,10 @@ func onRanges(server *registry.Registry, handle func(http.ResponseWriter, *http.
 
 func onlyLayer(ctx context.Context, t *testing.T, source Source) Layer {
 	t.Helper()
-	layers, err := Image(ctx, source, snapshots{})
+	plan, err := New().Plan(ctx, source, snapshots{})
 	require.NoError(t, err)
-	require.Len(t, layers, 1)
-	return layers[0]
+	require.Len(t, plan.Layers, 1)
+	return plan.Layers[0]
 }
 
 func TestARegistryThatIgnoresRangeStillGivesTheHead(t *testing.T) {
@@ -122,7 +122,7 @@ func TestABearerTokenIsFetchedOnce(t *testing.T) {
 		})
 	})
 	source.Auth = &cri.AuthConfig{Username: "robot", Password: "not-this-one"}
-	_, err := Image(t.Context(), source, snapshots{})
+	_, err := New().Plan(t.Context(), source, snapshots{})
 	require.ErrorContains(t, err, "401")
 	assert.NotContains(t, err.Error(), "not-this-one")
 
@@ -145,7 +145,7 @@ func TestASignedURLStaysOutOfErrors(t *testing.T) {
 			}
 		})
 	})
-	_, err := Image(t.Context(), source, snapshots{})
+	_, err := New().Plan(t.Context(), source, snapshots{})
 	require.ErrorContains(t, err, "/cdn")
 	assert.NotContains(t, err.Error(), "SECRET")
 }

@@ -22,25 +22,9 @@ import (
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
-// AdmitFunc judges a pull. It returns an error to refuse it, and otherwise a
-// function to call when the pull has ended.
-type AdmitFunc func(context.Context, *cri.PullImageRequest) (release func(), refusal error)
-
-// NewServer returns a server that passes every call to upstream, and asks
-// admit before each pull. With no admit it only forwards.
-func NewServer(upstream *grpc.ClientConn, admit AdmitFunc) *grpc.Server {
-	p := proxy{upstream: upstream, handlers: control.Handlers{}}
-	if admit != nil {
-		p.onPull(func(ctx context.Context, request *cri.PullImageRequest, send sender) error {
-			release, refusal := admit(ctx, request)
-			if refusal != nil {
-				return ownError(refusal)
-			}
-			defer release()
-			return send(ctx)
-		}, func(string) {})
-	}
-	return p.server()
+// NewPassthroughServer returns a server that forwards every call to upstream and reserves nothing.
+func NewPassthroughServer(upstream *grpc.ClientConn) *grpc.Server {
+	return proxy{upstream: upstream, handlers: control.Handlers{}}.server()
 }
 
 // ownError has the only code for which kubelet shows the bare message.

@@ -16,6 +16,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/internal/socket"
+	"github.com/gpuguard/gpuguard/storage/control"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
@@ -43,7 +44,7 @@ func echo(_ any, stream grpc.ServerStream) error {
 }
 
 func TestUnknownCallsPassUntouched(t *testing.T) {
-	gate := serve(t, NewServer(serve(t, grpc.NewServer(grpc.UnknownServiceHandler(echo))), nil))
+	gate := serve(t, NewPassthroughServer(serve(t, grpc.NewServer(grpc.UnknownServiceHandler(echo)))))
 	ctx := metadata.AppendToOutgoingContext(t.Context(), "sent", "header")
 	stream, err := gate.NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/runtime.v9.ImageService/Future")
 	require.NoError(t, err)
@@ -58,18 +59,20 @@ func TestUnknownCallsPassUntouched(t *testing.T) {
 	assert.Equal(t, []string{"header"}, stream.Trailer().Get("seen"))
 }
 
-func TestAPullIsJudgedAndThenReleased(t *testing.T) {
-	released := make(chan struct{})
-	gate := serve(t, NewServer(serve(t, grpc.NewServer(grpc.UnknownServiceHandler(echo))), func(_ context.Context, r *cri.PullImageRequest) (func(), error) {
-		if r.GetImage().GetImage() == "huge" {
-			return nil, errors.New("no room")
+func TestOnPullReturnsTheHandlersErrorOrUpstreams(t *testing.T) {
+	p := proxy{upstream: serve(t, grpc.NewServer(grpc.UnknownServiceHandler(echo))), handlers: control.Handlers{}}
+	handlePull := func(ctx context.Context, request *cri.PullImageRequest, send sender) error {
+		if request.GetImage().GetImage() == "huge" {
+			return ownError(errors.New("no space"))
 		}
-		return func() { close(released) }, nil
-	}))
-	pull := func(image string) error {
-		return gate.Invoke(t.Context(), cri.ImageService_PullImage_FullMethodName, &cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}}, &opaque{})
+		return send(ctx)
 	}
-	require.ErrorIs(t, pull("huge"), status.Error(codes.Unknown, "gpuguard: no room"))
+	p.onPull(handlePull, func(imageID string) { t.Errorf("image %q was reported as pulled", imageID) })
+	gate := serve(t, p.server())
+	pull := func(image string) error {
+		request := &cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}}
+		return gate.Invoke(t.Context(), cri.ImageService_PullImage_FullMethodName, request, &opaque{})
+	}
+	require.ErrorIs(t, pull("huge"), status.Error(codes.Unknown, "gpuguard: no space"))
 	require.Equal(t, codes.DataLoss, status.Code(pull("small")))
-	<-released
 }

@@ -47,7 +47,7 @@ func TestVerdicts(t *testing.T) {
 		"the other disk": {Need{{Digest: "y"}: {Device: 1, Bytes: 400}}, "needed 400 B, free 460 B, eviction threshold 150 B (bytes), margin 10 B; 100 B must be freed on /b"},
 		"inodes":         {Need{{Digest: "x"}: {Inodes: 30}}, "needed 30 inodes, free 25 inodes, eviction threshold 5 inodes (inodes); 10 inodes must be freed on /a"},
 	} {
-		_, err := new(Ledger).Reserve(t.Context(), fixedNode{}, c.need)
+		_, _, err := new(Ledger).Admit(t.Context(), fixedNode{}, Claim{Need: c.need})
 		if c.want == "" {
 			assert.NoError(t, err, name)
 		} else {
@@ -58,19 +58,19 @@ func TestVerdicts(t *testing.T) {
 
 func TestReservations(t *testing.T) {
 	var ledger Ledger
-	releaseFirst, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 200))
+	_, releaseFirst, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200)})
 	require.NoError(t, err)
-	releaseTwin, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 200))
+	_, releaseTwin, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200)})
 	require.NoError(t, err, "a shared layer counts once")
 	releaseFirst()
-	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("y", 200))
+	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("y", 200)})
 	require.ErrorContains(t, err, "reserved for other pulls 200 B", "the twin still holds it")
 
-	release, err := ledger.Reserve(t.Context(), fixedNode{landed: map[Key]int64{{Digest: "x"}: 100}}, blob("y", 200))
+	_, release, err := ledger.Admit(t.Context(), fixedNode{landed: map[Key]int64{{Digest: "x"}: 100}}, Claim{Need: blob("y", 200)})
 	require.NoError(t, err, "what has landed is no longer reserved")
 	release()
 	releaseTwin()
-	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("y", 300))
+	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("y", 300)})
 	require.NoError(t, err)
 }
 
@@ -82,7 +82,7 @@ func TestConcurrentPullsNeverGetTheSameBytes(t *testing.T) {
 	)
 	for i := range 50 {
 		pulls.Go(func() {
-			if _, err := ledger.Reserve(t.Context(), fixedNode{}, blob(strconv.Itoa(i), 100)); err == nil {
+			if _, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob(strconv.Itoa(i), 100)}); err == nil {
 				admitted.Add(1)
 			}
 		})
@@ -131,11 +131,11 @@ func TestClaims(t *testing.T) {
 
 func TestASharedLayerCountsAtItsLargestSize(t *testing.T) {
 	var ledger Ledger
-	_, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 10))
+	_, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 10)})
 	require.NoError(t, err)
-	_, err = ledger.Reserve(t.Context(), fixedNode{}, Union(blob("x", 300), blob("y", 1)))
+	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: Union(blob("x", 300), blob("y", 1))})
 	require.ErrorContains(t, err, "1 B must be freed")
-	_, err = ledger.Reserve(t.Context(), fixedNode{}, blob("x", 301))
+	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 301)})
 	require.ErrorContains(t, err, "1 B must be freed", "a pull that understates a layer lets no other in with it")
 }
 
@@ -150,7 +150,7 @@ func TestCreditGoesWithASharedLayer(t *testing.T) {
 
 func TestARequestCountsBesideAnImageThatIsOnItsWay(t *testing.T) {
 	var ledger Ledger
-	_, err := ledger.Reserve(t.Context(), fixedNode{}, blob("x", 200))
+	_, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200)})
 	require.NoError(t, err)
 	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200), Requests: Requests{Own: 101}})
 	require.ErrorContains(t, err, "1 B must be freed")

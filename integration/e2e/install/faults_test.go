@@ -1,7 +1,6 @@
 package install
 
 import (
-	"context"
 	"os"
 	"os/exec"
 	"strings"
@@ -13,10 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/installtest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/socket"
-	"github.com/gpuguard/gpuguard/storage/gate"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
@@ -108,7 +107,7 @@ func TestATakenImageEndpointGoesBehindTheGate(t *testing.T) {
 	containerd, err := imagestore.Dial("/run/containerd/containerd.sock")
 	require.NoError(t, err)
 	var pulls atomic.Int32
-	proxy := gate.NewServer(containerd, func(context.Context, *cri.PullImageRequest) (func(), error) { pulls.Add(1); return func() {}, nil })
+	proxy := gatetest.ImageServiceOnly(containerd, func(*cri.PullImageRequest) { pulls.Add(1) })
 	listener, err := socket.Listen(t.Context(), soci)
 	require.NoError(t, err)
 	go func() { _ = proxy.Serve(listener) }()
