@@ -6,16 +6,11 @@ import (
 	"time"
 
 	"github.com/containerd/ttrpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/gpuguard/gpuguard/internal/api/v1"
 )
 
-const (
-	shimTimeout = 5 * time.Second
-	oldShimPoll = 250 * time.Millisecond
-)
+const shimTimeout = 5 * time.Second
 
 // Broadcast has every shim read the board. It returns how many containers were signalled.
 func Broadcast(ctx context.Context, socketDir string) (int, error) {
@@ -37,11 +32,6 @@ func Broadcast(ctx context.Context, socketDir string) (int, error) {
 func AwaitJobs(ctx context.Context, socketDir string) error {
 	_, err := api.CallShims(ctx, socketDir, func(shim api.ShimService) (*api.AwaitJobsResponse, error) {
 		reply, err := shim.AwaitJobs(ctx, &api.AwaitJobsRequest{})
-		// One from before an upgrade cannot say, so it is given until it exits.
-		for old := status.Code(err) == codes.Unimplemented; old; old = err == nil {
-			time.Sleep(oldShimPoll)
-			_, err = shim.ReadNotices(ctx, &api.ReadNoticesRequest{})
-		}
 		// The shim has gone, and its pod with it.
 		if errors.Is(err, ttrpc.ErrClosed) {
 			return reply, nil

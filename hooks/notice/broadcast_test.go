@@ -15,32 +15,33 @@ import (
 	"github.com/gpuguard/gpuguard/internal/api/v1"
 )
 
-// serveOldShim serves ReadNotices alone, as a shim from before AwaitJobs does.
-func serveOldShim(t *testing.T, socket string, onRead func(*ttrpc.Server)) {
+// serveShim serves one method of the shim's control protocol.
+func serveShim(t *testing.T, socket, method string, reply any, onCall func(*ttrpc.Server)) {
 	t.Helper()
 	server, err := ttrpc.NewServer()
 	require.NoError(t, err)
-	server.Register("gpuguard.control.v1.Shim", map[string]ttrpc.Method{"ReadNotices": func(context.Context, func(any) error) (any, error) {
-		onRead(server)
-		return &api.ReadNoticesResponse{Signalled: 1}, nil
-	}})
+	handle := func(context.Context, func(any) error) (any, error) {
+		onCall(server)
+		return reply, nil
+	}
+	server.Register("gpuguard.control.v1.Shim", map[string]ttrpc.Method{method: handle})
 	listener, err := net.Listen("unix", socket)
 	require.NoError(t, err)
 	go func() { _ = server.Serve(t.Context(), listener) }()
 	t.Cleanup(func() { _ = server.Close() })
 }
 
-func TestAShutdownWaitsForAnOldShimUntilItExits(t *testing.T) {
-	// A socket's path is short.
+func TestAwaitJobsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
+	// A socket's path must be short.
 	t.Chdir(t.TempDir())
-	var reads atomic.Int32
-	serveOldShim(t, "old.sock", func(server *ttrpc.Server) {
-		if reads.Add(1) == 2 {
-			_ = server.Close()
-		}
+	var called atomic.Bool
+	serveShim(t, "shim.sock", "AwaitJobs", &api.AwaitJobsResponse{}, func(server *ttrpc.Server) {
+		called.Store(true)
+		_ = server.Close()
+		<-t.Context().Done()
 	})
 	require.NoError(t, AwaitJobs(t.Context(), "."))
-	assert.GreaterOrEqual(t, reads.Load(), int32(2))
+	assert.True(t, called.Load())
 }
 
 // The others answer only once the last has been asked.
@@ -48,10 +49,11 @@ func TestStuckShimsKeepNoOtherFromANotice(t *testing.T) {
 	t.Chdir(t.TempDir())
 	lastAsked := make(chan struct{})
 	stuck := runtime.NumCPU() + 2
+	reply := &api.ReadNoticesResponse{Signalled: 1}
 	for i := range stuck {
-		serveOldShim(t, fmt.Sprint(i, ".sock"), func(*ttrpc.Server) { <-lastAsked })
+		serveShim(t, fmt.Sprint(i, ".sock"), "ReadNotices", reply, func(*ttrpc.Server) { <-lastAsked })
 	}
-	serveOldShim(t, "last.sock", func(*ttrpc.Server) { close(lastAsked) })
+	serveShim(t, "last.sock", "ReadNotices", reply, func(*ttrpc.Server) { close(lastAsked) })
 	signalled, err := Broadcast(t.Context(), ".")
 	require.NoError(t, err)
 	assert.Equal(t, stuck+1, signalled)

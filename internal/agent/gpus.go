@@ -68,12 +68,7 @@ func tellShims(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
 	_, err := api.CallShims(ctx, paths.ShimSockets, func(shim api.ShimService) (*api.SurveyDevicesResponse, error) {
-		reply, err := shim.SurveyDevices(ctx, &api.SurveyDevicesRequest{})
-		// Its pod began before an upgrade.
-		if status.Code(err) == codes.Unimplemented {
-			return reply, nil
-		}
-		return reply, err
+		return shim.SurveyDevices(ctx, &api.SurveyDevicesRequest{})
 	})
 	return err
 }

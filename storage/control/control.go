@@ -76,7 +76,7 @@ func (m Method[Request, Reply]) Call(ctx context.Context, socket string, request
 	case codes.DeadlineExceeded:
 		return reply, errors.New("the gate did not answer in time")
 	case codes.Unimplemented:
-		return reply, errors.New("the gate does not serve this: it is an older version, or only forwards after repeated crashes; see its log")
+		return reply, errors.New("the gate does not serve this: it only forwards after repeated crashes; see its log")
 	default:
 		return reply, errors.New(status.Convert(err).Message())
 	}
