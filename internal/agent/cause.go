@@ -22,27 +22,73 @@ type verdict struct {
 	final bool
 }
 
-// statedCauses sorts Kubernetes' statements, by the reason where that is enough. Kubelet's own are all
-// "Evicted" or "TerminationByKubelet", and differ only in their message.
-var statedCauses = []struct {
-	phrase string
+// classification is the cause and the detail that the journal records for a stop.
+type classification struct {
 	cause  journal.Cause
 	detail journal.Detail
+}
+
+// detailsByReason has the reasons that identify a disruption without its message.
+var detailsByReason = map[string]journal.Detail{
+	corev1.PodReasonPreemptionByScheduler: journal.DetailSchedulerPreemption,
+	"EvictionByEvictionAPI":               journal.DetailDrain,
+	"DeletionByTaintManager":              journal.DetailTaint,
+	"DeletionByDeviceTaintManager":        journal.DetailTaint,
+	"DeadlineExceeded":                    journal.DetailDeadline,
+}
+
+// kubeletMessages classifies the stops that kubelet decides on. Kubelet uses the same
+// reasons, such as "Evicted" and "TerminationByKubelet", for different causes.
+// Only kubelet's message tells those causes apart.
+var kubeletMessages = []struct {
+	phrase string
+	classification
 }{
-	{"low on resource: memory", journal.CauseMemoryPressure, ""},
-	{"low on resource: ephemeral-storage", journal.CauseDiskPressure, ""},
-	{"low on resource: inodes", journal.CauseDiskPressure, journal.DetailInodes},
-	{"low on resource: pids", journal.CauseDisruption, journal.DetailPIDPressure},
-	{"Pod ephemeral local storage usage exceeds", journal.CauseStorageLimit, ""},
-	{"exceeded its local ephemeral storage limit", journal.CauseStorageLimit, ""},
-	{"Usage of EmptyDir volume", journal.CauseStorageLimit, ""},
-	{"imminent node shutdown", journal.CauseDisruption, journal.DetailNodeShutdown},
-	{"Preempted in order to admit critical pod", journal.CauseDisruption, journal.DetailKubeletPreemption},
-	{"says PreemptionByScheduler:", journal.CauseDisruption, journal.DetailSchedulerPreemption},
-	{"says EvictionByEvictionAPI:", journal.CauseDisruption, journal.DetailDrain},
-	{"says DeletionByTaintManager:", journal.CauseDisruption, journal.DetailTaint},
-	{"says DeletionByDeviceTaintManager:", journal.CauseDisruption, journal.DetailTaint},
-	{"says DeadlineExceeded:", journal.CauseDisruption, journal.DetailDeadline},
+	{"low on resource: memory", classification{cause: journal.CauseMemoryPressure}},
+	{"low on resource: ephemeral-storage", classification{cause: journal.CauseDiskPressure}},
+	{"low on resource: inodes", classification{journal.CauseDiskPressure, journal.DetailInodes}},
+	{"low on resource: pids", classification{journal.CauseDisruption, journal.DetailPIDPressure}},
+	{"Pod ephemeral local storage usage exceeds", classification{cause: journal.CauseStorageLimit}},
+	{"exceeded its local ephemeral storage limit", classification{cause: journal.CauseStorageLimit}},
+	{"Usage of EmptyDir volume", classification{cause: journal.CauseStorageLimit}},
+	{"imminent node shutdown", classification{journal.CauseDisruption, journal.DetailNodeShutdown}},
+	{"Preempted in order to admit critical pod", classification{journal.CauseDisruption, journal.DetailKubeletPreemption}},
+}
+
+// statusReason is the reason and the message that Kubernetes put in a pod's status.
+type statusReason struct {
+	reason, message string
+}
+
+// statusReasonOf returns why Kubernetes stopped the pod, if the pod's status says so.
+func statusReasonOf(pod *corev1.Pod) (statusReason, bool) {
+	if pod.Status.Reason != "" {
+		return statusReason{pod.Status.Reason, pod.Status.Message}, true
+	}
+	// An evicted pod whose containers exit 0 has the condition, but no status.reason.
+	for _, condition := range pod.Status.Conditions {
+		if kubeapi.IsOthersDisruption(condition) {
+			return statusReason{condition.Reason, condition.Message}, true
+		}
+	}
+	return statusReason{}, false
+}
+
+func (s statusReason) classify() classification {
+	if detail, known := detailsByReason[s.reason]; known {
+		return classification{journal.CauseDisruption, detail}
+	}
+	for _, known := range kubeletMessages {
+		if strings.Contains(s.message, known.phrase) {
+			return known.classification
+		}
+	}
+	return classification{cause: journal.CauseDisruption}
+}
+
+// String returns the sentence for the journal. It is for people, and no code reads it.
+func (s statusReason) String() string {
+	return "Kubernetes says " + s.reason + ": " + strings.TrimSpace(s.message)
 }
 
 // judge reads current, which is nil if no pod has the name.
@@ -63,20 +109,11 @@ func judge(pod workload.Pod, current *corev1.Pod) verdict {
 	if current.DeletionTimestamp != nil {
 		v.deletion, v.cause, v.message = api.PodStoppingResponse_DELETION_REQUESTED, journal.CauseDeletion, "the pod is being deleted"
 	}
-	for _, condition := range current.Status.Conditions {
-		if kubeapi.IsOthersDisruption(condition) {
-			v.cause, v.message = journal.CauseDisruption, statement(condition.Reason, condition.Message)
-		}
-	}
-	if status := current.Status; status.Reason != "" {
-		v.cause, v.message = journal.CauseDisruption, statement(status.Reason, status.Message)
-	}
-	// An evicted pod whose containers exit 0 has the condition and no reason.
-	for _, known := range statedCauses {
-		if strings.Contains(v.message, known.phrase) {
-			v.cause, v.detail = known.cause, known.detail
-			break
-		}
+	if stated, found := statusReasonOf(current); found {
+		class := stated.classify()
+		v.cause = class.cause
+		v.detail = class.detail
+		v.message = stated.String()
 	}
 	v.final = v.cause != "" || hasEnded(current)
 	return v
@@ -84,8 +121,4 @@ func judge(pod workload.Pod, current *corev1.Pod) verdict {
 
 func hasEnded(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
-func statement(reason, message string) string {
-	return "Kubernetes says " + reason + ": " + strings.TrimSpace(message)
 }

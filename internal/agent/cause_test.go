@@ -54,15 +54,17 @@ func TestJudge(t *testing.T) {
 
 func TestTheDetailOfADisruption(t *testing.T) {
 	for stated, want := range map[[2]string]journal.Detail{
-		{"PreemptionByScheduler", "default-scheduler: preempting"}:                            journal.DetailSchedulerPreemption,
-		{"EvictionByEvictionAPI", "Eviction API: evicting"}:                                   journal.DetailDrain,
-		{"DeletionByTaintManager", "Taint manager: deleting due to NoExecute taint"}:          journal.DetailTaint,
-		{"TerminationByKubelet", "Pod was terminated in response to imminent node shutdown."}: journal.DetailNodeShutdown,
-		{"TerminationByKubelet", "The node was low on resource: inodes. "}:                    journal.DetailInodes,
-		{"TerminationByKubelet", "The node was low on resource: pids. "}:                      journal.DetailPIDPressure,
-		{"Preempting", "Preempted in order to admit critical pod"}:                            journal.DetailKubeletPreemption,
-		{"DeadlineExceeded", "Pod was active on the node longer than the specified deadline"}: journal.DetailDeadline,
-		{"SomeOperatorsReason", ""}:                                                           "",
+		{"PreemptionByScheduler", "default-scheduler: preempting"}:                                journal.DetailSchedulerPreemption,
+		{"EvictionByEvictionAPI", "Eviction API: evicting"}:                                       journal.DetailDrain,
+		{"DeletionByTaintManager", "Taint manager: deleting due to NoExecute taint"}:              journal.DetailTaint,
+		{"TerminationByKubelet", "Pod was terminated in response to imminent node shutdown."}:     journal.DetailNodeShutdown,
+		{"TerminationByKubelet", "The node was low on resource: inodes. "}:                        journal.DetailInodes,
+		{"TerminationByKubelet", "The node was low on resource: pids. "}:                          journal.DetailPIDPressure,
+		{"Preempting", "Preempted in order to admit critical pod"}:                                journal.DetailKubeletPreemption,
+		{"DeadlineExceeded", "Pod was active on the node longer than the specified deadline"}:     journal.DetailDeadline,
+		{"SomeOperatorsReason", "its log says DeadlineExceeded: no reply"}:                        "",
+		{"DeletionByDeviceTaintManager", "Device Taint manager: deleting due to NoExecute taint"}: journal.DetailTaint,
+		{"SomeOperatorsReason", ""}: "",
 	} {
 		pod := &corev1.Pod{Status: corev1.PodStatus{Reason: stated[0], Message: stated[1]}}
 		assert.Equal(t, want, judge(workload.Pod{}, pod).detail, stated)
