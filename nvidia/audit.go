@@ -10,8 +10,8 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/gpuguard/gpuguard/internal/journal"
-	"github.com/gpuguard/gpuguard/nvidia/fence"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
@@ -21,7 +21,7 @@ import (
 const maxNamed = 24
 
 // findings says what the fence would take from a container, if anything.
-func findings(c Creation, host inventory.Host, share grant.Share, policy fence.Policy) string {
+func findings(c Creation, host inventory.Host, share allocation.Share, policy devicefilter.Policy) string {
 	var found []string
 	all, own := len(inventory.BusIDs(host.GPUs)), len(inventory.BusIDs(share.GPUs))
 	if nested.Privileged(c.Spec) && own < all {
@@ -42,7 +42,7 @@ func findings(c Creation, host inventory.Host, share grant.Share, policy fence.P
 	return "the fence would " + strings.Join(found, "; ")
 }
 
-func deniedNodes(spec *specs.Spec, policy fence.Policy) (paths []string) {
+func deniedNodes(spec *specs.Spec, policy devicefilter.Policy) (paths []string) {
 	for _, device := range spec.Linux.Devices {
 		if device.Type == "c" && policy.Denies(uint32(device.Major), uint32(device.Minor)) {
 			paths = append(paths, device.Path)
@@ -53,9 +53,9 @@ func deniedNodes(spec *specs.Spec, policy fence.Policy) (paths []string) {
 }
 
 // asksForMore passes over what names no GPU, such as "void".
-func asksForMore(requested []string, host inventory.Host, share grant.Share) bool {
+func asksForMore(requested []string, host inventory.Host, share allocation.Share) bool {
 	return slices.ContainsFunc(requested, func(name string) bool {
-		asked, _ := grant.Requested("", []string{name}, host)
+		asked, _ := allocation.Requested("", []string{name}, host)
 		return slices.ContainsFunc(asked.Pod(), func(gpu inventory.GPU) bool { return !slices.Contains(share.GPUs, gpu) })
 	})
 }

@@ -8,12 +8,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
-	"github.com/gpuguard/gpuguard/internal/rootfs"
+	"github.com/gpuguard/gpuguard/nvidia/dockergpu"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
-	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
-	"github.com/gpuguard/gpuguard/nvidia/procview"
+	"github.com/gpuguard/gpuguard/nvidia/rootfs"
 )
 
 // Container is the fence's part in a container's life after [Guard.Edit].
@@ -84,12 +83,12 @@ func (c *Container) furnish(group *cgroup.Group, pid int) error {
 func (c *Container) furnishRoot(descriptors rootfs.Descriptors) error {
 	root := rootfs.Root{Path: "/", Descriptors: descriptors}
 	if len(c.listed) > 0 {
-		if err := procview.Narrow(root, c.listed); err != nil {
+		if err := rootfs.RestrictProcGPUs(root, c.listed); err != nil {
 			return fmt.Errorf("leave other GPUs out of /proc/driver/nvidia: %w", err)
 		}
 	}
 	if c.offersDocker {
-		return kit.OfferDocker(root)
+		return dockergpu.Install(root)
 	}
 	return nil
 }

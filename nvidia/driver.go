@@ -10,7 +10,7 @@ import (
 	"github.com/containerd/log"
 
 	"github.com/gpuguard/gpuguard/nvidia/inject"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 // findDriver makes sure of a description of the driver that fits the pod's GPUs
@@ -38,7 +38,7 @@ func (g *Guard) findDriver(ctx context.Context) error {
 	}
 	fault := cmp.Or(hostErr, err)
 	// The host has a driver, and a container that starts without it may not start again.
-	if fault == nil && errors.Is(scanErr, scan.ErrUnavailable) {
+	if fault == nil && errors.Is(scanErr, inventory.ErrNVMLUnavailable) {
 		fault = errors.New("the driver's files are not known yet")
 	}
 	switch {

@@ -12,11 +12,11 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/dockergpu"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/nested"
-	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
 )
 
 // nestedSpecName is the kit's CDI spec in the bundle, which containerd removes.
@@ -80,14 +80,14 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 	return edited, nested.Confine(c.Spec, g.host.UnifiedCgroups)
 }
 
-func (g *Guard) addDevices(ctx context.Context, c Creation, share grant.Share, privileged bool) error {
+func (g *Guard) addDevices(ctx context.Context, c Creation, share allocation.Share, privileged bool) error {
 	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil {
 		return err
 	}
 	chained := inject.IsNVIDIARuntime(c.Runtime)
 	answer, answered := g.record.Answers[c.Container.Name]
 	if c.Container.Role == workload.Standalone {
-		answer, answered = grant.AnswerIn(c.Spec), true
+		answer, answered = allocation.AnswerIn(c.Spec), true
 	}
 	if len(share.GPUs) > 0 {
 		if err := g.findDriver(ctx); err != nil {
@@ -120,13 +120,13 @@ func (g *Guard) addDevices(ctx context.Context, c Creation, share grant.Share, p
 
 // equip offers no --gpus where the driver's files are not known: Docker's own
 // error says more than a nested container without them would.
-func (g *Guard) equip(c Creation, share grant.Share, edited *Container) error {
+func (g *Guard) equip(c Creation, share allocation.Share, edited *Container) error {
 	if !g.driver.Found() {
 		return nil
 	}
 	// A hook costs more than all the rest of the fence, but only it can write to these roots.
 	if edited.offersDocker = !c.Spec.Root.Readonly && len(c.Spec.Linux.UIDMappings) == 0; !edited.offersDocker {
-		inject.AddHook(c.Spec, g.host.HookPath, kit.OfferDockerCommand)
+		inject.AddHook(c.Spec, g.host.HookPath, dockergpu.InstallCommand)
 	}
 	path := filepath.Join(c.Bundle, nestedSpecName)
 	text, err := json.Marshal(nested.Equip(c.Spec, nested.Equipment{

@@ -8,14 +8,14 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/nvidia/fence"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 )
 
 // fencedGroup is a cgroup that has a policy set on it.
 type fencedGroup struct {
 	cgroup.Group
 
-	policy fence.Policy
+	policy devicefilter.Policy
 	// witness is a cgroup that, for as long as it exists, shows that the policy is
 	// still in place: systemd resets the v1 rules only of a group without children.
 	witness string
@@ -39,7 +39,7 @@ func (g *Guard) enforce(container *cgroup.Group) error {
 	if !ofPod {
 		// The parent is shared with other workloads.
 		group = *container
-		if err := fence.Pin(group); err != nil {
+		if err := devicefilter.Pin(group); err != nil {
 			return err
 		}
 	}

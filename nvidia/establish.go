@@ -11,20 +11,19 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/statefile"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
 )
 
 var errUnnamed = errors.New("the UUID is not known")
 
 // holding is a workload's grant, and the facts that it was made from.
 type holding struct {
-	record grant.Record
+	record allocation.Record
 	// surveyed is as the kernel tells it, and devices has NVML's UUIDs too.
 	surveyed, devices inventory.Host
-	grant             grant.Grant
+	grant             allocation.Grant
 }
 
 // establish makes the grant, unless the facts are still those of the last one.
@@ -66,9 +65,9 @@ func (g *Guard) resolve(h *holding) (err error) {
 		h.devices.GPUs = g.lastScan().Name(h.surveyed.GPUs)
 	}
 	if g.first.Role == workload.Standalone {
-		h.grant, err = grant.Requested(g.first.Name, g.requested, h.devices)
+		h.grant, err = allocation.Requested(g.first.Name, g.requested, h.devices)
 	} else {
-		h.grant, err = grant.Establish(h.record, h.devices, inject.Resolver(g.settings.CDISpecDirs))
+		h.grant, err = allocation.Establish(h.record, h.devices, inject.Resolver(g.settings.CDISpecDirs))
 	}
 	if i := slices.IndexFunc(h.grant.Pod(), lacksUUID); i >= 0 {
 		return fmt.Errorf("its device on %s: %w", h.grant.Pod()[i].BusID, errUnnamed)
@@ -77,8 +76,8 @@ func (g *Guard) resolve(h *holding) (err error) {
 }
 
 // lastScan is empty where the agent has published none.
-func (g *Guard) lastScan() scan.Report {
-	report, _ := statefile.Load[scan.Report](g.host.ScanPath)
+func (g *Guard) lastScan() inventory.ScanReport {
+	report, _ := statefile.Load[inventory.ScanReport](g.host.ScanPath)
 	return report
 }
 

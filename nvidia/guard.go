@@ -10,8 +10,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/nvidia/fence"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 )
 
@@ -19,7 +19,7 @@ import (
 type Host struct {
 	// GPUDir is inventory.ProcDir on a real host.
 	GPUDir  string
-	Kubelet grant.Kubelet
+	Kubelet allocation.Kubelet
 	// HookPath is the gpuguard-hook binary.
 	HookPath       string
 	UnifiedCgroups bool
@@ -72,6 +72,6 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 	return g, err
 }
 
-func (g *Guard) policyFor(share grant.Share) fence.Policy {
-	return fence.For(g.devices, share.GPUs, share.Nodes)
+func (g *Guard) policyFor(share allocation.Share) devicefilter.Policy {
+	return devicefilter.For(g.devices, share.GPUs, share.Nodes)
 }

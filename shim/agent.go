@@ -14,8 +14,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 const (
@@ -34,18 +34,18 @@ func askForScan(ctx context.Context) error {
 	return err
 }
 
-// unavailableError is a [scan.ErrUnavailable] in the agent's own words.
+// unavailableError is a [scan.ErrNVMLUnavailable] in the agent's own words.
 type unavailableError struct{ error }
 
-func (unavailableError) Is(target error) bool { return target == scan.ErrUnavailable }
+func (unavailableError) Is(target error) bool { return target == inventory.ErrNVMLUnavailable }
 
-func askPodDevices(ctx context.Context, pod workload.Pod) ([]grant.Allocation, error) {
+func askPodDevices(ctx context.Context, pod workload.Pod) ([]allocation.Allocation, error) {
 	ctx, cancel := context.WithTimeout(ctx, podDevicesTimeout)
 	defer cancel()
 	reply, err := callAgent(ctx, api.AgentService.PodDevices, api.NewPod(pod))
-	var allocations []grant.Allocation
+	var allocations []allocation.Allocation
 	for _, a := range reply.GetAllocations() {
-		allocations = append(allocations, grant.Allocation{Container: a.GetContainer(), Resource: a.GetResource(), IDs: a.GetIds()})
+		allocations = append(allocations, allocation.Allocation{Container: a.GetContainer(), Resource: a.GetResource(), IDs: a.GetIds()})
 	}
 	return allocations, err
 }

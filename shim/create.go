@@ -16,14 +16,13 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/gpuguard/gpuguard/hooks/checkpoint"
-	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/nvidia"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -84,7 +83,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	if err != nil {
 		return nil, err
 	}
-	asked, err := annotation.Parse(spec.Annotations, defaults, who.Role != workload.Standalone)
+	asked, err := config.ParseAnnotations(spec.Annotations, defaults, who.Role != workload.Standalone)
 	if err != nil {
 		return nil, err
 	}
@@ -132,8 +131,8 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 	}
 	host := nvidia.Host{
 		GPUDir: inventory.ProcDir,
-		Kubelet: grant.Kubelet{
-			DevicePluginDir: grant.DevicePluginDir,
+		Kubelet: allocation.Kubelet{
+			DevicePluginDir: allocation.DevicePluginDir,
 			RootDir:         settings.Kubelet.Root(),
 			Fallback:        askPodDevices,
 		},

@@ -16,8 +16,8 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/checkpoint"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
-	"github.com/gpuguard/gpuguard/internal/node"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/nvidia"
 )
@@ -54,7 +54,7 @@ func newService(ctx context.Context, lifetime shutdown.Service) *service {
 	s.record = func(entry journal.Entry) { records.Add(ctx, entry) }
 	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
 		Settings: func() config.Checkpoint { return s.settings.Current(ctx).Checkpoint },
-		Facts:    func() node.Facts { return node.Load(paths.NodeFacts) },
+		Facts:    func() eviction.NodeConfig { return eviction.LoadNodeConfig(paths.NodeFacts) },
 		Notices:  paths.Notices,
 		Record:   s.record,
 		Kill:     s.killNow,

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/gpuguard/gpuguard/hooks/oci"
+	"github.com/gpuguard/gpuguard/nvidia/ocihook"
 )
 
 func main() {
-	if err := oci.Run(os.Args[1:]); err != nil {
+	if err := ocihook.Run(os.Args[1:]); err != nil {
 		fmt.Fprintln(os.Stderr, "gpuguard-hook:", err)
 		os.Exit(1)
 	}

@@ -1,4 +1,5 @@
-// Command gpuguard-installer is what the Helm chart's pods run.
+// Command gpuguard-installer runs in the Helm chart's privileged pods. It copies gpuguard's
+// files to the host, runs "gpuguard install" there, and labels the Node.
 package main
 
 import (
@@ -7,13 +8,11 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
-
-	"github.com/gpuguard/gpuguard/internal/daemonset"
 )
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	err := daemonset.Run(ctx, os.Args[1:])
+	err := run(ctx, os.Args[1:])
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "gpuguard-installer:", err)

@@ -1,4 +1,5 @@
-// Command gpuguard-verifier is an image verifier for containerd's bindir plugin.
+// Command gpuguard-verifier is an image verifier for containerd's bindir plugin. It asks
+// the gate about every pull, including the pulls that do not come from kubelet.
 package main
 
 import (
@@ -7,11 +8,10 @@ import (
 	"os"
 
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/verifier"
 )
 
 func main() {
-	allow, reason := verifier.Run(context.Background(), paths.GateSocket, os.Args[1:], os.Stdin)
+	allow, reason := run(context.Background(), paths.GateSocket, os.Args[1:], os.Stdin)
 	fmt.Println(reason)
 	if !allow {
 		os.Exit(1)

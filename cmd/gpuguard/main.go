@@ -8,12 +8,12 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/gpuguard/gpuguard/internal/cli"
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/commands"
 )
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	err := cli.New().Run(ctx, os.Args)
+	err := commands.New().Run(ctx, os.Args)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "gpuguard:", err)

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
@@ -16,7 +15,7 @@ import (
 func (s *Supervisor) survey(c *container) (t tree, chosen []process) {
 	t, err := readTree(*c.group, c.pid)
 	s.logFault(c, err)
-	if c.policy.Target.Mode == annotation.TargetName {
+	if c.policy.Target.Mode == config.TargetName {
 		t.addArgs(c.policy.Signal)
 	}
 	return t, t.choose(c.policy.Target, c.policy.Signal)
@@ -56,7 +55,7 @@ func (s *Supervisor) signal(c *container, a action) bool {
 		s.resume(c)
 	}
 	// A pod that names its savers has vouched for them.
-	named := len(c.policy.Containers) > 0 && len(reached) == 1 || c.policy.Target.Mode != annotation.TargetAuto
+	named := len(c.policy.Containers) > 0 && len(reached) == 1 || c.policy.Target.Mode != config.TargetAuto
 	c.savers = slices.DeleteFunc(slices.Clone(reached), func(p process) bool { return !named && p.mayIgnore(c.policy.Signal) })
 	doubtful := len(c.savers) == 0
 	if doubtful {

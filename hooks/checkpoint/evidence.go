@@ -3,9 +3,8 @@ package checkpoint
 import (
 	"slices"
 
-	"github.com/gpuguard/gpuguard/hooks/pressure"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
-	"github.com/gpuguard/gpuguard/internal/node"
 )
 
 // maxFullMargin caps the 1% of a disk at which it counts as about to fill.
@@ -22,20 +21,20 @@ type evidence struct {
 	readings []string
 }
 
-func gatherEvidence(facts node.Facts) evidence {
-	return weigh(slices.Concat(pressure.OfMemory(facts), pressure.OfDisks(facts)))
+func gatherEvidence(facts eviction.NodeConfig) evidence {
+	return weigh(slices.Concat(eviction.ObserveMemory(facts), eviction.ObserveDisks(facts)))
 }
 
 // weigh cites the first low gauge of memory, and the first of a disk.
-func weigh(gauges []pressure.Gauge) evidence {
+func weigh(gauges []eviction.Observation) evidence {
 	var e evidence
 	for _, g := range gauges {
-		e.diskFull = e.diskFull || g.Resource == pressure.Bytes && g.Left < min(g.Total/100, maxFullMargin)
+		e.diskFull = e.diskFull || g.Resource == eviction.ResourceBytes && g.Left < min(g.Total/100, maxFullMargin)
 		switch {
-		case g.Low() && g.Resource == pressure.Memory && !e.memory:
+		case g.Low() && g.Resource == eviction.ResourceMemory && !e.memory:
 			e.memory, e.readings = true, append(e.readings, g.String())
-		case g.Low() && g.Resource != pressure.Memory && !e.disk:
-			e.disk, e.inodes, e.readings = true, g.Resource == pressure.Inodes, append(e.readings, g.String())
+		case g.Low() && g.Resource != eviction.ResourceMemory && !e.disk:
+			e.disk, e.inodes, e.readings = true, g.Resource == eviction.ResourceInodes, append(e.readings, g.String())
 		}
 	}
 	return e

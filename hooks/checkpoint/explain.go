@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/printable"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
@@ -49,7 +50,7 @@ func (s stopScene) explain() (entry journal.Entry, worthIt bool) {
 		parts = append(parts, s.describeUse())
 		entry.UsedBytes = s.use.Bytes
 	}
-	entry.Kind, entry.Message = journal.KindExplained, journal.Printable(strings.Join(parts, "; "))
+	entry.Kind, entry.Message = journal.KindExplained, printable.String(strings.Join(parts, "; "))
 	return entry, true
 }
 

@@ -6,8 +6,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/gpuguard/gpuguard/hooks/pressure"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
@@ -39,23 +39,23 @@ func TestRealGrace(t *testing.T) {
 }
 
 func TestWeigh(t *testing.T) {
-	disk := func(left int64) pressure.Gauge {
-		return pressure.Gauge{Resource: pressure.Bytes, Left: left, Total: 100e9, Level: 15e9}
+	disk := func(left int64) eviction.Observation {
+		return eviction.Observation{Resource: eviction.ResourceBytes, Left: left, Total: 100e9, Level: 15e9}
 	}
-	inodes, memory := pressure.Gauge{Resource: pressure.Inodes, Left: 1, Total: 1000, Level: 50}, pressure.Gauge{Resource: pressure.Memory, Left: 1, Total: 1000, Level: 50}
+	inodes, memory := eviction.Observation{Resource: eviction.ResourceInodes, Left: 1, Total: 1000, Level: 50}, eviction.Observation{Resource: eviction.ResourceMemory, Left: 1, Total: 1000, Level: 50}
 	for name, c := range map[string]struct {
-		gauges   []pressure.Gauge
+		gauges   []eviction.Observation
 		cause    journal.Cause
 		detail   journal.Detail
 		readings int
 		full     bool
 	}{
 		"nothing measured":       {nil, journal.CauseUnknown, "", 0, false},
-		"enough":                 {[]pressure.Gauge{disk(16e9)}, journal.CauseUnknown, "", 0, false},
-		"one disk under 2 names": {[]pressure.Gauge{disk(12e9), disk(12e9)}, journal.CauseDiskPressure, "", 1, false},
-		"inodes":                 {[]pressure.Gauge{disk(50e9), inodes}, journal.CauseDiskPressure, journal.DetailInodes, 1, false},
-		"about to fill":          {[]pressure.Gauge{disk(5e8)}, journal.CauseDiskPressure, "", 1, true},
-		"memory comes first":     {[]pressure.Gauge{memory, disk(12e9)}, journal.CauseMemoryPressure, "", 2, false},
+		"enough":                 {[]eviction.Observation{disk(16e9)}, journal.CauseUnknown, "", 0, false},
+		"one disk under 2 names": {[]eviction.Observation{disk(12e9), disk(12e9)}, journal.CauseDiskPressure, "", 1, false},
+		"inodes":                 {[]eviction.Observation{disk(50e9), inodes}, journal.CauseDiskPressure, journal.DetailInodes, 1, false},
+		"about to fill":          {[]eviction.Observation{disk(5e8)}, journal.CauseDiskPressure, "", 1, true},
+		"memory comes first":     {[]eviction.Observation{memory, disk(12e9)}, journal.CauseMemoryPressure, "", 2, false},
 	} {
 		e := weigh(c.gauges)
 		cause, detail := e.cause()

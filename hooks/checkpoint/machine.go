@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 const (
@@ -36,7 +36,7 @@ type machine struct {
 	wake time.Time
 }
 
-func (m *machine) start(id string, policy annotation.Checkpoint, podGrace time.Duration) *job {
+func (m *machine) start(id string, policy config.CheckpointPolicy, podGrace time.Duration) *job {
 	j := &job{id: id, policy: policy, podGrace: podGrace, triedNotices: map[occasion]bool{}, told: map[noticeKey]bool{}}
 	m.jobs = append(m.jobs, j)
 	return j

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 func TestSequences(t *testing.T) {
@@ -53,12 +53,12 @@ func TestSequences(t *testing.T) {
 			s.at(60, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "88 timeout a", "88 stop a", "90 kill a"}},
 		"a hold ends with the time that the job asked for": {func(s *sim) {
-			a := s.saver("a", func(p *annotation.Checkpoint) { p.Timeout = 20 * second })
+			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Timeout = 20 * second })
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "20 timeout a", "20 stop a", "22 kill a"}},
 		"a job gets a timeout that is longer than its pod's grace": {func(s *sim) {
-			a := s.saver("a", func(p *annotation.Checkpoint) { p.Timeout = 60 * second })
+			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Timeout = 60 * second })
 			a.podGrace = 30 * second
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
@@ -112,7 +112,7 @@ func TestSequences(t *testing.T) {
 			s.at(0, s.stop(s.plain("b"), 30*second, 0))
 		}, []string{"0.5 stop b"}},
 		"SIGTERM as the checkpoint signal comes once": {func(s *sim) {
-			a := s.saver("a", func(p *annotation.Checkpoint) { p.Signal = syscall.SIGTERM })
+			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Signal = syscall.SIGTERM })
 			s.at(0, s.stop(a, 30*second, 0))
 			s.at(5, s.says(a))
 		}, []string{"0 signal a"}},
@@ -163,7 +163,7 @@ func TestSequences(t *testing.T) {
 			s.at(30, s.kill(probed))
 		}, []string{"25 stop probed", "30 kill probed"}},
 		"a launcher gets its SIGTERM once that is no repeat": {func(s *sim) {
-			a := s.saver("a", func(p *annotation.Checkpoint) { p.Signal = syscall.SIGTERM })
+			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Signal = syscall.SIGTERM })
 			s.at(0, s.stop(a, 30*second, 0))
 			s.at(5, s.says(a))
 			s.at(6, func() { s.saversExited(a) })
@@ -181,7 +181,7 @@ func TestSequences(t *testing.T) {
 			s.at(3301, s.exits(a))
 		}, []string{"0 signal a", "10 rearm a", "3300 signal a"}},
 		"kubelet's own stop signal in a shutdown comes once": {func(s *sim) {
-			a := s.saver("a", func(p *annotation.Checkpoint) { p.Signal = syscall.SIGTERM })
+			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Signal = syscall.SIGTERM })
 			s.at(0, s.shutDown(90*second), s.says(a))
 			s.at(1, s.stopAgain(a, syscall.SIGQUIT), func() { s.saversExited(a) })
 		}, []string{"0 signal a", "0 shutdown a", "1 again a", "2 release"}},
@@ -228,10 +228,10 @@ func TestSequences(t *testing.T) {
 		}, []string{"3300 signal a", "3420 timeout a", "3720 rearm a"}},
 		"a job that starts under a warning or an early notice is signalled when that is imminent": {func(s *sim) {
 			s.notices = []notice.Notice{{Source: "disk", Raised: s.now}, {Source: "far", Raised: s.now, Deadline: s.now.Add(10 * time.Minute)}}
-			s.overlook(s.now, s.saver("a", func(p *annotation.Checkpoint) { p.OnWarning, p.Timeout = true, time.Hour }))
+			s.overlook(s.now, s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning, p.Timeout = true, time.Hour }))
 		}, []string{"300 signal a", "600 timeout a", "720 rearm a"}},
 		"a stop signals again after a warning": {func(s *sim) {
-			a := s.saver("a", func(p *annotation.Checkpoint) { p.OnWarning = true })
+			a := s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning = true })
 			s.at(0, s.warn)
 			s.at(9, s.stop(a, 120*second, 0), s.says(a))
 		}, []string{"0 signal a", "9 signal a", "9 stop a"}},
@@ -253,7 +253,7 @@ func TestAnyOrderOfEvents(t *testing.T) {
 	for seed := range uint64(10_000) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		s := newSim()
-		jobs := []*job{s.saver("a"), s.saver("b", func(p *annotation.Checkpoint) { p.Timeout, p.Signal = 10*time.Second, syscall.SIGTERM }), s.plain("c"), s.saver("go")}
+		jobs := []*job{s.saver("a"), s.saver("b", func(p *config.CheckpointPolicy) { p.Timeout, p.Signal = 10*time.Second, syscall.SIGTERM }), s.plain("c"), s.saver("go")}
 		s.deaf[jobs[1]] = random.IntN(3) == 0
 		signals, stops, askedAt := map[*job]int{}, map[*job]int{}, map[*job]time.Time{}
 		s.observe = func(a action) {

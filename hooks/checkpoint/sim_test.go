@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
@@ -31,8 +31,8 @@ type sim struct {
 func newSim() *sim { return &sim{now: epoch, deaf: map[*job]bool{}} }
 
 // saver adds an opted-in container of a pod with 120 s of grace.
-func (s *sim) saver(id string, edits ...func(*annotation.Checkpoint)) *job {
-	policy := annotation.Defaults().Checkpoint
+func (s *sim) saver(id string, edits ...func(*config.CheckpointPolicy)) *job {
+	policy := config.DefaultAnnotations().Checkpoint
 	policy.Signal = syscall.SIGUSR1
 	for _, edit := range edits {
 		edit(&policy)
@@ -41,7 +41,7 @@ func (s *sim) saver(id string, edits ...func(*annotation.Checkpoint)) *job {
 }
 
 func (s *sim) plain(id string) *job {
-	return s.saver(id, func(p *annotation.Checkpoint) { p.Signal = 0 })
+	return s.saver(id, func(p *config.CheckpointPolicy) { p.Signal = 0 })
 }
 
 func (s *sim) settle() {

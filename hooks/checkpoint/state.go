@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 // phase is where a container stands with its checkpoint.
@@ -27,7 +27,7 @@ const (
 type job struct {
 	id string
 	// policy has no signal for a container that has not opted in.
-	policy annotation.Checkpoint
+	policy config.CheckpointPolicy
 	// podGrace is the pod's terminationGracePeriodSeconds.
 	podGrace time.Duration
 

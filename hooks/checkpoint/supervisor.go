@@ -18,18 +18,17 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
-	"github.com/gpuguard/gpuguard/internal/node"
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
 // Env is the world around a [Supervisor].
 type Env struct {
 	Settings func() config.Checkpoint
-	Facts    func() node.Facts
+	Facts    func() eviction.NodeConfig
 	Notices  notice.Board
 	// Record must not block.
 	Record func(journal.Entry)
@@ -69,7 +68,7 @@ type Supervisor struct {
 // container is what the supervisor knows of a container beside the machine's state.
 type container struct {
 	workload.Container
-	policy  annotation.Checkpoint
+	policy  config.CheckpointPolicy
 	logPath string
 	mailbox *mailbox
 	ending  ending
@@ -103,7 +102,7 @@ func NewSupervisor(ctx context.Context, env Env) *Supervisor {
 // Creation is a container that is about to be created.
 type Creation struct {
 	Container workload.Container
-	Policy    annotation.Checkpoint
+	Policy    config.CheckpointPolicy
 	Spec      *specs.Spec
 	Bundle    string
 	// LogPath is the FIFO that carries the container's error output.

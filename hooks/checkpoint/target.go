@@ -6,7 +6,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 // process is one process of a container.
@@ -51,16 +51,16 @@ type tree struct {
 
 // choose returns the processes that get the checkpoint signal. It never picks
 // one that the signal would kill.
-func (t tree) choose(target annotation.Target, signal syscall.Signal) []process {
+func (t tree) choose(target config.Target, signal syscall.Signal) []process {
 	switch target.Mode {
-	case annotation.TargetMain:
+	case config.TargetMain:
 		if t.main.heeds(signal) {
 			return []process{t.main}
 		}
 		return nil
-	case annotation.TargetHandlers:
+	case config.TargetHandlers:
 		return t.filter(func(p process) bool { return p.handles(signal) })
-	case annotation.TargetName:
+	case config.TargetName:
 		return t.topmost(t.roots(), signal, func(p process) bool { return p.catches(signal) && p.matches(target.Pattern) })
 	default:
 		return t.topmost(t.roots(), signal, func(p process) bool { return p.handles(signal) })

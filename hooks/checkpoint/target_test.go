@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuguard/gpuguard/internal/annotation"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 func TestChoose(t *testing.T) {
@@ -57,7 +57,7 @@ func TestChoose(t *testing.T) {
 			catching(1, shim, "dockerd"), catching(2, 1, "containerd"), catching(3, pause, "containerd-shim"), catching(4, 3, "python"),
 		}, []int{4}},
 	} {
-		set := annotation.Defaults()
+		set := config.DefaultAnnotations()
 		require.NoError(t, set.Apply("checkpoint-target", c.target))
 		var got []int
 		for _, p := range (tree{processes: c.processes, main: c.processes[0]}).choose(set.Checkpoint.Target, syscall.SIGUSR1) {

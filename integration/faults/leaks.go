@@ -14,11 +14,11 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent"
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/agent"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // ForbidLeaks looks at a node that has no pods. The result waits until it has no more than it had then.
@@ -33,7 +33,7 @@ func ForbidLeaks(t *testing.T, g gatetest.Gate) (check func()) {
 			}
 			return nil
 		}))
-		g.AwaitStatus(t, "no reservation to be left", func(status gate.Status) bool {
+		g.AwaitStatus(t, "no reservation to be left", func(status api.Status) bool {
 			return len(status.Pulls) == 0 && status.Filesystems[0].Bytes.Reserved == 0
 		})
 		// containerd runs no "delete" after a "start" that was killed, so nothing can remove that one's socket.

@@ -13,8 +13,8 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
-	"github.com/gpuguard/gpuguard/nvidia/fence"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -36,9 +36,9 @@ func KernelAgreesWithTheGrant(t *testing.T) {
 		// The second round is kubelet allocating again.
 		for round := range 2 {
 			record, allowed := randomRecord(random, host)
-			granted, err := grant.Establish(record, host, nil)
+			granted, err := allocation.Establish(record, host, nil)
 			require.NoError(t, err)
-			require.NoError(t, fence.For(host, granted.Pod(), granted.PodShare().Nodes).Apply(pod))
+			require.NoError(t, devicefilter.For(host, granted.Pod(), granted.PodShare().Nodes).Apply(pod))
 
 			child := filepath.Join(pod.Path, "container")
 			require.NoError(t, os.Mkdir(child, 0o755))
@@ -96,13 +96,13 @@ func randomHost(random *rand.Rand) inventory.Host {
 }
 
 // randomRecord returns an allocation, and the nodes that it should open.
-func randomRecord(random *rand.Rand, host inventory.Host) (record grant.Record, allowed []inventory.Node) {
-	allocation := grant.Allocation{Container: "main", Resource: node.GPUResource}
+func randomRecord(random *rand.Rand, host inventory.Host) (record allocation.Record, allowed []inventory.Node) {
+	allocated := allocation.Allocation{Container: "main", Resource: node.GPUResource}
 	for _, gpu := range host.GPUs {
 		if random.IntN(3) > 0 {
 			continue
 		}
-		allocation.IDs = append(allocation.IDs, gpu.UUID)
+		allocated.IDs = append(allocated.IDs, gpu.UUID)
 		allowed = append(allowed, gpu.Nodes()...)
 		for _, drm := range host.DRM {
 			if drm.BusID == gpu.BusID {
@@ -110,10 +110,10 @@ func randomRecord(random *rand.Rand, host inventory.Host) (record grant.Record, 
 			}
 		}
 	}
-	record.Allocations = []grant.Allocation{allocation}
+	record.Allocations = []allocation.Allocation{allocated}
 	if host.Channels > 0 && random.IntN(2) == 0 {
 		channel := random.Uint32N(host.Channels)
-		record.Answers = map[string]grant.Answer{"main": {Env: map[string]string{"NVIDIA_IMEX_CHANNELS": fmt.Sprint(channel)}}}
+		record.Answers = map[string]allocation.Answer{"main": {Env: map[string]string{"NVIDIA_IMEX_CHANNELS": fmt.Sprint(channel)}}}
 		allowed = append(allowed, inventory.Node{Major: host.ChannelMajor, Minor: channel})
 	}
 	return record, allowed

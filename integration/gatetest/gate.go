@@ -21,9 +21,9 @@ import (
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/gate"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 const (
@@ -47,7 +47,7 @@ type Gate struct {
 func New(t *testing.T, n *node.Node) Gate {
 	t.Helper()
 	n.RelieveLater(t)
-	conn, err := imagestore.Dial(paths.GateSocket)
+	conn, err := containerd.Dial(paths.GateSocket)
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		n.Registry.Intercept(nil)
@@ -103,15 +103,15 @@ func (g Gate) Has(t *testing.T, names ...string) []string {
 }
 
 // Status returns what gpuguard status prints.
-func (Gate) Status(t *testing.T) gate.Status {
+func (Gate) Status(t *testing.T) api.Status {
 	t.Helper()
-	var output struct{ Reserve gate.Status }
+	var output struct{ Reserve api.Status }
 	require.NoError(t, json.Unmarshal([]byte(node.Must(t, node.Run, "gpuguard", "status", "-o", "json")), &output))
 	return output.Reserve
 }
 
 // AwaitStatus waits for a status that passes a check.
-func (g Gate) AwaitStatus(t *testing.T, what string, check func(gate.Status) bool) {
+func (g Gate) AwaitStatus(t *testing.T, what string, check func(api.Status) bool) {
 	t.Helper()
 	require.NoError(t, node.Eventually(t.Context(), node.Patience, what, func() error {
 		if status := g.Status(t); !check(status) {
@@ -122,7 +122,7 @@ func (g Gate) AwaitStatus(t *testing.T, what string, check func(gate.Status) boo
 }
 
 // Estimate returns what gpuguard estimate prints.
-func (Gate) Estimate(t *testing.T, name string, flags ...string) (quote gate.Quote) {
+func (Gate) Estimate(t *testing.T, name string, flags ...string) (quote api.EstimateResponse) {
 	t.Helper()
 	output := node.Must(t, node.Run, slices.Concat([]string{"gpuguard", "estimate", "-o", "json"}, flags, []string{node.Image(name)})...)
 	require.NoError(t, json.Unmarshal([]byte(output), &quote))

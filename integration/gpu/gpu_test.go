@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/NVIDIA/go-nvml/pkg/nvml"
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/containerd/cgroups/v3"
 	"github.com/moby/sys/mountinfo"
 	"github.com/stretchr/testify/assert"
@@ -24,12 +24,10 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/nvidia/fence"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
-	scannvml "github.com/gpuguard/gpuguard/nvidia/scan/nvml"
-	"github.com/gpuguard/gpuguard/nvidia/scan/scanner"
+	"github.com/gpuguard/gpuguard/nvidia/nvml"
 )
 
 // cgroupVariable makes this program join a cgroup and print its [sight].
@@ -63,14 +61,14 @@ func look() (seen sight) {
 	if seen.CUDA, err = cudaDevices(); err != nil {
 		seen.Faults = append(seen.Faults, err.Error())
 	}
-	if status := nvml.Init(); status != nvml.SUCCESS {
+	if status := gonvml.Init(); status != gonvml.SUCCESS {
 		seen.Faults = append(seen.Faults, "NVML: "+status.Error())
 		return seen
 	}
-	count, _ := nvml.DeviceGetCount()
+	count, _ := gonvml.DeviceGetCount()
 	for index := range count {
-		device, status := nvml.DeviceGetHandleByIndex(index)
-		if status != nvml.SUCCESS {
+		device, status := gonvml.DeviceGetHandleByIndex(index)
+		if status != gonvml.SUCCESS {
 			seen.Faults = append(seen.Faults, fmt.Sprintf("NVML counts a GPU %d: %v", index, status))
 			continue
 		}
@@ -88,12 +86,12 @@ func smi(t *testing.T, args ...string) string {
 }
 
 // survey finds the GPUs as the shim and the agent do.
-func survey(t *testing.T) (inventory.Host, scan.Report) {
+func survey(t *testing.T) (inventory.Host, inventory.ScanReport) {
 	t.Helper()
 	roots := config.Default().Fence.DriverRoots
-	index := slices.IndexFunc(roots, func(root string) bool { _, err := scanner.Library(root); return err == nil })
+	index := slices.IndexFunc(roots, func(root string) bool { _, err := nvml.Library(root); return err == nil })
 	require.NotEqual(t, -1, index, "no driver under %q", roots)
-	report, err := scannvml.Scan(roots[index])
+	report, err := nvml.Scan(roots[index])
 	require.NoError(t, err)
 	host, err := inventory.System().Survey()
 	require.NoError(t, err)
@@ -103,9 +101,9 @@ func survey(t *testing.T) (inventory.Host, scan.Report) {
 }
 
 // reachable leaves out the GPUs that a container around this test is itself denied.
-func reachable(host inventory.Host, report scan.Report) []inventory.GPU {
+func reachable(host inventory.Host, report inventory.ScanReport) []inventory.GPU {
 	return slices.DeleteFunc(slices.Clone(host.GPUs), func(gpu inventory.GPU) bool {
-		return !slices.ContainsFunc(report.GPUs, func(known scan.Identity) bool { return known.UUID == gpu.UUID })
+		return !slices.ContainsFunc(report.GPUs, func(known inventory.ScannedGPU) bool { return known.UUID == gpu.UUID })
 	})
 }
 
@@ -152,7 +150,7 @@ func newGroup(t *testing.T) cgroup.Group {
 	return cgroup.Group{Path: dir, Unified: cgroup.Unified()}
 }
 
-func lookFrom(t *testing.T, policy fence.Policy) (seen sight) {
+func lookFrom(t *testing.T, policy devicefilter.Policy) (seen sight) {
 	t.Helper()
 	group := newGroup(t)
 	require.NoError(t, policy.Apply(group))
@@ -167,7 +165,7 @@ func lookFrom(t *testing.T, policy fence.Policy) (seen sight) {
 
 func TestAFencedProcessGetsNoGPU(t *testing.T) {
 	host, _ := survey(t)
-	seen := lookFrom(t, fence.For(host, nil, nil))
+	seen := lookFrom(t, devicefilter.For(host, nil, nil))
 	assert.Empty(t, seen.NVML)
 	assert.Zero(t, seen.CUDA)
 }
@@ -179,6 +177,6 @@ func TestAGrantedProcessGetsItsOwn(t *testing.T) {
 	for _, gpu := range gpus {
 		// NVML shows a slice under its parent, which comes first.
 		parent := host.GPUs[slices.IndexFunc(host.GPUs, func(other inventory.GPU) bool { return other.BusID == gpu.BusID })]
-		assert.Equal(t, sight{NVML: []string{parent.UUID}, CUDA: 1}, lookFrom(t, fence.For(host, []inventory.GPU{gpu}, nil)), gpu.UUID)
+		assert.Equal(t, sight{NVML: []string{parent.UUID}, CUDA: 1}, lookFrom(t, devicefilter.For(host, []inventory.GPU{gpu}, nil)), gpu.UUID)
 	}
 }

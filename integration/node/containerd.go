@@ -13,7 +13,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
 const (
@@ -128,7 +128,7 @@ func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
 }
 
 func (n *Node) dialContainerd() error {
-	conn, err := imagestore.Dial(ContainerdSocket)
+	conn, err := containerd.Dial(ContainerdSocket)
 	n.Runtime, n.Images = cri.NewRuntimeServiceClient(conn), cri.NewImageServiceClient(conn)
 	return err
 }

@@ -10,7 +10,7 @@ import (
 	ctrmount "github.com/containerd/containerd/v2/core/mount"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 const (
@@ -58,7 +58,7 @@ func mountDisk() error {
 }
 
 // Disk measures the node's disk.
-func (n *Node) Disk() (disk.Usage, error) { return disk.Measure(diskMount) }
+func (n *Node) Disk() (eviction.FilesystemUsage, error) { return eviction.MeasureFilesystem(diskMount) }
 
 // LeaveFree fills the disk, with a file that belongs to no pod, until the given
 // share of it is left.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/statefile"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 const (
@@ -52,9 +52,9 @@ func RestoreDriverLater(t *testing.T) {
 }
 
 // WaitScan waits until the agent has published a scan that passes a check.
-func WaitScan(ctx context.Context, check func(scan.Report) bool) error {
+func WaitScan(ctx context.Context, check func(inventory.ScanReport) bool) error {
 	return Eventually(ctx, Patience, "the agent's scan of the GPUs", func() error {
-		report, err := statefile.Load[scan.Report](paths.GPUScan)
+		report, err := statefile.Load[inventory.ScanReport](paths.GPUScan)
 		if err == nil && !check(report) {
 			return errors.New("it is not yet the one expected")
 		}

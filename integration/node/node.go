@@ -14,7 +14,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 const (
@@ -96,7 +96,7 @@ func (n *Node) guardedSteps(kind Kind) []func(context.Context) error {
 	case CgroupV2:
 	}
 	return append(steps, n.Agent.Start, func(ctx context.Context) error {
-		return WaitScan(ctx, func(scan.Report) bool { return true })
+		return WaitScan(ctx, func(inventory.ScanReport) bool { return true })
 	})
 }
 

@@ -1,4 +1,4 @@
-// Package config holds the operator's settings.
+// Package config parses the operator's config file and the gpuguard.io/ annotations of workloads.
 package config
 
 import (
@@ -10,8 +10,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/gpuguard/gpuguard/internal/annotation"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
@@ -75,7 +74,7 @@ type Kubelet struct {
 
 // Root returns kubelet's directory: the one set here, or else the one that the agent has found.
 func (k Kubelet) Root() string {
-	return cmp.Or(k.RootDir, node.Load(paths.NodeFacts).KubeletRoot)
+	return cmp.Or(k.RootDir, eviction.LoadNodeConfig(paths.NodeFacts).KubeletRoot)
 }
 
 // Fence configures the GPU fence.
@@ -120,8 +119,8 @@ func Default() Config {
 }
 
 // Annotations returns what a workload gets where it sets no annotation.
-func (c Checkpoint) Annotations() (annotation.Set, error) {
-	set := annotation.Defaults()
+func (c Checkpoint) Annotations() (Annotations, error) {
+	set := DefaultAnnotations()
 	for name, value := range c.Defaults {
 		if name == "gpus" || name == "nested" {
 			return set, fmt.Errorf("checkpoint.defaults: %s is not a checkpoint annotation", name)

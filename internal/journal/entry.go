@@ -3,9 +3,7 @@
 package journal
 
 import (
-	"strings"
 	"time"
-	"unicode"
 
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
@@ -82,14 +80,4 @@ type Entry struct {
 	// ExitCode is the process's own; containerd was told ReportedExitCode.
 	ExitCode         *uint32 `json:"exitCode,omitempty"`
 	ReportedExitCode *uint32 `json:"reportedExitCode,omitempty"`
-}
-
-// Printable keeps text that came from a pod or a cloud from driving a terminal or forging a line.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return ' '
-	}, text)
 }

@@ -8,14 +8,14 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/gpuguard/gpuguard/internal/cmdline"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 // fromArgs reads kubelet's command line, and the files that it names.
 func fromArgs(args []string, cwd string) (Kubelet, error) {
-	k := Kubelet{Facts: node.Defaults()}
-	flags := cmdline.Flags("kubelet")
+	k := Kubelet{Facts: eviction.DefaultNodeConfig()}
+	flags := procfs.NewFlagSet("kubelet")
 	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 	})

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 // No target here lets its input become a flag: --config would name any file of the host.
@@ -30,13 +30,13 @@ func FuzzThresholdsReachTheShims(f *testing.F) {
 		k, err := fromArgs([]string{"--eviction-hard=" + strings.ToValidUTF8(flag, "")}, "/")
 		if err != nil {
 			assert.ErrorContains(t, err, "kubelet's threshold for ")
-			assert.Equal(t, node.Defaults(), k.Facts)
+			assert.Equal(t, eviction.DefaultNodeConfig(), k.Facts)
 			return
 		}
 		// One level that cannot be read back costs the shims all of the facts.
 		published, err := json.Marshal(k.Facts)
 		require.NoError(t, err)
-		var loaded node.Facts
+		var loaded eviction.NodeConfig
 		require.NoError(t, json.Unmarshal(published, &loaded))
 		assert.Equal(t, k.Facts, loaded)
 	})

@@ -17,8 +17,8 @@ import (
 
 	"sigs.k8s.io/yaml"
 
-	"github.com/gpuguard/gpuguard/internal/cmdline"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 const (
@@ -54,7 +54,7 @@ func FromK3sFile(configFile, dataDir string) (Kubelet, error) {
 
 // fromK3s rebuilds the command line of the kubelet inside k3s.
 func fromK3s(args []string, configFile string) (Kubelet, error) {
-	flags := cmdline.Flags("k3s")
+	flags := procfs.NewFlagSet("k3s")
 	var (
 		file        = flags.StringP("config", "c", configFile, "")
 		dataDir     = flags.StringP("data-dir", "d", "", "")
@@ -64,7 +64,7 @@ func fromK3s(args []string, configFile string) (Kubelet, error) {
 		kubeletArgs = flags.StringArray("kubelet-arg", nil, "")
 	)
 	if err := flags.Parse(args); err != nil {
-		return Kubelet{Facts: node.Defaults()}, fmt.Errorf("k3s's command line: %w", err)
+		return Kubelet{Facts: eviction.DefaultNodeConfig()}, fmt.Errorf("k3s's command line: %w", err)
 	}
 	own, fault := readK3sSettings(*file)
 

@@ -14,8 +14,8 @@ import (
 	"github.com/containerd/log"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/hostproc"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 // askPeriod paces the requests to a kubelet that has turned one down.
@@ -29,7 +29,7 @@ var ErrNotRunning = errors.New("no kubelet process is running")
 // Kubelet is how kubelet is set up.
 type Kubelet struct {
 	// Facts has the default ImageRoot, which is containerd's to say.
-	Facts      node.Facts
+	Facts      eviction.NodeConfig
 	Kubeconfig string
 	NodeName   string
 	// Process changes when kubelet restarts, perhaps with new credentials.
@@ -43,7 +43,7 @@ type Kubelet struct {
 // The files may have been edited since it started.
 type Startup struct {
 	// Process is 0 for a kubelet that does not run.
-	Process hostproc.Process
+	Process procfs.Process
 	// Any of these can be empty. ArgsFile is MicroK8s's, and K3sFile is k3s's own.
 	ConfigFile, DropInDir, ArgsFile, K3sFile string
 
@@ -58,7 +58,7 @@ type Startup struct {
 func Find(ctx context.Context) (Kubelet, error) {
 	found, err := findProcess(ctx)
 	if err != nil {
-		return Kubelet{Facts: node.Defaults()}, err
+		return Kubelet{Facts: eviction.DefaultNodeConfig()}, err
 	}
 	return found.read()
 }
@@ -84,7 +84,7 @@ func (l *Learner) Learn(ctx context.Context, overrides config.Kubelet) (Kubelet,
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.known.Facts.KubeletRoot == "" {
-		l.known.Facts = node.Defaults()
+		l.known.Facts = eviction.DefaultNodeConfig()
 	}
 	if !l.process.runs() {
 		found, err := findProcess(ctx)

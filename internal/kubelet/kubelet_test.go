@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 func TestThresholds(t *testing.T) {
@@ -137,6 +137,6 @@ func TestMicroK8sKeepsItsFlagsInAFile(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "/snap/credentials/kubelet.config", k.Kubeconfig)
 	assert.Equal(t, Startup{ArgsFile: path, RuntimeEndpoint: "/snap/containerd.sock"}, k.Startup)
-	_, threshold := k.Facts.Highest(1<<40, node.ImageFSAvailable)
+	_, threshold := k.Facts.Highest(1<<40, eviction.ImageFSAvailable)
 	assert.Equal(t, "imagefs.available<1Gi", threshold.String())
 }

@@ -5,18 +5,18 @@ import (
 	"os"
 	"strings"
 
-	"github.com/gpuguard/gpuguard/internal/cmdline"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 // kubelite is MicroK8s's one process for kubelet and the control plane.
 const kubelite = "kubelite"
 
 func fromKubelite(args []string, getenv func(string) string) (Kubelet, error) {
-	flags := cmdline.Flags(kubelite)
+	flags := procfs.NewFlagSet(kubelite)
 	file := flags.String("kubelet-args-file", "/var/snap/microk8s/current/args/kubelet", "")
 	if err := flags.Parse(args); err != nil {
-		return Kubelet{Facts: node.Defaults()}, err
+		return Kubelet{Facts: eviction.DefaultNodeConfig()}, err
 	}
 	return FromArgsFile(*file, getenv)
 }

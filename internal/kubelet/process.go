@@ -6,12 +6,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gpuguard/gpuguard/internal/hostproc"
+	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 // process is a running kubelet, or a program that has one inside.
 type process struct {
-	hostproc.Process
+	procfs.Process
 
 	name string
 	args []string
@@ -23,7 +23,7 @@ type process struct {
 var programs = []string{"kubelet", kubelite, "k3s", "k3s-server", "k3s-agent"}
 
 func findProcess(ctx context.Context) (process, error) {
-	for _, candidate := range hostproc.Named(programs...) {
+	for _, candidate := range procfs.Named(programs...) {
 		p := process{Process: candidate, name: candidate.Name(), args: candidate.Args()}
 		if !p.holdsKubelet() {
 			continue

@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"sigs.k8s.io/yaml"
 
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
@@ -32,7 +32,7 @@ type settings struct {
 	ImageServiceEndpoint         string            `json:"imageServiceEndpoint"`
 }
 
-// The values of [node.Facts.Source].
+// The values of [node.NodeConfig.Source].
 const (
 	sourceConfigz = "kubelet's /configz"
 	sourceFiles   = "kubelet's flags and files"
@@ -40,7 +40,7 @@ const (
 )
 
 // apply changes nothing if the settings are bad.
-func (s settings) apply(facts *node.Facts, source string) error {
+func (s settings) apply(facts *eviction.NodeConfig, source string) error {
 	thresholds, err := s.thresholds()
 	if err != nil {
 		return err
@@ -68,7 +68,7 @@ func readSettings(file, dropInDir string) (settings, error) {
 	// The defaults come with the main file, and any hard threshold there drops them all.
 	if file != "" && (s.EvictionHard == nil || s.MergeDefaultEvictionSettings) {
 		merged := map[string]string{}
-		for _, threshold := range node.Defaults().Thresholds {
+		for _, threshold := range eviction.DefaultNodeConfig().Thresholds {
 			merged[string(threshold.Signal)] = threshold.Level.String()
 		}
 		maps.Copy(merged, s.EvictionHard)
@@ -99,8 +99,8 @@ func (s *settings) read(path string) error {
 
 // thresholds lists hard and soft ones alike: kubelet reports pressure at the
 // first sight of either.
-func (s settings) thresholds() ([]node.Threshold, error) {
-	var thresholds []node.Threshold
+func (s settings) thresholds() ([]eviction.Threshold, error) {
+	var thresholds []eviction.Threshold
 	for _, set := range []map[string]string{s.EvictionHard, s.EvictionSoft} {
 		for _, signal := range slices.Sorted(maps.Keys(set)) {
 			level, err := parseLevel(set[signal])
@@ -108,7 +108,7 @@ func (s settings) thresholds() ([]node.Threshold, error) {
 				return nil, fmt.Errorf("kubelet's threshold for %s: %w", signal, err)
 			}
 			if level != (units.Amount{}) {
-				thresholds = append(thresholds, node.Threshold{Signal: node.Signal(signal), Level: level})
+				thresholds = append(thresholds, eviction.Threshold{Signal: eviction.Signal(signal), Level: level})
 			}
 		}
 	}

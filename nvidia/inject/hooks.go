@@ -9,7 +9,7 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
 
-	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
+	"github.com/gpuguard/gpuguard/nvidia/dockergpu"
 )
 
 // hookEnv is never empty: a hook with no environment would inherit the image's.
@@ -35,7 +35,7 @@ func WithOwnHook(edits cdispecs.ContainerEdits, hookPath string) cdispecs.Contai
 		}
 	}
 	for _, hook := range edits.Hooks {
-		if !slices.Contains(hook.Args, "create-symlinks") && !slices.Contains(hook.Args, kit.LinkDriverCommand) {
+		if !slices.Contains(hook.Args, "create-symlinks") && !slices.Contains(hook.Args, dockergpu.LinkDriverCommand) {
 			continue
 		}
 		for _, arg := range hook.Args {
@@ -46,7 +46,7 @@ func WithOwnHook(edits cdispecs.ContainerEdits, hookPath string) cdispecs.Contai
 	}
 	edits.Hooks = nil
 	if len(args) > 0 {
-		args = append([]string{hookPath, kit.LinkDriverCommand}, args...)
+		args = append([]string{hookPath, dockergpu.LinkDriverCommand}, args...)
 		edits.Hooks = []*cdispecs.Hook{{HookName: cdi.CreateContainerHook, Path: hookPath, Args: args, Env: hookEnv()}}
 	}
 	return edits

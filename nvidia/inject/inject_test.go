@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuguard/gpuguard/nvidia/fence"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -101,7 +101,7 @@ func TestRemoveDenied(t *testing.T) {
 		},
 		Resources: &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Access: "rwm"}, rule(0), rule(1), rule(255)}},
 	}}
-	RemoveDenied(spec, fence.For(inventory.Host{}, gpus[:1], nil))
+	RemoveDenied(spec, devicefilter.For(inventory.Host{}, gpus[:1], nil))
 	assert.Equal(t, []string{"/dev/nvidia1", "/dev/nvidiactl", "/dev/block"}, devicePaths(spec))
 	assert.Equal(t, []specs.LinuxDeviceCgroup{{Access: "rwm"}, rule(1), rule(255)}, spec.Linux.Resources.Devices)
 }

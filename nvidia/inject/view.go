@@ -8,7 +8,7 @@ import (
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/gpuguard/gpuguard/nvidia/fence"
+	"github.com/gpuguard/gpuguard/nvidia/devicefilter"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -20,7 +20,7 @@ const noDevices = "void"
 // RemoveDenied takes other workloads' devices out of the spec. The kernel
 // would refuse them anyway, but tools such as DCGM fail on a node that exists
 // and cannot be opened.
-func RemoveDenied(spec *specs.Spec, policy fence.Policy) {
+func RemoveDenied(spec *specs.Spec, policy devicefilter.Policy) {
 	foreign := func(kind string, major, minor int64) bool {
 		return kind == "c" && policy.Denies(uint32(major), uint32(minor))
 	}

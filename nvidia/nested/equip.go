@@ -9,10 +9,10 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
 
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/dockergpu"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
-	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
 )
 
 // cdiVersion is the first with names that begin with a digit.
@@ -20,7 +20,7 @@ const cdiVersion = "0.5.0"
 
 // Equipment is what a privileged container's Docker daemon is to hand on.
 type Equipment struct {
-	Share  grant.Share
+	Share  allocation.Share
 	Host   inventory.Host
 	Driver inject.Driver
 	// HookPath and SpecPath are the host's files for the [kit].
@@ -32,15 +32,15 @@ type Equipment struct {
 // HasRoomForKit reports whether the kit's mount points would stay out of the
 // pod's volumes, which may be read-only or the host's.
 func HasRoomForKit(spec *specs.Spec) bool {
-	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return within(kit.Dir, m.Destination) })
+	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return within(dockergpu.Dir, m.Destination) })
 }
 
 // Equip adds the kit to a spec that already has its GPUs, and returns the CDI
 // spec that the caller must write to SpecPath. Its host is the container.
 func Equip(spec *specs.Spec, e Equipment) *cdispecs.Spec {
-	spec.Mounts = append(spec.Mounts, inject.BindMount(e.HookPath, kit.HookPath, "ro"), inject.BindMount(e.SpecPath, kit.SpecPath, "ro"))
+	spec.Mounts = append(spec.Mounts, inject.BindMount(e.HookPath, dockergpu.HookPath, "ro"), inject.BindMount(e.SpecPath, dockergpu.SpecPath, "ro"))
 
-	driver := inject.WithOwnHook(e.Driver.Common(e.Share.GPUs), kit.HookPath)
+	driver := inject.WithOwnHook(e.Driver.Common(e.Share.GPUs), dockergpu.HookPath)
 	common := cdispecs.ContainerEdits{Hooks: driver.Hooks, DeviceNodes: cdiNodes(e.Share.Nodes)}
 	for _, device := range spec.Linux.Devices {
 		if inject.IsShared(device.Path) {
@@ -74,7 +74,7 @@ func reach(spec *specs.Spec, source string, options []string) string {
 	if slices.Contains(options, "ro") {
 		access = "ro"
 	}
-	destination := path.Join(kit.Dir, "host", source)
+	destination := path.Join(dockergpu.Dir, "host", source)
 	spec.Mounts = append(spec.Mounts, inject.BindMount(source, destination, access))
 	return destination
 }
@@ -119,5 +119,5 @@ func cdiNodes(nodes []inventory.Node) (described []*cdispecs.DeviceNode) {
 // over any part. Without one the kernel lets no user namespace, such as
 // rootless Docker's, mount its own.
 func KeepProcMountable(spec *specs.Spec) {
-	spec.Mounts = append(spec.Mounts, specs.Mount{Destination: kit.Dir + "/proc", Type: "proc", Source: "proc", Options: []string{"nosuid", "noexec", "nodev"}})
+	spec.Mounts = append(spec.Mounts, specs.Mount{Destination: dockergpu.Dir + "/proc", Type: "proc", Source: "proc", Options: []string{"nosuid", "noexec", "nodev"}})
 }

@@ -8,10 +8,10 @@ import (
 	"github.com/stretchr/testify/require"
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
 
-	"github.com/gpuguard/gpuguard/nvidia/grant"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/dockergpu"
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
-	"github.com/gpuguard/gpuguard/nvidia/nested/kit"
 )
 
 func equip(spec *specs.Spec, mounts ...*cdispecs.Mount) *cdispecs.Spec {
@@ -19,14 +19,14 @@ func equip(spec *specs.Spec, mounts ...*cdispecs.Mount) *cdispecs.Spec {
 		Devices:        []cdispecs.Device{{ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: []*cdispecs.DeviceNode{{Path: "/dev/nvidia5"}}}}},
 		ContainerEdits: cdispecs.ContainerEdits{Mounts: mounts},
 	}
-	share := grant.Share{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
+	share := allocation.Share{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
 	return Equip(spec, Equipment{Share: share, Driver: inject.ScannedDriver(driver, "/hook")})
 }
 
 func TestThePodsGPUsAreNumberedFromZero(t *testing.T) {
 	offered := equip(&specs.Spec{Linux: &specs.Linux{}})
 	for list, want := range map[string][]int64{"all": {5, 2}, "0": {5}, "1, GPU-a": {2, 5}, "nvidia.com/gpu=1": {2}, "none": nil, "void": nil, "": nil} {
-		edits, err := kit.Select(offered, list)
+		edits, err := dockergpu.Select(offered, list)
 		require.NoError(t, err)
 		var minors []int64
 		for _, node := range edits.DeviceNodes {
@@ -35,7 +35,7 @@ func TestThePodsGPUsAreNumberedFromZero(t *testing.T) {
 		assert.Equal(t, want, minors, list)
 	}
 	for _, list := range []string{"2", "0,GPU-c", "0,"} {
-		_, err := kit.Select(offered, list)
+		_, err := dockergpu.Select(offered, list)
 		require.ErrorContains(t, err, "is not among this pod's GPUs, which are: 0 (GPU-a), 1 (GPU-b)", list)
 	}
 }
@@ -49,7 +49,7 @@ func TestTheKitsHostIsTheContainer(t *testing.T) {
 	offered := equip(spec, &cdispecs.Mount{HostPath: "/driver/lib", ContainerPath: "/usr/lib/lib"}, &cdispecs.Mount{HostPath: "/driver/socket", ContainerPath: "/run/socket"})
 	assert.Equal(t, []*cdispecs.Mount{
 		{HostPath: "/usr/lib/lib", ContainerPath: "/usr/lib/lib"},
-		{HostPath: kit.Dir + "/host/driver/socket", ContainerPath: "/run/socket"},
+		{HostPath: dockergpu.Dir + "/host/driver/socket", ContainerPath: "/run/socket"},
 	}, offered.ContainerEdits.Mounts)
-	assert.Contains(t, spec.Mounts, inject.BindMount("/driver/socket", kit.Dir+"/host/driver/socket", "rw"))
+	assert.Contains(t, spec.Mounts, inject.BindMount("/driver/socket", dockergpu.Dir+"/host/driver/socket", "rw"))
 }

@@ -11,15 +11,14 @@ import (
 	"k8s.io/utils/lru"
 
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
-	"github.com/gpuguard/gpuguard/internal/node"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/storage/control"
+	"github.com/gpuguard/gpuguard/storage/api"
 	"github.com/gpuguard/gpuguard/storage/estimate"
 	"github.com/gpuguard/gpuguard/storage/history"
 	"github.com/gpuguard/gpuguard/storage/ledger"
-	"github.com/gpuguard/gpuguard/storage/verifier"
 )
 
 // Cluster is what the gate asks of the API server.
@@ -33,7 +32,7 @@ type Cluster interface {
 type Admission struct {
 	Containerd *grpc.ClientConn
 	Settings   func(context.Context) config.Config
-	Facts      func(context.Context, config.Config) node.Facts
+	Facts      func(context.Context, config.Config) eviction.NodeConfig
 	Record     func(context.Context, journal.Entry)
 
 	// The rest is optional.
@@ -76,13 +75,13 @@ func (a *Admission) prepare(ctx context.Context) {
 func (a *Admission) Server(ctx context.Context, upstream *grpc.ClientConn) *grpc.Server {
 	a.prepare(ctx)
 	a.restoreDoor(ctx)
-	p := proxy{upstream: upstream, handlers: control.Handlers{}}
+	p := proxy{upstream: upstream, handlers: api.Handlers{}}
 	p.onPull(a.carry, func(imageID string) { a.History.Used(imageID, time.Now()) })
 	p.onImageStatus(a.imageAskedFor)
-	StatusMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (Status, error) { return a.Status(ctx) })
-	BudgetMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (Status, error) { return a.Budget(ctx) })
-	EstimateMethod.Handle(p.handlers, a.Estimate)
-	verifier.Method.Handle(p.handlers, a.verify)
+	api.StatusMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Status(ctx) })
+	api.BudgetMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Budget(ctx) })
+	api.EstimateMethod.Handle(p.handlers, a.Estimate)
+	api.VerifyMethod.Handle(p.handlers, a.verify)
 	return p.server()
 }
 

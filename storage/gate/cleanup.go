@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
@@ -29,7 +31,7 @@ func (a *Admission) awaitCleanUp(ctx context.Context, p *pull) {
 		if p.site.store.Collect(ctx) != nil || !unfinished {
 			return
 		}
-		sleep(ctx, 20*time.Millisecond)
+		clock.Sleep(ctx, 20*time.Millisecond)
 	}
 }
 
@@ -52,7 +54,7 @@ func admitOnceFreed(ctx context.Context, verdict error, admit func() error) erro
 		if again := admit(); again == nil || isShortfall(again) {
 			verdict = again
 		}
-		if verdict == nil || !sleep(ctx, 200*time.Millisecond) {
+		if verdict == nil || !clock.Sleep(ctx, 200*time.Millisecond) {
 			return verdict
 		}
 	}
@@ -62,9 +64,9 @@ func admitOnceFreed(ctx context.Context, verdict error, admit func() error) erro
 func (a *Admission) removeOrphans(ctx context.Context, p *pull, ended time.Time) {
 	ctx, cancel := context.WithTimeout(ctx, restartTimeout)
 	defer cancel()
-	for p.site != nil && sleep(ctx, time.Second/2) {
+	for p.site != nil && clock.Sleep(ctx, time.Second/2) {
 		// If it is the same containerd, it has cleaned up, and the snapshots are another pull's.
-		daemon, err := imagestore.FindDaemon(ctx, p.settings.Containerd.Address)
+		daemon, err := containerd.FindDaemon(ctx, p.settings.Containerd.Address)
 		if err == nil && daemon.PID != p.site.daemon.PID && p.site.store.RemoveUnpacking(ctx, p.snapshotsSince(), ended) == nil {
 			return
 		}

@@ -14,8 +14,8 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/statefile"
+	"github.com/gpuguard/gpuguard/storage/api"
 	"github.com/gpuguard/gpuguard/storage/estimate"
-	"github.com/gpuguard/gpuguard/storage/verifier"
 )
 
 const (
@@ -54,24 +54,24 @@ func newDoorPull(image string, root ocispec.Descriptor, settings config.Config) 
 	return p
 }
 
-func (a *Admission) verify(ctx context.Context, request verifier.Request) (verifier.Reply, error) {
+func (a *Admission) verify(ctx context.Context, request api.VerifyRequest) (api.VerifyResponse, error) {
 	if err := request.Root.Digest.Validate(); err != nil {
-		return verifier.Reply{}, err
+		return api.VerifyResponse{}, err
 	}
 	p := newDoorPull(request.Image, request.Root, a.Settings(ctx))
 	if p.settings.Reserve.Mode == config.Off || a.carries(p.image) {
-		return verifier.Reply{}, nil
+		return api.VerifyResponse{}, nil
 	}
 	if refusal := a.admit(p.logging(ctx), p); refusal != nil {
-		return verifier.Reply{Refusal: refusal.Error()}, nil
+		return api.VerifyResponse{Refusal: refusal.Error()}, nil
 	}
 	if len(p.need) == 0 {
 		a.leave(p)
-		return verifier.Reply{}, nil
+		return api.VerifyResponse{}, nil
 	}
 	a.flight.watch(p)
 	a.saveDoor(ctx)
-	return verifier.Reply{}, nil
+	return api.VerifyResponse{}, nil
 }
 
 // carries reports whether a pull of the image has come through the gate, and so has been judged.

@@ -10,7 +10,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/storage/estimate"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
@@ -33,7 +33,7 @@ func TestALaterAdmissionLowersTheSpareRoomForGood(t *testing.T) {
 	f := newFlight()
 	first, later := plannedPull("first"), plannedPull("later")
 	for p, bytes := range map[*pull]int64{first: 500, later: 20} {
-		p.grant.Spare = map[disk.Device]ledger.Item{0: {Bytes: bytes}}
+		p.grant.Spare = map[eviction.FilesystemID]ledger.Item{0: {Bytes: bytes}}
 	}
 	for _, p := range []*pull{first, later} {
 		f.add(p)

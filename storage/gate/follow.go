@@ -9,7 +9,9 @@ import (
 	"github.com/containerd/log"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 const (
@@ -25,7 +27,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 		return
 	}
 	period := p.settings.Reserve.ProgressAfter.Duration
-	for next := time.Now().Add(period); sleep(ctx, podPeriod); {
+	for next := time.Now().Add(period); clock.Sleep(ctx, podPeriod); {
 		pods, known := a.nodePods(ctx, p.site, &p.pod)
 		// Under a wrong name for the node, every pod would look gone.
 		if known && a.nodeKnown.Load() && !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return string(pod.UID) == p.pod.UID && !isLeaving(&pod) }) {
@@ -33,7 +35,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 			return
 		}
 		if period > 0 && time.Now().After(next) && len(p.need) > 0 {
-			var progress Pull
+			var progress api.Pull
 			a.flight.locked(func() { progress = describePull(p) })
 			go a.emit(ctx, p, kubeapi.Event{Reason: "PullProgress", Message: fmt.Sprintf("pulling image %q: %s", p.image, progress.Sentence())})
 			period = min(2*period, max(period, maxProgressPeriod))

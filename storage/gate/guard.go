@@ -5,14 +5,14 @@ import (
 	"math"
 	"time"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/watchdog"
 )
 
 // resource is the bytes or the inodes of one filesystem.
 type resource struct {
-	device disk.Device
+	device eviction.FilesystemID
 	inodes bool
 }
 
@@ -23,11 +23,11 @@ func (r resource) of(item ledger.Item) int64 {
 	return item.Bytes
 }
 
-func (r resource) free(usage disk.Usage) int64 {
+func (r resource) free(usage eviction.FilesystemUsage) int64 {
 	return r.of(ledger.Item{Bytes: usage.Available, Inodes: usage.InodesFree})
 }
 
-func resourcesOf(usage disk.Usage) []resource {
+func resourcesOf(usage eviction.FilesystemUsage) []resource {
 	if usage.Inodes == 0 {
 		return []resource{{device: usage.Device}}
 	}
@@ -46,7 +46,7 @@ func (a *Admission) guard(ctx context.Context) {
 			continue
 		}
 		pause = watchdog.MaxPause
-		measured := map[disk.Device]bool{}
+		measured := map[eviction.FilesystemID]bool{}
 		for _, p := range pulls {
 			for _, budget := range p.budgets {
 				if !measured[budget.Usage.Device] {
@@ -63,7 +63,7 @@ func (a *Admission) guard(ctx context.Context) {
 func (a *Admission) guardPause() time.Duration { return time.Duration(a.pause.Load()) }
 
 func read(gauges map[resource]*watchdog.Gauge, path string) {
-	usage, err := disk.Measure(path)
+	usage, err := eviction.MeasureFilesystem(path)
 	if err != nil {
 		return
 	}

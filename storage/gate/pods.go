@@ -10,8 +10,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourcehelper "k8s.io/component-helpers/resource"
 
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/poduse"
 )
@@ -104,12 +104,12 @@ func (a *Admission) requests(ctx context.Context, p *pull) ledger.Requests {
 func (a *Admission) podUse(ctx context.Context, site *site, requests map[string]int64, onlyRequesting bool) []poduse.Use {
 	ctx, cancel := context.WithTimeout(ctx, walkTimeout)
 	defer cancel()
-	pods, err := site.store.Pods(ctx)
+	pods, err := containerd.ListPods(ctx, a.Containerd)
 	if err != nil {
 		log.G(ctx).WithError(err).Warn("cannot list the node's pods")
 	}
 	if onlyRequesting {
-		maps.DeleteFunc(pods, func(uid string, pod imagestore.Pod) bool { return requests[uid] == 0 || !pod.Ready })
+		maps.DeleteFunc(pods, func(uid string, pod containerd.Pod) bool { return requests[uid] == 0 || !pod.Ready })
 	}
 	uses := poduse.Meter{Store: site.store, KubeletRoot: site.facts.KubeletRoot}.Measure(ctx, slices.Collect(maps.Values(pods)))
 	for i := range uses {

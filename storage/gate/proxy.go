@@ -18,13 +18,13 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/gpuguard/gpuguard/storage/control"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // NewPassthroughServer returns a server that forwards every call to upstream and reserves nothing.
 func NewPassthroughServer(upstream *grpc.ClientConn) *grpc.Server {
-	return proxy{upstream: upstream, handlers: control.Handlers{}}.server()
+	return proxy{upstream: upstream, handlers: api.Handlers{}}.server()
 }
 
 // ownError has the only code for which kubelet shows the bare message.
@@ -37,13 +37,13 @@ type opaque = emptypb.Empty
 type proxy struct {
 	upstream *grpc.ClientConn
 	// handlers take the calls that are not merely forwarded.
-	handlers control.Handlers
+	handlers api.Handlers
 }
 
 func (p proxy) server() *grpc.Server {
-	control.Ping.Handle(p.handlers, func(context.Context, struct{}) (struct{}, error) { return struct{}{}, nil })
+	api.PingMethod.Handle(p.handlers, func(context.Context, struct{}) (struct{}, error) { return struct{}{}, nil })
 	clients := newClientLog()
-	ClientsMethod.Handle(p.handlers, clients.list)
+	api.ClientsMethod.Handle(p.handlers, clients.list)
 	handle := func(_ any, client grpc.ServerStream) error {
 		method, _ := grpc.MethodFromServerStream(client)
 		if handler, found := p.handlers[method]; found {
@@ -51,7 +51,7 @@ func (p proxy) server() *grpc.Server {
 		}
 		return p.forward(client, method)
 	}
-	return grpc.NewServer(grpc.Creds(clients), grpc.UnknownServiceHandler(handle), grpc.MaxRecvMsgSize(imagestore.MaxMessageSize))
+	return grpc.NewServer(grpc.Creds(clients), grpc.UnknownServiceHandler(handle), grpc.MaxRecvMsgSize(containerd.MaxMessageSize))
 }
 
 // sender passes a call's request upstream. The client gets the reply to the last sending.

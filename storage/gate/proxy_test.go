@@ -15,9 +15,9 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/socket"
-	"github.com/gpuguard/gpuguard/storage/control"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 func serve(t *testing.T, server *grpc.Server) *grpc.ClientConn {
@@ -27,7 +27,7 @@ func serve(t *testing.T, server *grpc.Server) *grpc.ClientConn {
 	require.NoError(t, err)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
-	conn, err := imagestore.Dial(path)
+	conn, err := containerd.Dial(path)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, conn.Close()) })
 	return conn
@@ -60,7 +60,7 @@ func TestUnknownCallsPassUntouched(t *testing.T) {
 }
 
 func TestOnPullReturnsTheHandlersErrorOrUpstreams(t *testing.T) {
-	p := proxy{upstream: serve(t, grpc.NewServer(grpc.UnknownServiceHandler(echo))), handlers: control.Handlers{}}
+	p := proxy{upstream: serve(t, grpc.NewServer(grpc.UnknownServiceHandler(echo))), handlers: api.Handlers{}}
 	handlePull := func(ctx context.Context, request *cri.PullImageRequest, send sender) error {
 		if request.GetImage().GetImage() == "huge" {
 			return ownError(errors.New("no space"))

@@ -13,7 +13,7 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/storage/estimate"
@@ -60,7 +60,7 @@ type pull struct {
 	// promised is set once it has landed, to the pods' requests that are to be made room for.
 	promised *ledger.Requests
 	// spare is the least that any admission since has left over each floor.
-	spare    map[disk.Device]ledger.Item
+	spare    map[eviction.FilesystemID]ledger.Item
 	progress watchdog.Progress
 	// proven is the most that the pull has really written, and writes is set once it has begun on a layer.
 	proven  ledger.Need
@@ -79,7 +79,7 @@ func newPull(request *cri.PullImageRequest, settings config.Config) *pull {
 		settings: settings,
 		started:  time.Now(),
 		ended:    make(chan struct{}),
-		spare:    map[disk.Device]ledger.Item{},
+		spare:    map[eviction.FilesystemID]ledger.Item{},
 	}
 }
 
@@ -210,14 +210,4 @@ func doubled(need ledger.Need) ledger.Need {
 		twice[key] = ledger.Item{Device: item.Device, Bytes: 2 * item.Bytes, Inodes: 2 * item.Inodes}
 	}
 	return twice
-}
-
-// sleep reports whether ctx has yet to end.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

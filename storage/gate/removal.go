@@ -8,6 +8,7 @@ import (
 
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/units"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
@@ -68,7 +69,7 @@ func (a *Admission) imageAskedFor(ctx context.Context, id string) (stays bool) {
 
 // noteImagesInUse keeps the image of a long job from looking old the moment that the job ends.
 func (a *Admission) noteImagesInUse(ctx context.Context) {
-	for sleep(ctx, inUsePeriod) {
+	for clock.Sleep(ctx, inUsePeriod) {
 		asking, cancel := context.WithTimeout(ctx, containerdTimeout)
 		used, _ := imagestore.ImagesInUse(asking, a.Containerd)
 		cancel()

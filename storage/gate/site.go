@@ -8,10 +8,9 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/disk"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/storage/estimate"
-	"github.com/gpuguard/gpuguard/storage/floor"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
@@ -19,12 +18,12 @@ import (
 // site is the node as a pull finds it. Blobs and snapshots may lie on different filesystems.
 type site struct {
 	store    *imagestore.Store
-	daemon   imagestore.Daemon
+	daemon   containerd.Daemon
 	settings config.Config
-	facts    node.Facts
-	layout   floor.Layout
+	facts    eviction.NodeConfig
+	layout   eviction.Filesystems
 	// blobs is the filesystem of the content store. That of the snapshots is layout.ImageFS.
-	blobs disk.Device
+	blobs eviction.FilesystemID
 }
 
 func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site, error) {
@@ -32,20 +31,20 @@ func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site
 	if err != nil {
 		return nil, err
 	}
-	blobs, err := disk.Measure(store.ContentRoot)
+	blobs, err := eviction.MeasureFilesystem(store.ContentRoot)
 	if err != nil {
 		return nil, err
 	}
-	snapshots, err := disk.Measure(store.SnapshotRoot)
+	snapshots, err := eviction.MeasureFilesystem(store.SnapshotRoot)
 	if err != nil {
 		// A proxy snapshotter need not keep its files where CRI guesses.
 		store.SnapshotRoot, snapshots = store.ContentRoot, blobs
 	}
 	facts := a.Facts(ctx, settings)
 	// With no kubelet here, there is no nodefs to watch.
-	kubelet, _ := disk.Measure(facts.KubeletRoot)
-	s := &site{store: store, settings: settings, facts: facts, layout: floor.Layout{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
-	if s.daemon, err = imagestore.FindDaemon(ctx, settings.Containerd.Address); err != nil {
+	kubelet, _ := eviction.MeasureFilesystem(facts.KubeletRoot)
+	s := &site{store: store, settings: settings, facts: facts, layout: eviction.Filesystems{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
+	if s.daemon, err = containerd.FindDaemon(ctx, settings.Containerd.Address); err != nil {
 		log.G(ctx).WithError(err).Debug("cannot read containerd's own settings")
 	}
 	a.lastSite.Store(s)
@@ -71,21 +70,21 @@ func (s *site) Budgets() ([]ledger.Budget, error) {
 	}
 	var budgets []ledger.Budget
 	for _, root := range roots {
-		usage, err := disk.Measure(root)
+		usage, err := eviction.MeasureFilesystem(root)
 		if err != nil {
 			return nil, err
 		}
 		reserve := s.settings.Reserve
 		budgets = append(budgets, ledger.Budget{
 			Usage:  usage,
-			Floor:  floor.Of(usage, s.layout, s.facts, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
+			Floor:  eviction.ThresholdsFor(usage, s.layout, s.facts, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
 			Margin: reserve.Margin.Of(usage.Capacity),
 		})
 	}
 	return budgets, nil
 }
 
-func (s *site) deviceOf(key ledger.Key) disk.Device {
+func (s *site) deviceOf(key ledger.Key) eviction.FilesystemID {
 	if key.Snapshot {
 		return s.layout.ImageFS
 	}

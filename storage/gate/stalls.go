@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
@@ -54,7 +55,7 @@ func (a *Admission) cancelStalls(ctx context.Context, site *site) {
 	othersWait := len(stalls) == len(all) && slices.ContainsFunc(stalls, func(p *pull) bool {
 		return p.image != first.image && (p.blind() || !covers(first.need, p.need))
 	})
-	if !othersWait && !podsAreQueued(ctx, site, first) {
+	if !othersWait && !a.podsAreQueued(ctx, site, first) {
 		return
 	}
 	a.stopStalled(ctx, first)
@@ -67,11 +68,11 @@ func (a *Admission) cancelStalls(ctx context.Context, site *site) {
 }
 
 // podsAreQueued reports whether another pod may be waiting for kubelet's one pull.
-func podsAreQueued(ctx context.Context, site *site, p *pull) bool {
+func (a *Admission) podsAreQueued(ctx context.Context, site *site, p *pull) bool {
 	if site.facts.ParallelPulls || p.pod.UID == "" {
 		return false
 	}
-	pods, _ := site.store.Pods(ctx)
+	pods, _ := containerd.ListPods(ctx, a.Containerd)
 	for uid, pod := range pods {
 		if uid != p.pod.UID && pod.Ready && len(pod.Containers) == 0 {
 			return true

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/units"
-	"github.com/gpuguard/gpuguard/storage/floor"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/watchdog"
@@ -31,7 +31,7 @@ type stop struct {
 	resource resource
 	path     string
 	free     int64
-	floor    floor.Level
+	floor    eviction.Level
 	// distance is how far above the floor the pull was stopped.
 	margin, distance int64
 

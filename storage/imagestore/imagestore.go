@@ -3,10 +3,8 @@ package imagestore
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path/filepath"
-	"time"
 
 	introspectionapi "github.com/containerd/containerd/api/services/introspection/v1"
 	namespacesapi "github.com/containerd/containerd/api/services/namespaces/v1"
@@ -19,41 +17,15 @@ import (
 	"github.com/containerd/containerd/v2/plugins"
 	"github.com/opencontainers/go-digest"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials/insecure"
-	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
 const (
 	criNamespace = "k8s.io"
-	// MaxMessageSize is the limit that kubelet and containerd both set.
-	MaxMessageSize = 16 << 20
 	// defaultHostDirs is containerd's default registry config_path.
 	defaultHostDirs = "/etc/containerd/certs.d:/etc/docker/certs.d"
 )
-
-// Dial returns a connection that is back within a second of containerd's restart.
-func Dial(socket string) (*grpc.ClientConn, error) {
-	retry := backoff.DefaultConfig
-	retry.BaseDelay, retry.MaxDelay = 100*time.Millisecond, 500*time.Millisecond
-	return grpc.NewClient("unix://"+socket,
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 20 * time.Second}),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMessageSize)),
-	)
-}
-
-// SnapshotRoot returns the directory that kubelet takes for its image filesystem.
-func SnapshotRoot(ctx context.Context, conn *grpc.ClientConn) (string, error) {
-	info, err := cri.NewImageServiceClient(conn).ImageFsInfo(ctx, &cri.ImageFsInfoRequest{})
-	if err != nil {
-		return "", err
-	}
-	if len(info.GetImageFilesystems()) == 0 {
-		return "", errors.New("containerd names no image filesystem")
-	}
-	return info.GetImageFilesystems()[0].GetFsId().GetMountpoint(), nil
-}
 
 // Store is containerd's image store, as CRI uses it.
 type Store struct {
@@ -72,7 +44,7 @@ type Store struct {
 
 // Open learns the store's layout, which a restart of containerd may change.
 func Open(ctx context.Context, conn *grpc.ClientConn) (*Store, error) {
-	snapshotRoot, err := SnapshotRoot(ctx, conn)
+	snapshotRoot, err := containerd.SnapshotRoot(ctx, conn)
 	if err != nil {
 		return nil, err
 	}

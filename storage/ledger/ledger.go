@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 const checkTimeout = 10 * time.Second
@@ -26,7 +26,7 @@ type Key struct {
 
 // Item is one thing that a pull will write.
 type Item struct {
-	Device        disk.Device
+	Device        eviction.FilesystemID
 	Bytes, Inodes int64
 }
 
@@ -52,7 +52,7 @@ type Claim struct {
 
 // Requests is the ephemeral storage that pods were promised and have yet to write.
 type Requests struct {
-	Device      disk.Device
+	Device      eviction.FilesystemID
 	Own, Others int64
 }
 
@@ -61,7 +61,7 @@ type Grant struct {
 	// OnCredit is set if images have to be removed for it.
 	OnCredit bool
 	// Spare is what each filesystem will have over its floor when all reservations are written.
-	Spare map[disk.Device]Item
+	Spare map[eviction.FilesystemID]Item
 }
 
 // Ledger holds the reservations of the pulls in flight. The zero value is empty.
@@ -184,7 +184,7 @@ func Union(needs ...Need) Need {
 }
 
 // On returns the sum of the items on one filesystem.
-func (n Need) On(device disk.Device) Item {
+func (n Need) On(device eviction.FilesystemID) Item {
 	total := Item{Device: device}
 	for _, item := range n {
 		if item.Device == device {

@@ -10,8 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
-	"github.com/gpuguard/gpuguard/storage/floor"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 // fixedNode has two disks. Each has room for 300 bytes; only the first counts inodes.
@@ -27,10 +26,10 @@ func (n fixedNode) Unwritten(_ context.Context, need Need) (Need, error) {
 }
 
 func (fixedNode) Budgets() ([]Budget, error) {
-	limits := floor.Floor{Bytes: floor.Level{Value: 150, Source: "bytes"}, Inodes: floor.Level{Value: 5, Source: "inodes"}}
+	limits := eviction.FilesystemThresholds{Bytes: eviction.Level{Value: 150, Source: "bytes"}, Inodes: eviction.Level{Value: 5, Source: "inodes"}}
 	return []Budget{
-		{disk.Usage{Path: "/a", Device: 0, Available: 460, Inodes: 100, InodesFree: 25}, limits, 10},
-		{disk.Usage{Path: "/b", Device: 1, Available: 460}, limits, 10},
+		{eviction.FilesystemUsage{Path: "/a", Device: 0, Available: 460, Inodes: 100, InodesFree: 25}, limits, 10},
+		{eviction.FilesystemUsage{Path: "/b", Device: 1, Available: 460}, limits, 10},
 	}, nil
 }
 

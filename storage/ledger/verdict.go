@@ -3,15 +3,14 @@ package ledger
 import (
 	"fmt"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/units"
-	"github.com/gpuguard/gpuguard/storage/floor"
 )
 
 // Budget is one filesystem's room for pulls.
 type Budget struct {
-	Usage disk.Usage
-	Floor floor.Floor
+	Usage eviction.FilesystemUsage
+	Floor eviction.FilesystemThresholds
 	// Margin is the bytes kept above the floor, against errors of the estimate.
 	Margin int64
 }
@@ -33,7 +32,7 @@ type Shortfall struct {
 	Free   int64
 	// Reserved is what other pulls have yet to write.
 	Reserved int64
-	Floor    floor.Level
+	Floor    eviction.Level
 	Margin   int64
 	// Request is what the pull's pod has asked for and not yet written, and
 	// OtherRequests the same of the other pods.
@@ -41,7 +40,7 @@ type Shortfall struct {
 	// Reclaimable is what removing unused images would free.
 	Reclaimable int64
 	Capacity    int64
-	Device      disk.Device
+	Device      eviction.FilesystemID
 }
 
 func (s *Shortfall) Error() string {
@@ -98,7 +97,7 @@ type demand struct {
 // A pull that adds nothing always passes, however full the disk: kubelet pulls
 // images that it has, to check a tag or a credential.
 func judge(budgets []Budget, d demand) (Grant, *Shortfall) {
-	grant := Grant{Spare: map[disk.Device]Item{}}
+	grant := Grant{Spare: map[eviction.FilesystemID]Item{}}
 	var first *Shortfall
 	for _, budget := range budgets {
 		usage := budget.Usage

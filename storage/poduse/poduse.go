@@ -11,7 +11,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
@@ -51,7 +52,7 @@ type Meter struct {
 
 // Measure adds up the writable layers, emptyDirs, image volumes and logs of
 // each pod. It returns the largest first.
-func (m Meter) Measure(ctx context.Context, pods []imagestore.Pod) []Use {
+func (m Meter) Measure(ctx context.Context, pods []containerd.Pod) []Use {
 	uses := make([]Use, len(pods))
 	var group errgroup.Group
 	group.SetLimit(parallelPods)
@@ -68,7 +69,7 @@ func (m Meter) Measure(ctx context.Context, pods []imagestore.Pod) []Use {
 	return uses
 }
 
-func (m Meter) measure(ctx context.Context, pod imagestore.Pod) Use {
+func (m Meter) measure(ctx context.Context, pod containerd.Pod) Use {
 	use := Use{Pod: pod.Pod}
 	dirs := []string{filepath.Join(podLogs, pod.Namespace+"_"+pod.Name+"_"+pod.UID)}
 	for _, container := range pod.Containers {
@@ -86,7 +87,7 @@ func (m Meter) measure(ctx context.Context, pod imagestore.Pod) Use {
 }
 
 // Filling returns the pod that has written the most beyond its request, if that is a real part of the disk.
-func Filling(uses []Use, usage disk.Usage) (Use, bool) {
+func Filling(uses []Use, usage eviction.FilesystemUsage) (Use, bool) {
 	if len(uses) == 0 {
 		return Use{}, false
 	}

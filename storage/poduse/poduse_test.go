@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 func TestTreeSize(t *testing.T) {
@@ -38,7 +38,7 @@ func TestUnwritten(t *testing.T) {
 }
 
 func TestFilling(t *testing.T) {
-	usage, entitled := disk.Usage{Capacity: 1000}, Use{Written: 400, Request: 500}
+	usage, entitled := eviction.FilesystemUsage{Capacity: 1000}, Use{Written: 400, Request: 500}
 	worst, found := Filling([]Use{entitled, {Written: 200, Request: 10}, {Written: 60}}, usage)
 	assert.True(t, found)
 	assert.EqualValues(t, 200, worst.Written)

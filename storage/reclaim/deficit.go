@@ -3,7 +3,7 @@ package reclaim
 import (
 	"maps"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
@@ -61,7 +61,7 @@ func (c Claims) Deficits(budgets []ledger.Budget) (due, whole Deficit) {
 	return due, whole
 }
 
-func (c Credit) earned(device disk.Device) ledger.Item {
+func (c Credit) earned(device eviction.FilesystemID) ledger.Item {
 	written, headStart := c.Written.On(device), c.HeadStart.On(device)
 	return ledger.Item{
 		Bytes:  max(written.Bytes/leadShare, headStart.Bytes-written.Bytes),
@@ -70,7 +70,7 @@ func (c Credit) earned(device disk.Device) ledger.Item {
 }
 
 // Deficit is how much each filesystem is short of.
-type Deficit map[disk.Device]ledger.Item
+type Deficit map[eviction.FilesystemID]ledger.Item
 
 // Any reports whether something is short.
 func (d Deficit) Any() bool { return !d.CoveredBy(nil) }

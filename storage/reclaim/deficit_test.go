@@ -5,8 +5,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/gpuguard/gpuguard/internal/disk"
-	"github.com/gpuguard/gpuguard/storage/floor"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
@@ -27,7 +26,7 @@ func TestDeficits(t *testing.T) {
 		"others' room is kept":   {20, Claims{Paid: layer("b", 30), Credits: []Credit{partly}}, 30, 510},
 		"a request, once landed": {20, Claims{Requests: ledger.Requests{Own: 70}}, 50, 50},
 	} {
-		due, whole := c.claims.Deficits([]ledger.Budget{{Usage: disk.Usage{Available: 160 + c.room}, Floor: floor.Floor{Bytes: floor.Level{Value: 150}}, Margin: 10}})
+		due, whole := c.claims.Deficits([]ledger.Budget{{Usage: eviction.FilesystemUsage{Available: 160 + c.room}, Floor: eviction.FilesystemThresholds{Bytes: eviction.Level{Value: 150}}, Margin: 10}})
 		assert.Equal(t, [2]int64{c.due, c.whole}, [2]int64{due[0].Bytes, whole[0].Bytes}, name)
 		assert.Equal(t, c.due > 0, due.Any(), name)
 	}

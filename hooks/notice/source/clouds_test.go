@@ -20,8 +20,8 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/integration/cloud"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
-	"github.com/gpuguard/gpuguard/internal/node"
 )
 
 // patience bounds a failure, and is no target.
@@ -49,7 +49,7 @@ func listen(t *testing.T, kind config.Cloud, server *cloud.Server) *listener {
 func (l *listener) start() {
 	ctx, cancel := context.WithCancel(l.t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { l.Follow(ctx, l.settings, node.Defaults) })
+	running.Go(func() { l.Follow(ctx, l.settings, eviction.DefaultNodeConfig) })
 	l.stop = func() { cancel(); running.Wait() }
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/containerd/log"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 const (
@@ -33,7 +33,7 @@ type feed struct {
 
 // Follow listens to the cloud and to the node's own gauges until ctx ends. It
 // first withdraws the notices of the sources that the settings leave out.
-func (h Herald) Follow(ctx context.Context, settings config.Notices, facts func() node.Facts) {
+func (h Herald) Follow(ctx context.Context, settings config.Notices, facts func() eviction.NodeConfig) {
 	var feeds []feed
 	if settings.Pressure {
 		feeds = pressureFeeds(facts)

@@ -4,8 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/gpuguard/gpuguard/hooks/pressure"
-	"github.com/gpuguard/gpuguard/internal/node"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
@@ -18,17 +17,17 @@ const (
 	calm = time.Minute
 )
 
-func pressureFeeds(facts func() node.Facts) []feed {
-	watch := func(name string, measure func(node.Facts) []pressure.Gauge) feed {
+func pressureFeeds(facts func() eviction.NodeConfig) []feed {
+	watch := func(name string, measure func(eviction.NodeConfig) []eviction.Observation) feed {
 		t := &trend{alarmed: time.Now()}
 		return feed{name, pressurePeriod, func(context.Context) (*event, error) { return t.observe(measure(facts()), time.Now()) }}
 	}
-	return []feed{watch("disk", pressure.OfDisks), watch("memory", pressure.OfMemory)}
+	return []feed{watch("disk", eviction.ObserveDisks), watch("memory", eviction.ObserveMemory)}
 }
 
 type sample struct {
 	at     time.Time
-	gauges []pressure.Gauge
+	gauges []eviction.Observation
 }
 
 // trend warns of gauges that are heading for their threshold, or are past it.
@@ -40,7 +39,7 @@ type trend struct {
 	warned  bool
 }
 
-func (t *trend) observe(gauges []pressure.Gauge, now time.Time) (*event, error) {
+func (t *trend) observe(gauges []eviction.Observation, now time.Time) (*event, error) {
 	t.samples = append(t.samples, sample{now, gauges})
 	for now.Sub(t.samples[0].at) > trendWindow+pressurePeriod/2 || len(t.samples[0].gauges) != len(gauges) {
 		t.samples = t.samples[1:]

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
 // lateTime is what jobs are given when a deadline has passed and the node is still up.
@@ -60,7 +61,7 @@ func noticeOf(name string, e event, standing notice.Notice, now time.Time) notic
 
 // clip makes a cloud's text fit a notice.
 func clip(text string) string {
-	text = journal.Printable(text)
+	text = printable.String(text)
 	return strings.ToValidUTF8(text[:min(len(text), notice.MaxReasonLength)], "")
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/hooks/pressure"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 var epoch = time.Unix(1_000_000, 0).UTC()
@@ -65,7 +65,7 @@ func TestTrend(t *testing.T) {
 	} {
 		tr, got := &trend{alarmed: epoch}, ""
 		for i, left := range c.left {
-			e, err := tr.observe([]pressure.Gauge{{Left: left, Total: 10_000, Level: 100}}, epoch.Add(time.Duration(i)*pressurePeriod))
+			e, err := tr.observe([]eviction.Observation{{Left: left, Total: 10_000, Level: 100}}, epoch.Add(time.Duration(i)*pressurePeriod))
 			switch {
 			case errors.Is(err, errNoNews):
 				got += "."

@@ -12,7 +12,6 @@ import (
 	"github.com/gpuguard/gpuguard/integration/bench"
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
@@ -55,7 +54,7 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 		{name: "plain"},
 		{name: "privileged", privileged: true},
 		{name: "gpu", gpus: 1},
-		{name: "privileged-gpu", gpus: 1, privileged: true, annotations: map[string]string{annotation.Prefix + "nested": "off"}},
+		{name: "privileged-gpu", gpus: 1, privileged: true, annotations: map[string]string{config.AnnotationPrefix + "nested": "off"}},
 		{name: "privileged-gpu-docker", gpus: 1, privileged: true},
 	} {
 		b.Run(c.name, func(b *testing.B) {

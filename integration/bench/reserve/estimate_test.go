@@ -11,7 +11,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // BenchmarkEstimate sets each estimate beside the most that statfs shows a direct pull to take.
@@ -30,7 +30,7 @@ func BenchmarkEstimate(b *testing.B) {
 				require.NoError(b, n.PushImage("sample", layer))
 				for b.Loop() {
 					forget(b, n, service)
-					quote, err := gate.EstimateMethod.Call(b.Context(), paths.GateSocket, gate.Query{Image: node.Image("sample")})
+					quote, err := api.EstimateMethod.Call(b.Context(), paths.GateSocket, api.EstimateRequest{Image: node.Image("sample")})
 					require.NoError(b, err)
 					read := n.Registry.Served(layer)
 

@@ -10,8 +10,8 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
 var suite node.Suite
@@ -25,7 +25,7 @@ func TestMain(m *testing.M) {
 func start(b *testing.B) (*node.Node, cri.ImageServiceClient) {
 	b.Helper()
 	n := suite.Node(b)
-	conn, err := imagestore.Dial(paths.GateSocket)
+	conn, err := containerd.Dial(paths.GateSocket)
 	require.NoError(b, err)
 	b.Cleanup(func() {
 		require.NoError(b, n.Relieve(context.WithoutCancel(b.Context())))

@@ -16,7 +16,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // BenchmarkMemory has kubelet pull 20 images at once, each with two large layers and eight small ones.
@@ -55,7 +55,7 @@ func BenchmarkMemory(b *testing.B) {
 			require.NoError(b, n.Create(b.Context(), pods[i]))
 		}
 		err := node.Eventually(b.Context(), node.Patience, "all the pulls to be in flight", func() error {
-			status, err := gate.StatusMethod.Call(b.Context(), paths.GateSocket, struct{}{})
+			status, err := api.StatusMethod.Call(b.Context(), paths.GateSocket, struct{}{})
 			if err == nil && len(status.Pulls) < pulls {
 				err = fmt.Errorf("%d are", len(status.Pulls))
 			}

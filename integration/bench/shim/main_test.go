@@ -10,8 +10,8 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 var suite node.Suite
@@ -38,7 +38,7 @@ func (w workload) pod(n *node.Node) *node.Sandbox {
 	pod := n.NewSandbox()
 	pod.Config.Linux.SecurityContext.NamespaceOptions = &cri.NamespaceOption{Network: cri.NamespaceMode_NODE}
 	if w.checkpoint {
-		pod.Config.Annotations = map[string]string{annotation.Prefix + "checkpoint-signal": "SIGUSR1"}
+		pod.Config.Annotations = map[string]string{config.AnnotationPrefix + "checkpoint-signal": "SIGUSR1"}
 	}
 	return pod
 }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/bench"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
 const usualNeighbours = 10
@@ -27,7 +27,7 @@ func newRunner(b *testing.B) runner {
 	b.Helper()
 	n := suite.Node(b)
 	bench.WriteDriverSpec(b)
-	conn, err := imagestore.Dial(node.ContainerdSocket)
+	conn, err := containerd.Dial(node.ContainerdSocket)
 	require.NoError(b, err)
 	b.Cleanup(func() { require.NoError(b, conn.Close()) })
 	deletions, err := eventsapi.NewEventsClient(conn).Subscribe(b.Context(), &eventsapi.SubscribeRequest{Filters: []string{`topic=="/tasks/delete"`}})

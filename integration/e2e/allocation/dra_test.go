@@ -14,8 +14,8 @@ import (
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/workload"
-	"github.com/gpuguard/gpuguard/nvidia/grant"
-	"github.com/gpuguard/gpuguard/nvidia/grant/podresources"
+	"github.com/gpuguard/gpuguard/nvidia/allocation"
+	"github.com/gpuguard/gpuguard/nvidia/allocation/podresources"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
@@ -75,8 +75,8 @@ func TestDRAClaims(t *testing.T) {
 	// What the agent would answer if kubelet's file were of another format.
 	listed, err := podresources.Allocations(t.Context(), "/var/lib/kubelet", workload.Pod{Namespace: pod.Namespace, Name: pod.Name})
 	require.NoError(t, err)
-	assert.True(t, slices.ContainsFunc(listed, func(a grant.Allocation) bool {
-		return a.Resource == grant.ClaimPrefix+"compute-domain.nvidia.com" && len(a.IDs) == 1
+	assert.True(t, slices.ContainsFunc(listed, func(a allocation.Allocation) bool {
+		return a.Resource == allocation.ClaimPrefix+"compute-domain.nvidia.com" && len(a.IDs) == 1
 	}), "%+v", listed)
 
 	neighbour := n.RunPod(t, node.Pod("neighbour", node.Guarded, node.Privileged(node.Container("main"))))

@@ -11,11 +11,11 @@ import (
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent"
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/agent"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 func gpuPod(t *testing.T, n *node.Node, name, resource string, count int) *corev1.Pod {
@@ -34,7 +34,7 @@ func driverVersion(t *testing.T, n *node.Node, name string) string {
 
 func waitVersion(t *testing.T, root, version string) {
 	t.Helper()
-	require.NoError(t, node.WaitScan(t.Context(), func(r scan.Report) bool { return r.DriverRoot == root && r.DriverVersion == version }))
+	require.NoError(t, node.WaitScan(t.Context(), func(r inventory.ScanReport) bool { return r.DriverRoot == root && r.DriverVersion == version }))
 }
 
 func upgrade(t *testing.T, root string) {
@@ -107,8 +107,8 @@ func TestTheAgentFollowsAChangeOfSlices(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			made := node.Slice(t, node.GPUs[1], instances...)
 			own := made[len(made)-1]
-			require.NoError(t, node.WaitScan(t.Context(), func(r scan.Report) bool {
-				return len(r.GPUs) == len(node.GPUs)+len(made) && slices.ContainsFunc(r.GPUs, func(i scan.Identity) bool { return i.UUID == own.UUID })
+			require.NoError(t, node.WaitScan(t.Context(), func(r inventory.ScanReport) bool {
+				return len(r.GPUs) == len(node.GPUs)+len(made) && slices.ContainsFunc(r.GPUs, func(i inventory.ScannedGPU) bool { return i.UUID == own.UUID })
 			}))
 			// What it has published serves without it.
 			n.Agent.KillFor(t)

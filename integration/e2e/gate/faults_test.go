@@ -18,10 +18,10 @@ import (
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/socket"
-	"github.com/gpuguard/gpuguard/storage/gate"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // newGate stops the gate in good order when the test ends, so that no test's crashes count in the next.
@@ -122,7 +122,7 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 
 	require.NoError(t, g.Containerd.Start(t.Context()))
 	awaitReconnection(t, g)
-	g.AwaitStatus(t, "the half snapshot to be removed", func(gate.Status) bool {
+	g.AwaitStatus(t, "the half snapshot to be removed", func(api.Status) bool {
 		return !strings.Contains(node.Must(t, node.Run, "ctr", "-n", "k8s.io", "snapshots", "ls"), "extract-")
 	})
 	stall.Resume()
@@ -184,12 +184,12 @@ func TestABadSettingsFileStopsNoPull(t *testing.T) {
 
 func TestTheGateChainsWithAnotherImageService(t *testing.T) {
 	g := newGate(t)
-	containerd, err := imagestore.Dial("/run/containerd/containerd.sock")
+	conn, err := containerd.Dial("/run/containerd/containerd.sock")
 	require.NoError(t, err)
-	defer containerd.Close()
+	defer conn.Close()
 	// As those of SOCI and stargz do, it takes note of the credentials and serves nothing of containerd's own.
 	var password atomic.Value
-	keychain := gatetest.ImageServiceOnly(containerd, func(request *cri.PullImageRequest) { password.Store(request.GetAuth().GetPassword()) })
+	keychain := gatetest.ImageServiceOnly(conn, func(request *cri.PullImageRequest) { password.Store(request.GetAuth().GetPassword()) })
 	listener, err := socket.Listen(t.Context(), "/run/keychain.sock")
 	require.NoError(t, err)
 	go func() { _ = keychain.Serve(listener) }()

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // Kubelet's own word shows that its files are read as it reads them.
@@ -36,7 +36,7 @@ func TestTheFloorIsKubeletsOwn(t *testing.T) {
 				flags = append(flags, c.flag)
 			}
 			require.NoError(t, g.StartKubeletWith(t.Context(), node.Guarded, flags, c.file))
-			g.AwaitStatus(t, "the thresholds from "+source, func(s gate.Status) bool { return s.Thresholds == source })
+			g.AwaitStatus(t, "the thresholds from "+source, func(s api.Status) bool { return s.Thresholds == source })
 			// An edit is not in force before a restart.
 			require.NoError(t, os.WriteFile(node.KubeletConfigFile, []byte(header+"evictionHard: {imagefs.available: 60%}"), 0o600))
 			filesystem := g.Status(t).Filesystems[0]
@@ -63,5 +63,5 @@ rules: [{apiGroups: [""], resources: [nodes/configz], verbs: [get]}]`))
 	node.Must(t, node.Run, "kubectl", "create", "--validate=false", "-f", role)
 	node.Must(t, node.Run, "kubectl", "create", "clusterrolebinding", "configz", "--clusterrole=configz", "--group=system:nodes")
 	require.NoError(t, g.StartKubeletWith(t.Context(), node.Guarded, secure))
-	g.AwaitStatus(t, "kubelet's own word", func(s gate.Status) bool { return s.Thresholds == "kubelet's /configz" })
+	g.AwaitStatus(t, "kubelet's own word", func(s api.Status) bool { return s.Thresholds == "kubelet's /configz" })
 }

@@ -13,14 +13,14 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
 // callOnce is how kubelet starts: one call on a new connection, and no second try.
 func callOnce(t *testing.T) error {
 	t.Helper()
-	conn, err := imagestore.Dial(paths.GateSocket)
+	conn, err := containerd.Dial(paths.GateSocket)
 	require.NoError(t, err)
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), node.Patience)

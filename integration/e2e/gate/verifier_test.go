@@ -12,7 +12,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 func withVerifier(t *testing.T) gatetest.Gate {
@@ -32,7 +32,7 @@ func TestTheVerifierSharesTheLedger(t *testing.T) {
 
 	// The pull outlives the gate, and so does its reservation.
 	crash(t, g.Gate)
-	g.AwaitStatus(t, "the reservation to shrink", func(s gate.Status) bool {
+	g.AwaitStatus(t, "the reservation to shrink", func(s api.Status) bool {
 		return len(s.Pulls) == 1 && s.Pulls[0].Verifier && s.Filesystems[0].Bytes.Reserved < 80*mb
 	})
 	require.ErrorContains(t, g.Pull(t.Context(), "other"), "reserved for other pulls")
@@ -40,7 +40,7 @@ func TestTheVerifierSharesTheLedger(t *testing.T) {
 
 	stall.Resume()
 	require.NoError(t, pull.Wait())
-	g.AwaitStatus(t, "the reservation to end", func(s gate.Status) bool { return len(s.Pulls) == 0 })
+	g.AwaitStatus(t, "the reservation to end", func(s api.Status) bool { return len(s.Pulls) == 0 })
 	require.NoError(t, gatetest.CtrPull(t.Context(), "by-ctr"), "an image that is there costs nothing")
 }
 
@@ -72,7 +72,7 @@ func TestTheReservationOfAnAbandonedPullExpires(t *testing.T) {
 	stall.AwaitHalf(t)
 	require.Contains(t, node.Must(t, node.Run, "cat", "/run/gpuguard/ledger.json"), "abandoned")
 	pull.Cancel()
-	g.AwaitStatus(t, "the reservation to expire", func(s gate.Status) bool { return s.Filesystems[0].Bytes.Reserved == 0 })
+	g.AwaitStatus(t, "the reservation to expire", func(s api.Status) bool { return s.Filesystems[0].Bytes.Reserved == 0 })
 }
 
 func TestTheVerifierAllowsWhatItCannotJudge(t *testing.T) {

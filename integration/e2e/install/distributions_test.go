@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"sigs.k8s.io/yaml"
 
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/install"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/install"
 )
 
 // No distribution runs here. These tests have their layouts, make containerd's file

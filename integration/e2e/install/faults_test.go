@@ -15,8 +15,8 @@ import (
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/installtest"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/socket"
-	"github.com/gpuguard/gpuguard/storage/imagestore"
 )
 
 // overrideUnit adds to a service until the test ends.
@@ -104,10 +104,10 @@ func TestARestartThatWouldEndThePodsIsRefused(t *testing.T) {
 func TestATakenImageEndpointGoesBehindTheGate(t *testing.T) {
 	n := suite.Node(t)
 	const soci, dropIns = "/run/soci/soci.sock", "/run/kubelet.conf.d"
-	containerd, err := imagestore.Dial("/run/containerd/containerd.sock")
+	conn, err := containerd.Dial("/run/containerd/containerd.sock")
 	require.NoError(t, err)
 	var pulls atomic.Int32
-	proxy := gatetest.ImageServiceOnly(containerd, func(*cri.PullImageRequest) { pulls.Add(1) })
+	proxy := gatetest.ImageServiceOnly(conn, func(*cri.PullImageRequest) { pulls.Add(1) })
 	listener, err := socket.Listen(t.Context(), soci)
 	require.NoError(t, err)
 	go func() { _ = proxy.Serve(listener) }()

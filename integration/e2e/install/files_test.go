@@ -11,10 +11,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/install"
 	"github.com/gpuguard/gpuguard/integration/installtest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/install"
-	"github.com/gpuguard/gpuguard/internal/runtimeinfo"
+	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
 const (
@@ -32,7 +32,7 @@ func nvidiaAsDefault(section string) string {
 }
 
 // dumped returns the handlers that a containerd itself makes of a file, and the newest version that it reads.
-func dumped(t *testing.T, containerd, config string) (handlers runtimeinfo.Handlers, version int) {
+func dumped(t *testing.T, program, config string) (handlers containerd.Handlers, version int) {
 	t.Helper()
 	if _, err := os.Stat(config); err != nil {
 		config = os.DevNull
@@ -40,10 +40,10 @@ func dumped(t *testing.T, containerd, config string) (handlers runtimeinfo.Handl
 	var dump struct {
 		Version int
 		Plugins map[string]struct {
-			Containerd runtimeinfo.Handlers `toml:"containerd"`
+			Containerd containerd.Handlers `toml:"containerd"`
 		}
 	}
-	require.NoError(t, toml.Unmarshal([]byte(node.Must(t, node.Run, containerd, "--config", config, "config", "dump")), &dump))
+	require.NoError(t, toml.Unmarshal([]byte(node.Must(t, node.Run, program, "--config", config, "config", "dump")), &dump))
 	if dump.Version < 3 {
 		return dump.Plugins["io.containerd.grpc.v1.cri"].Containerd, dump.Version
 	}
@@ -73,8 +73,8 @@ func installOffline(t *testing.T, dir string, flags ...string) (report install.R
 
 func TestSettingsFilesOnEachContainerd(t *testing.T) {
 	withPackage(t)
-	for release, containerd := range node.Containerds(t) {
-		_, newest := dumped(t, containerd, os.DevNull)
+	for release, program := range node.Containerds(t) {
+		_, newest := dumped(t, program, os.DevNull)
 		for name, c := range map[string]struct {
 			version int
 			files   map[string]string
@@ -103,11 +103,11 @@ func TestSettingsFilesOnEachContainerd(t *testing.T) {
 			t.Run(release+"/"+name, func(t *testing.T) {
 				dir := writeFiles(t, c.files)
 				config := dir + "/config.toml"
-				before, _ := dumped(t, containerd, config)
-				installOffline(t, dir, "--containerd-binary", containerd, "--containerd-config", config, "--kubelet-config", dir)
-				after, _ := dumped(t, containerd, config)
+				before, _ := dumped(t, program, config)
+				installOffline(t, dir, "--containerd-binary", program, "--containerd-config", config, "--kubelet-config", dir)
+				after, _ := dumped(t, program, config)
 				handler := after.ByName["gpuguard"]
-				assert.Equal(t, runtimeinfo.RuncType, handler.Type)
+				assert.Equal(t, containerd.RuncType, handler.Type)
 				assert.Equal(t, "/usr/bin/containerd-shim-gpuguard-v2", handler.Path)
 				assert.Empty(t, handler.Withheld())
 				if assert.Equal(t, c.binary != "", handler.SystemdCgroup()) && c.binary != "" {

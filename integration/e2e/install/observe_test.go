@@ -19,8 +19,8 @@ import (
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 	"github.com/gpuguard/gpuguard/integration/installtest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/gpuuse"
 	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/nvidia/usage"
 )
 
 func scrape(ctx context.Context, address string) (string, error) {
@@ -91,7 +91,7 @@ func TestStatusMetricsAndEvents(t *testing.T) {
 	assert.NotContains(t, text, "\x1b")
 	assert.Contains(t, node.Must(t, node.Run, "env", "TERM=xterm", "script", "--quiet", "--command", installtest.Program+" status", "/dev/null"), "\x1b[32menforce\x1b[0m")
 	var status struct {
-		Fence      struct{ GPUs []gpuuse.GPU }
+		Fence      struct{ GPUs []usage.GPU }
 		Checkpoint struct{ Notices []struct{ Source string } }
 	}
 	require.NoError(t, json.Unmarshal([]byte(node.Must(t, gpuguard, "status", "--output=json")), &status))

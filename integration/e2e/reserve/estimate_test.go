@@ -20,8 +20,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/storage/estimate"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 const contentStore = "/var/lib/containerd/io.containerd.content.v1.content"
@@ -33,8 +32,8 @@ func TestTheEstimateCommand(t *testing.T) {
 	text := node.Must(t, node.Run, "gpuguard", "estimate", node.Image("app"))
 	t.Log(text)
 	assert.Regexp(t, `(?s)on the node\n\w{12} +50(\.\d+)? MB +50(\.\d+)? MB +\d+ +trailer\n.*needs 100(\.\d)? MB.*It fits\.`, text)
-	assert.Equal(t, gate.NotNow, g.Estimate(t, "app", "--request", "50MB").Verdict)
-	assert.Equal(t, gate.Never, g.Estimate(t, "app", "--request", "1Gi").Verdict)
+	assert.Equal(t, api.NotNow, g.Estimate(t, "app", "--request", "50MB").Verdict)
+	assert.Equal(t, api.Never, g.Estimate(t, "app", "--request", "1Gi").Verdict)
 	_, err := node.Run(t.Context(), "gpuguard", "estimate", node.Image("missing"))
 	require.ErrorContains(t, err, "not found")
 
@@ -42,7 +41,7 @@ func TestTheEstimateCommand(t *testing.T) {
 	require.NoError(t, g.RemoveImages(t.Context()))
 	g.Gate.Stop(syscall.SIGTERM)
 	t.Cleanup(func() { require.NoError(t, g.Gate.Start(context.WithoutCancel(t.Context()))) })
-	assert.Equal(t, estimate.Measured, g.Estimate(t, "app").Layers[1].Basis, "with no gate, from its history")
+	assert.Equal(t, "measured", g.Estimate(t, "app").Layers[1].Basis, "with no gate, from its history")
 	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "status"), "The gate is not running")
 }
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 func TestPullsInFlightShareOneBudget(t *testing.T) {
@@ -50,7 +50,7 @@ func TestASharedLayerCountsOnce(t *testing.T) {
 	first := g.Begin(t, "first")
 	stall.AwaitHalf(t)
 	twin := g.Begin(t, "twin")
-	g.AwaitStatus(t, "both pulls to share 75 MB", func(s gate.Status) bool { return len(s.Pulls) == 2 && s.Filesystems[0].Bytes.Reserved < 80*mb })
+	g.AwaitStatus(t, "both pulls to share 75 MB", func(s api.Status) bool { return len(s.Pulls) == 2 && s.Filesystems[0].Bytes.Reserved < 80*mb })
 	stall.Resume()
 	require.NoError(t, first.Wait())
 	require.NoError(t, twin.Wait())

@@ -16,7 +16,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // The default margin of this small disk is what it writes in a few milliseconds.
@@ -33,7 +33,7 @@ func pushBomb(t *testing.T, g gatetest.Gate, name string, size int64) registry.L
 
 func awaitRoom(t *testing.T, g gatetest.Gate, bytes int64) {
 	t.Helper()
-	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s gate.Status) bool { return s.Filesystems[0].Bytes.Left() > bytes })
+	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s api.Status) bool { return s.Filesystems[0].Bytes.Left() > bytes })
 }
 
 func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {
@@ -200,7 +200,7 @@ func TestWeightsFitThoughTheRegistryGivesNoSamples(t *testing.T) {
 			next.ServeHTTP(w, r)
 		})
 	})
-	assert.Equal(t, gate.MayFit, g.Estimate(t, "weights").Verdict)
+	assert.Equal(t, api.MayFit, g.Estimate(t, "weights").Verdict)
 	require.NoError(t, g.Pull(t.Context(), "weights"))
 }
 
@@ -212,7 +212,7 @@ func TestAStalledPullYieldsItsRoom(t *testing.T) {
 	g.LeaveRoom(t, 110*mb)
 	stuck := g.Begin(t, "stuck")
 	stall.AwaitHalf(t)
-	g.AwaitStatus(t, "the pull to be left alone while it blocks nobody", func(s gate.Status) bool { return len(s.Pulls) == 1 && s.Pulls[0].IdleSeconds >= 3 })
+	g.AwaitStatus(t, "the pull to be left alone while it blocks nobody", func(s api.Status) bool { return len(s.Pulls) == 1 && s.Pulls[0].IdleSeconds >= 3 })
 	// On a busy disk containerd holds a download open after it has removed it, as this does.
 	downloads, err := filepath.Glob(contentStore + "/ingest/*/data")
 	require.NoError(t, err)

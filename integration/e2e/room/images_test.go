@@ -13,7 +13,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/integration/registry"
-	"github.com/gpuguard/gpuguard/storage/gate"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // The default margin of this small disk is what it writes in a few milliseconds.
@@ -40,7 +40,7 @@ func TestTheLeastRecentlyUsedImagesMakeRoom(t *testing.T) {
 	g.LeaveRoom(t, 110*mb)
 	g.KeepAboveFloor(t)
 
-	assert.Equal(t, gate.FitsAfterRemoval, g.Estimate(t, "new").Verdict)
+	assert.Equal(t, api.FitsAfterRemoval, g.Estimate(t, "new").Verdict)
 	require.NoError(t, g.Pull(t.Context(), "new"))
 	assert.Equal(t, []string{"asked-again", "newest"}, g.Has(t, old...))
 }
@@ -112,7 +112,7 @@ func TestNothingIsRemovedInVain(t *testing.T) {
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), "removing unused images would free only 120")
 	require.ErrorContains(t, g.Pull(t.Context(), "monstrous"), "it can never fit on this node")
 	require.Error(t, g.Pull(t.Context(), "hollow"))
-	assert.Equal(t, gate.FitsAfterRemoval, g.Estimate(t, "overstated").Verdict)
+	assert.Equal(t, api.FitsAfterRemoval, g.Estimate(t, "overstated").Verdict)
 	require.NoError(t, g.Pull(t.Context(), "overstated"))
 	assert.Equal(t, old, g.Has(t, old...))
 }
@@ -129,7 +129,7 @@ func TestASecondPullOfAnOverstatedImageRemovesNothingEither(t *testing.T) {
 	first := g.Begin(t, "overstated")
 	stall.AwaitHalf(t)
 	second := g.Begin(t, "overstated")
-	g.AwaitStatus(t, "both pulls to have been surveyed", func(s gate.Status) bool { return len(s.Pulls) == 2 && s.Pulls[1].IdleSeconds >= 2 })
+	g.AwaitStatus(t, "both pulls to have been surveyed", func(s api.Status) bool { return len(s.Pulls) == 2 && s.Pulls[1].IdleSeconds >= 2 })
 	stall.Resume()
 	require.NoError(t, first.Wait())
 	require.NoError(t, second.Wait())
@@ -181,7 +181,7 @@ func TestWithDiscardedLayers(t *testing.T) {
 	g.AwaitContainerd(t)
 	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b", "c")
-	g.AwaitStatus(t, "the blobs to be discarded", func(s gate.Status) bool {
+	g.AwaitStatus(t, "the blobs to be discarded", func(s api.Status) bool {
 		return s.Filesystems[0].Bytes.Capacity-s.Filesystems[0].Bytes.Free < 125*mb
 	})
 	g.PushSized(t, "large", 110*mb)

@@ -19,9 +19,9 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/annotation"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
-	"github.com/gpuguard/gpuguard/internal/hostproc"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 var granted = node.GPUs[0].UUID
@@ -29,7 +29,7 @@ var granted = node.GPUs[0].UUID
 // newPod returns one that has opted in to checkpoints, on the node's network.
 func newPod(n *node.Node) *node.Sandbox {
 	pod := n.NewSandbox()
-	pod.Config.Annotations = map[string]string{annotation.Prefix + "checkpoint-signal": "SIGUSR1"}
+	pod.Config.Annotations = map[string]string{config.AnnotationPrefix + "checkpoint-signal": "SIGUSR1"}
 	pod.Config.Linux.SecurityContext.NamespaceOptions = &cri.NamespaceOption{Network: cri.NamespaceMode_NODE}
 	return pod
 }
@@ -77,7 +77,7 @@ func removeTree(path string) error {
 	}
 	if pids, _ := os.ReadFile(path + "/cgroup.procs"); len(pids) > 0 {
 		pid, _ := strconv.Atoi(strings.Fields(string(pids))[0])
-		return fmt.Errorf("%s still has %q", path, hostproc.Process(pid).Args())
+		return fmt.Errorf("%s still has %q", path, procfs.Process(pid).Args())
 	}
 	return errors.Join(err, os.Remove(path))
 }

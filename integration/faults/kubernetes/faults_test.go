@@ -24,7 +24,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/paths"
-	"github.com/gpuguard/gpuguard/nvidia/scan"
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
 const (
@@ -149,7 +149,7 @@ func makeEveryStateFile(t *testing.T, g gatetest.Gate) {
 
 func requireAllThreeJobs(t *testing.T, g gatetest.Gate) {
 	t.Helper()
-	require.NoError(t, errors.Join(g.Relieve(t.Context()), node.WaitScan(t.Context(), func(report scan.Report) bool { return len(report.GPUs) > 0 })))
+	require.NoError(t, errors.Join(g.Relieve(t.Context()), node.WaitScan(t.Context(), func(report inventory.ScanReport) bool { return len(report.GPUs) > 0 })))
 	job := incident.Job("afterwards")
 	pod := incident.JobPod(string(job), node.Guarded, node.Privileged(node.WithGPUs(node.Container("main", job.Command(time.Second)...), 1)))
 	pod.Spec.Containers[0].Image = g.GlibcImage(t)

@@ -15,8 +15,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent"
 	"github.com/gpuguard/gpuguard/integration/node"
-	"github.com/gpuguard/gpuguard/internal/agent"
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 

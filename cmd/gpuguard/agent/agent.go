@@ -1,0 +1,129 @@
+// Package agent is the node service that stands between the shims and
+// Kubernetes. Pods start, are fenced and get their signal without it.
+package agent
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent/metrics"
+	"github.com/gpuguard/gpuguard/internal/api/v1"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/socket"
+	"github.com/gpuguard/gpuguard/nvidia/allocation/podresources"
+	"github.com/gpuguard/gpuguard/nvidia/nvml"
+)
+
+var errNoKubeconfig = errors.New("kubelet's kubeconfig is not known; set kubelet.kubeconfig")
+
+type agent struct {
+	// ctx outlives the calls that start work in the background.
+	ctx      context.Context
+	settings *config.Source
+	scanner  *nvml.Scanner
+	learner  kubelet.Learner
+	records  *journal.Queue
+	metrics  *metrics.Metrics
+	// backlog has the Events from before the agent's start, so that they delay no new one.
+	outbox, backlog *outbox
+	stops           stopLog
+	measurements    singleflight.Group
+
+	mu      sync.Mutex
+	kubelet kubelet.Kubelet
+	client  *kubeapi.Client
+	// claimed holds when each recent task of claim was taken.
+	claimed map[string]time.Time
+}
+
+// Run serves until stop ends, and in a shutdown until the jobs are done.
+func Run(stop context.Context, settings *config.Source) error {
+	ctx, end := context.WithCancel(context.WithoutCancel(stop))
+	defer end()
+	listener, err := socket.Listen(ctx, paths.AgentSocket)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	server, err := ttrpc.NewServer()
+	if err != nil {
+		return err
+	}
+	tasks, ctx := errgroup.WithContext(ctx)
+	a := &agent{ctx: ctx, settings: settings, scanner: newScanner(ctx, settings), records: journal.NodeQueue(), metrics: metrics.New(settings), claimed: map[string]time.Time{}}
+	a.kubelet.Facts = eviction.LoadNodeConfig(paths.NodeFacts)
+	a.outbox, a.backlog = newOutbox(a.emit), newOutbox(a.emit)
+	context.AfterFunc(stop, func() {
+		a.seeOutShutdown(ctx)
+		end()
+	})
+	api.RegisterAgentService(server, a)
+
+	// Not among the tasks: reading the files of a hung driver can block for good.
+	go a.scanner.Follow(ctx)
+	go followDevices(ctx)
+	go keepSweeping(ctx)
+	// First of all: learning can take seconds that a notice does not have.
+	tasks.Go(func() error { return a.listen(ctx) })
+	complete := a.learn(ctx)
+	tasks.Go(func() error { return a.keepLearning(ctx, complete) })
+	tasks.Go(func() error { return a.publishEvents(ctx) })
+	tasks.Go(func() error { return a.outbox.run(ctx) })
+	tasks.Go(func() error { return a.backlog.run(ctx) })
+	tasks.Go(func() error { return a.keepCordon(ctx) })
+	tasks.Go(func() error { return a.publishNotices(ctx) })
+	tasks.Go(func() error { return a.serveMetrics(ctx) })
+	tasks.Go(func() error {
+		context.AfterFunc(ctx, func() { _ = server.Close() })
+		log.G(ctx).WithField("socket", paths.AgentSocket).Info("the agent is serving")
+		if err := server.Serve(ctx, listener); ctx.Err() == nil {
+			return err
+		}
+		return nil
+	})
+	return errors.Join(tasks.Wait(), a.records.Flush(context.WithoutCancel(ctx)))
+}
+
+// kube returns the API client, which is made at first need: kubelet may start
+// after the agent, and write its kubeconfig later still.
+func (a *agent) kube() (*kubeapi.Client, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.client != nil {
+		return a.client, nil
+	}
+	if a.kubelet.Kubeconfig == "" {
+		return nil, errNoKubeconfig
+	}
+	client, err := kubeapi.New(a.kubelet.Kubeconfig, a.kubelet.NodeName)
+	if err == nil {
+		a.client = client
+	}
+	return client, err
+}
+
+func (a *agent) PodDevices(ctx context.Context, pod *api.Pod) (*api.PodDevicesResponse, error) {
+	allocations, err := podresources.Allocations(ctx, a.facts().KubeletRoot, pod.Workload())
+	if err != nil {
+		return nil, err
+	}
+	reply := &api.PodDevicesResponse{}
+	for _, allocation := range allocations {
+		reply.Allocations = append(reply.Allocations, &api.PodDevicesResponse_Allocation{
+			Container: allocation.Container, Resource: allocation.Resource, Ids: allocation.IDs,
+		})
+	}
+	return reply, nil
+}

@@ -1,0 +1,75 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"time"
+
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/statefile"
+)
+
+const (
+	// relearnPeriod is how soon the shims follow a kubelet with new settings.
+	relearnPeriod     = 30 * time.Second
+	containerdTimeout = 2 * time.Second
+)
+
+// keepLearning looks again sooner while kubelet or containerd is yet to start.
+func (a *agent) keepLearning(ctx context.Context, complete bool) error {
+	for pause := time.Second; ; pause = min(2*pause, relearnPeriod) {
+		if complete {
+			pause = relearnPeriod
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(pause):
+			complete = a.learn(ctx)
+		}
+	}
+}
+
+// learn publishes kubelet's set-up for the shims, and reports whether it found all of it.
+func (a *agent) learn(ctx context.Context) bool {
+	settings := a.settings.Current(ctx)
+	found, kubeletErr := a.learner.Learn(ctx, settings.Kubelet)
+	imageRoot, containerdErr := askImageRoot(ctx, settings.Containerd.Address)
+	err := errors.Join(kubeletErr, containerdErr)
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if found.Facts.ImageRoot = imageRoot; containerdErr != nil {
+		found.Facts.ImageRoot = eviction.LoadNodeConfig(paths.NodeFacts).ImageRoot
+	}
+	if reflect.DeepEqual(found, a.kubelet) {
+		return err == nil
+	}
+	logger := log.G(ctx).WithFields(log.Fields{"node": found.NodeName, "thresholds": found.Facts.Thresholds})
+	if err != nil {
+		logger.WithError(err).Warn("assuming upstream's defaults for what is not known of the node")
+	} else {
+		logger.Info("read kubelet's settings")
+	}
+	a.kubelet, a.client = found, nil
+	if err := statefile.Save(paths.NodeFacts, found.Facts); err != nil {
+		logger.WithError(err).Error("the shims will assume upstream's defaults")
+	}
+	return err == nil
+}
+
+func askImageRoot(ctx context.Context, socket string) (string, error) {
+	conn, err := containerd.Dial(socket)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, containerdTimeout)
+	defer cancel()
+	return containerd.SnapshotRoot(ctx, conn)
+}

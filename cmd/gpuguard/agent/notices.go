@@ -1,0 +1,91 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/coreos/go-systemd/v22/daemon"
+
+	"github.com/gpuguard/gpuguard/hooks/notice/source"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/paths"
+)
+
+const (
+	// settingsPeriod is how soon the sources follow an edit of the settings.
+	settingsPeriod = 4 * time.Second
+	// lastWordTime is for the Events that are still to go out at a shutdown.
+	lastWordTime = 3 * time.Second
+)
+
+var herald = source.Herald{Board: paths.Notices, ShimSockets: paths.ShimSockets}
+
+// listen runs the sources of notices, and starts them anew when their settings change.
+func (a *agent) listen(ctx context.Context) error {
+	// The last agent may have ended between posting a notice and telling of it.
+	herald.Broadcast(ctx)
+	for ctx.Err() == nil {
+		settings := a.noticeSettings(ctx)
+		round, end := context.WithCancel(ctx)
+		var sources sync.WaitGroup
+		sources.Go(func() { herald.Follow(round, settings, a.facts) })
+		if settings.Shutdown {
+			sources.Go(func() { herald.FollowLogind(round, stopTime(settings)) })
+		}
+		for ctx.Err() == nil && a.noticeSettings(ctx) == settings {
+			select {
+			case <-ctx.Done():
+			case <-time.After(settingsPeriod):
+			}
+		}
+		end()
+		sources.Wait()
+	}
+	return nil
+}
+
+func (a *agent) noticeSettings(ctx context.Context) config.Notices {
+	settings := a.settings.Current(ctx)
+	if settings.Checkpoint.Mode == config.Off {
+		return config.Notices{Cloud: config.CloudNone}
+	}
+	return settings.Notices
+}
+
+func (a *agent) facts() eviction.NodeConfig {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.kubelet.Facts
+}
+
+// stopTime is how long the agent can hold up a shutdown by not stopping. It
+// takes the shipped unit, which the containers are ordered against.
+func stopTime(settings config.Notices) time.Duration {
+	if os.Getenv("NOTIFY_SOCKET") == "" {
+		return 0
+	}
+	return settings.ShutdownTime.Duration
+}
+
+// seeOutShutdown runs when the agent is told to stop. If the machine is going
+// down, it returns only once the jobs are done: logind waits 5 s by default.
+func (a *agent) seeOutShutdown(ctx context.Context) {
+	settings := a.noticeSettings(ctx)
+	left := stopTime(settings)
+	if !settings.Shutdown || left == 0 || !source.SystemStopping(ctx) {
+		return
+	}
+	_, notifyErr := daemon.SdNotify(false, fmt.Sprintf("EXTEND_TIMEOUT_USEC=%d", (left+2*lastWordTime).Microseconds()))
+	if err := errors.Join(notifyErr, herald.SeeOut(ctx, left)); err != nil {
+		log.G(ctx).WithError(err).Error("jobs may get less time than the shutdown has")
+	}
+	ctx, cancel := context.WithTimeout(ctx, lastWordTime)
+	defer cancel()
+	a.outbox.flush(ctx)
+}

@@ -1,0 +1,112 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"net"
+
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/install"
+	"github.com/gpuguard/gpuguard/hooks/notice/source"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/internal/paths"
+	"github.com/gpuguard/gpuguard/internal/socket"
+	"github.com/gpuguard/gpuguard/internal/units"
+	"github.com/gpuguard/gpuguard/storage/api"
+)
+
+func (p *patient) checkAgent(ctx context.Context) Finding {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", paths.AgentSocket)
+	if err != nil {
+		return found(Fail, "it is not running, so there are no notices or Events").mend(`run "systemctl enable --now gpuguard-agent"`)
+	}
+	defer conn.Close()
+	kubeconfig := p.settings.Kubelet.Kubeconfig
+	if kubeconfig == "" {
+		kubeconfig = p.kubelet.Kubeconfig
+	}
+	if kubeconfig == "" {
+		return found(Warn, "it knows no credentials of kubelet's, so it sends no Events and cordons nothing").mend("start kubelet, or set kubelet.kubeconfig")
+	}
+	if _, err := kubeapi.Config(kubeconfig); err != nil {
+		return found(Warn, "it cannot use kubelet's credentials: %v", err).mend("set kubelet.kubeconfig")
+	}
+	return found(OK, "it runs, with the credentials in %s", kubeconfig)
+}
+
+// checkGate runs with Reserve off too, since a kubelet may still depend on the gate.
+func (p *patient) checkGate(ctx context.Context) Finding {
+	k := p.kubelet.Startup
+	filed := socket.IsGate(k.ImageEndpoint)
+	if p.settings.Reserve.Mode == config.Off && !filed {
+		return found(Skip, "off in the settings")
+	}
+	if _, err := api.PingMethod.Call(ctx, paths.GateSocket, struct{}{}); err != nil {
+		return found(Fail, "%v", err).mend(`run "systemctl enable --now gpuguard-gate", and see "journalctl -u gpuguard-gate"`)
+	}
+	if k.Process == 0 {
+		return found(Fail, "no kubelet is running").mend(`start it, or set reserve.mode = "off"`)
+	}
+	switch uses, err := api.AskServes(ctx, paths.GateSocket, int(k.Process)); {
+	case err != nil:
+		return found(Fail, "%v", err).mend(`run "systemctl restart gpuguard-gate"`)
+	case !uses && filed:
+		return found(Fail, "kubelet's files name the gate, but it began before that, and no pull is checked").mend("restart kubelet")
+	case !uses:
+		return found(Fail, "kubelet does not use the gate, so no pull is checked").mend("%s", reinstall)
+	case !filed:
+		return found(Warn, "kubelet uses the gate, but its files no longer say so, as after kubeadm upgrade").mend(`run "gpuguard install"`)
+	}
+	return found(OK, "kubelet (PID %d) is connected to it", k.Process)
+}
+
+func (p *patient) checkFloor(ctx context.Context) Finding {
+	status, err := api.BudgetMethod.Call(ctx, paths.GateSocket, struct{}{})
+	if errors.Is(err, api.ErrNoGate) {
+		return found(Skip, "%v", err)
+	}
+	if err != nil {
+		return found(Fail, "%v", err).mend(`see "journalctl -u gpuguard-gate", and restart the gate`)
+	}
+	return judgeFloor(status, eviction.LoadNodeConfig(paths.NodeFacts), p.settings.Reserve.Floor != nil)
+}
+
+func judgeFloor(status api.Status, kubelets eviction.NodeConfig, overridden bool) Finding {
+	for _, filesystem := range status.Filesystems {
+		if room := filesystem.Bytes; room.Free <= room.Floor+room.Margin {
+			return found(Fail, "%s has %s free, which leaves no pull any room above the floor of %s (%s)",
+				filesystem.Path, units.Bytes(room.Free), units.Bytes(room.Floor), room.FloorSource).mend(`free some space; "gpuguard status" shows which pods use it`)
+		}
+	}
+	images := status.Filesystems[0].Bytes
+	evicts, threshold := kubelets.Highest(images.Capacity, eviction.ImageFSAvailable)
+	switch {
+	case overridden && images.Floor < evicts && kubelets.Source != "":
+		return found(Fail, "%s is below kubelet's %s, so a pull can cause evictions", images.FloorSource, threshold).mend("raise reserve.floor, or remove it")
+	case !overridden && status.Thresholds == api.AssumedThresholds:
+		return found(Warn, "kubelet's thresholds are not known, so %s is assumed", images.FloorSource).mend("set reserve.floor to kubelet's highest threshold for images")
+	case images.Floor == 0:
+		return found(Warn, "kubelet has no threshold for images, so pulls may fill the disk up to the margin").mend("set reserve.floor")
+	}
+	return found(OK, "%s (%s), with thresholds from %s; pulls can have %s", units.Bytes(images.Floor), images.FloorSource, status.Thresholds, units.Bytes(images.Left()))
+}
+
+func (p *patient) checkShutdown(ctx context.Context) Finding {
+	wanted := p.settings.Notices.ShutdownTime.Duration
+	others, _ := install.OthersDelay()
+	switch logind, err := source.AskLogind(ctx); {
+	case err != nil:
+		return found(Warn, "logind does not answer, so the power button may do nothing: %v", err).mend("install D-Bus and start systemd-logind")
+	case logind.Delay < wanted:
+		return found(Fail, "logind delays a shutdown by %s, so kubelet stops before the %s of notices.shutdown_time are over", units.Seconds(logind.Delay), units.Seconds(wanted)).
+			mend(`run "gpuguard install", which raises InhibitDelayMaxSec; if a file has it already, run "systemctl kill -s HUP systemd-logind"`)
+	case logind.Delay < min(others, source.MaxDelay):
+		return found(Fail, "logind delays a shutdown by %s, but a file that is not gpuguard's now asks for %s", units.Seconds(logind.Delay), units.Seconds(others)).
+			mend(`run "gpuguard install", which takes its own file out`)
+	case !logind.Locked:
+		return found(Fail, "the agent holds no delay lock of logind's").mend(`run "systemctl restart gpuguard-agent"`)
+	default:
+		return found(OK, "logind delays a shutdown by up to %s, and the agent holds a lock", units.Seconds(logind.Delay))
+	}
+}

@@ -1,0 +1,58 @@
+package imageservice
+
+import (
+	"context"
+	"sync"
+
+	"github.com/containerd/log"
+
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/storage/gate"
+)
+
+// kubernetes is the gate's own way to kubelet and the API server, so that it needs no agent.
+type kubernetes struct {
+	learner  kubelet.Learner
+	warnOnce sync.Once
+
+	mu sync.Mutex
+	// client was made for this set-up of kubelet.
+	client  *kubeapi.Client
+	madeFor identity
+}
+
+type identity struct {
+	kubeconfig, node string
+	process          string
+}
+
+func (k *kubernetes) facts(ctx context.Context, settings config.Config) eviction.NodeConfig {
+	found, err := k.learner.Learn(ctx, settings.Kubelet)
+	if err != nil && found.Facts.Source == "" && settings.Reserve.Floor == nil {
+		k.warnOnce.Do(func() {
+			log.G(ctx).WithError(err).Warn("assuming upstream's eviction thresholds; set reserve.floor if they differ")
+		})
+	}
+	return found.Facts
+}
+
+func (k *kubernetes) cluster(ctx context.Context, settings config.Config) gate.Cluster {
+	found, _ := k.learner.Learn(ctx, settings.Kubelet)
+	if found.Kubeconfig == "" {
+		return nil
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if wanted := (identity{found.Kubeconfig, found.NodeName, found.Process}); k.client == nil || k.madeFor != wanted {
+		client, err := kubeapi.New(found.Kubeconfig, found.NodeName)
+		if err != nil {
+			log.G(ctx).WithError(err).Debug("cannot reach the API server")
+			return nil
+		}
+		k.client, k.madeFor = client, wanted
+	}
+	return k.client
+}

@@ -1,0 +1,93 @@
+package install
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/install/confedit"
+	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/socket"
+)
+
+// planSettings edits gpuguard's own file, and then logind's, which depends on it.
+func (p *Plan) planSettings() error {
+	if p.wish.Remove {
+		return nil
+	}
+	own, err := p.draftSettings()
+	if err != nil {
+		return err
+	}
+	assignments, err := p.assignments(own)
+	if err != nil {
+		return err
+	}
+	for _, assignment := range assignments {
+		_, value, found := strings.Cut(assignment, "=")
+		key := confedit.Key(strings.Split(settingName(assignment), "."))
+		if value = strings.TrimSpace(value); !found || len(key) < 2 {
+			return fmt.Errorf("--set %q is not of the form table.key=value", assignment)
+		}
+		// Numbers, lists, true and false are written in JSON as in TOML. All else is text.
+		if !json.Valid([]byte(value)) {
+			value = quote(value)
+		}
+		err := p.draft.change(PartSettings, p.site.Settings, "", func(text string) (string, error) { return confedit.Set(text, key, value) })
+		if err == nil {
+			_, err = p.draftSettings()
+		}
+		if err != nil {
+			return fmt.Errorf("cannot set %s: %w", key, err)
+		}
+	}
+	settings, _ := p.draftSettings()
+	inForce, _ := config.Parse([]byte(p.draft[p.site.Settings].before.text))
+	p.servicesMove = settings.Containerd.Address != inForce.Containerd.Address || settings.UpstreamSocket() != inForce.UpstreamSocket() || settings.Log != inForce.Log
+	if !p.wish.has(Checkpoint) || settings.Checkpoint.Mode == config.Off || !settings.Notices.Shutdown {
+		return nil
+	}
+	return p.planLogind(settings.Notices.ShutdownTime.Duration)
+}
+
+// assignments lists what the wish and the node call for, beside the operator's own settings.
+func (p *Plan) assignments(own config.Config) (assignments []string, _ error) {
+	for _, job := range Jobs {
+		if !p.wish.has(job) {
+			assignments = append(assignments, fmt.Sprintf("%s.mode=%s", job, config.Off))
+		} else if p.wish.Mode != "" {
+			assignments = append(assignments, fmt.Sprintf("%s.mode=%s", job, p.wish.Mode))
+		}
+	}
+	containerd := p.site.Containerd.Socket
+	// Where none runs, the distribution's usual socket is only a guess.
+	if guess := p.site.Containerd.Process == 0 && own.Containerd.Address != stockSocket; !guess && socket.Path(own.Containerd.Address) != containerd {
+		assignments = append(assignments, "containerd.address="+containerd)
+	}
+	switch taken := socket.Path(p.record.ImageEndpoint); {
+	case !p.wish.has(Reserve) || taken == "" || taken == containerd || taken == socket.Path(own.Reserve.Upstream):
+	case own.Reserve.Upstream != "":
+		return nil, fmt.Errorf("kubelet pulls through %s, but reserve.upstream in %s is %s; make them agree", taken, p.site.Settings, own.Reserve.Upstream)
+	default:
+		p.note("kubelet's images came from %s, so the gate passes its calls there.", taken)
+		assignments = append(assignments, "reserve.upstream="+taken)
+	}
+	return append(assignments, p.wish.Settings...), nil
+}
+
+func (p *Plan) draftSettings() (config.Config, error) {
+	file, err := p.draft.read(p.site.Settings)
+	if err != nil {
+		return config.Config{}, err
+	}
+	settings, err := config.Parse([]byte(file.text))
+	if err != nil {
+		return settings, fmt.Errorf("%s: %w", p.site.Settings, err)
+	}
+	return settings, nil
+}
+
+func quote(text string) string {
+	quoted, _ := json.Marshal(text)
+	return string(quoted)
+}

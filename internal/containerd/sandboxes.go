@@ -1,0 +1,84 @@
+package containerd
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/internal/workload"
+)
+
+const (
+	podsAtOnce = 4
+	podTimeout = 4 * time.Second
+)
+
+// Sandbox is one whose sandbox runs.
+type Sandbox struct {
+	workload.Pod
+
+	// Guarded is set if it runs under gpuguard's shim, and Privileged if any of its containers is.
+	Guarded    bool `json:"guarded"`
+	Privileged bool `json:"privileged"`
+
+	SandboxID string `json:"-"`
+	// PID is the pause container's.
+	PID int `json:"-"`
+	// Unasked is why PID and Privileged are not known.
+	Unasked error `json:"-"`
+}
+
+// ListSandboxes lists the running pods by name.
+func ListSandboxes(ctx context.Context, conn *grpc.ClientConn) ([]Sandbox, error) {
+	runtime := cri.NewRuntimeServiceClient(conn)
+	ready := &cri.PodSandboxFilter{State: &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY}}
+	listing, err := runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{Filter: ready})
+	if err != nil {
+		return nil, err
+	}
+	// A handler may have changed since a pod began, so the processes are asked.
+	shims := Shims()
+	pods := make([]Sandbox, len(listing.GetItems()))
+	var asking errgroup.Group
+	asking.SetLimit(podsAtOnce)
+	for i, sandbox := range listing.GetItems() {
+		name, pod := sandbox.GetMetadata(), &pods[i]
+		pod.Pod = workload.Pod{Namespace: name.GetNamespace(), Name: name.GetName(), UID: name.GetUid()}
+		pod.SandboxID, pod.Guarded = sandbox.GetId(), slices.Contains(shims, sandbox.GetId())
+		asking.Go(func() error {
+			pod.Unasked = pod.ask(ctx, runtime)
+			return nil
+		})
+	}
+	err = asking.Wait()
+	pods = slices.DeleteFunc(pods, func(pod Sandbox) bool { return status.Code(pod.Unasked) == codes.NotFound })
+	slices.SortFunc(pods, func(a, b Sandbox) int { return cmp.Compare(a.String(), b.String()) })
+	return pods, err
+}
+
+// ask has containerd ask the pod's shim, which may be stuck.
+func (p *Sandbox) ask(ctx context.Context, runtime cri.RuntimeServiceClient) error {
+	ctx, cancel := context.WithTimeout(ctx, podTimeout)
+	defer cancel()
+	reply, err := runtime.PodSandboxStatus(ctx, &cri.PodSandboxStatusRequest{PodSandboxId: p.SandboxID, Verbose: true})
+	// A shim that is its own sandboxer, as those of virtual machines are, need not say more.
+	text, said := reply.GetInfo()["info"]
+	if !said {
+		return err
+	}
+	var info struct {
+		PID    int                   `json:"pid"`
+		Config *cri.PodSandboxConfig `json:"config"`
+	}
+	err = json.Unmarshal([]byte(text), &info)
+	p.PID, p.Privileged = info.PID, info.Config.GetLinux().GetSecurityContext().GetPrivileged()
+	return err
+}

@@ -1,0 +1,106 @@
+package allocation
+
+import (
+	"errors"
+	"testing"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
+)
+
+const capsMajor, channelMajor = 400, 401
+
+func sliceOf(parent inventory.GPU, uuid string, gi uint32) inventory.GPU {
+	parent.UUID, parent.Slice = uuid, inventory.Slice{GPUInstance: gi, Capabilities: [2]inventory.Node{
+		inventory.CapabilityNode(capsMajor, 10*gi), inventory.CapabilityNode(capsMajor, 10*gi+1),
+	}}
+	return parent
+}
+
+var (
+	parent, whole = inventory.GPU{UUID: "GPU-a", Minor: 1}, inventory.GPU{UUID: "GPU-b", Minor: 0}
+	one, two      = sliceOf(parent, "MIG-1", 1), sliceOf(parent, "MIG-2", 2)
+	sliced        = inventory.Host{GPUs: []inventory.GPU{parent, one, two, whole}, CapsMajor: capsMajor, ChannelMajor: channelMajor, Channels: 4}
+)
+
+func TestEachFormOfID(t *testing.T) {
+	for id, want := range map[string]inventory.GPU{
+		"MIG-2": two, "MIG-1::3": one, "nvidia0": whole, "nvidia0/vgpu7": whole, "nvidia1/gi2": two, "nvidia1/gi1/vgpu0": one,
+	} {
+		got, err := find(id, sliced.GPUs)
+		require.NoError(t, err)
+		assert.Equal(t, want, got, id)
+	}
+}
+
+func TestRequested(t *testing.T) {
+	for name, want := range map[string][]inventory.GPU{"all": {one, two, whole}, "1": {whole}, "GPU-a": {one, two}, "MIG-2": {two}, "imex/3": nil} {
+		g, err := Requested("main", []string{name}, sliced)
+		require.NoError(t, err)
+		assert.Equal(t, want, gpusOf(g, "main", false), name)
+		assert.Equal(t, want == nil, len(g.PodShare().Nodes) == 1, name)
+	}
+	for name, fault := range map[string]string{"2": "no GPU 2", "imex/4": "no channel 4", "imex/": "is neither", "-1": "is neither"} {
+		_, err := Requested("main", []string{"0", name}, sliced)
+		require.ErrorContains(t, err, fault)
+	}
+}
+
+func TestAnAnswerIsReadAsKubeletWritesIt(t *testing.T) {
+	response, err := proto.Marshal(&pluginapi.ContainerAllocateResponse{
+		Envs:        map[string]string{"NVIDIA_IMEX_CHANNELS": "0, 3", mpsVariable: "/mps/pipe"},
+		Devices:     []*pluginapi.DeviceSpec{{HostPath: "/dev/nvidiactl"}},
+		Annotations: map[string]string{"cdi.k8s.io/x": "a/gpu=GPU-a,a/imex-channel=1"},
+		CdiDevices:  []*pluginapi.CDIDevice{{Name: "a/imex-channel=2"}},
+		Mounts: []*pluginapi.Mount{
+			{ContainerPath: "/mps/pipe", HostPath: "/run/pipe", ReadOnly: true},
+			{ContainerPath: "/dev/shm", HostPath: "/run/shm"},
+			{ContainerPath: "/var/run/nvidia-container-devices/imex/3", HostPath: "/dev/null"},
+		},
+	})
+	require.NoError(t, err)
+	var answer Answer
+	require.NoError(t, answer.merge(response))
+	assert.Equal(t, []uint32{0, 1, 2, 3}, answer.channels())
+	assert.Equal(t, MPS{PipeDir: "/run/pipe", SharedMemoryDir: "/run/shm"}, answer.mps())
+	require.Error(t, answer.merge(response[:len(response)-1]))
+	assert.Equal(t, MPS{PipeDir: "/run/pipe"}, Answer{Mounts: map[string]string{"/tmp/nvidia-mps": "/run/pipe"}}.mps(), "GKE sets no variable")
+}
+
+func specWith(nodes ...inventory.Node) *specs.Spec {
+	spec := &specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}}
+	for _, node := range nodes {
+		spec.Linux.Devices = append(spec.Linux.Devices, specs.LinuxDevice{Path: node.Path, Type: "c", Major: int64(node.Major), Minor: int64(node.Minor)})
+	}
+	return spec
+}
+
+func establishClaim(driver string, added *specs.Spec, err error) (Grant, error) {
+	record := Record{Allocations: []Allocation{{Resource: ClaimPrefix + driver, IDs: []string{"a/b=c"}}}}
+	return Establish(record, sliced, func([]string) (*specs.Spec, error) { return added, err })
+}
+
+func TestAClaimGrantsWhatItsNodesLeadTo(t *testing.T) {
+	g, err := establishClaim("gpu.nvidia.com", specWith(two.Nodes()...), nil)
+	require.NoError(t, err)
+	assert.Equal(t, Share{GPUs: []inventory.GPU{two}}, g.PodShare())
+	assert.Empty(t, g.Share("other", false, specWith()).GPUs)
+	// The pod may have put further nodes there itself.
+	assert.Equal(t, []inventory.GPU{two}, g.Share("user", false, specWith(append(two.Nodes(), one.Nodes()...)...)).GPUs)
+}
+
+func TestAClaimThatCannotBeResolved(t *testing.T) {
+	_, err := establishClaim("gpu.nvidia.com", specWith(inventory.GPU{Minor: 7}.Nodes()...), nil)
+	require.ErrorContains(t, err, "the driver lists no GPU behind /dev/nvidia7")
+	_, err = establishClaim("gpu.nvidia.com", nil, errors.New("no such device"))
+	require.ErrorContains(t, err, "the DRA claim of driver gpu.nvidia.com: no such device")
+
+	g, err := establishClaim("nic.example.com", nil, errors.New("no such device"))
+	require.NoError(t, err, "another vendor's")
+	assert.True(t, g.PodShare().Empty())
+}

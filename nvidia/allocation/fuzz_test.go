@@ -1,0 +1,151 @@
+package allocation
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"unicode/utf8"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"github.com/gpuguard/gpuguard/nvidia/inventory"
+)
+
+func FuzzFindNeverGuesses(f *testing.F) {
+	names := map[inventory.GPU]string{parent: "GPU-a|nvidia1", whole: "GPU-b|nvidia0", one: "MIG-1|nvidia1/gi1", two: "MIG-2|nvidia1/gi2"}
+	for _, id := range []string{"GPU-a", "MIG-1::3", "nvidia0/vgpu7", "nvidia1/gi2", "nvidia01", "::0"} {
+		f.Add(id)
+	}
+	f.Fuzz(func(t *testing.T, id string) {
+		// The last is a GPU whose UUID the driver has not read yet.
+		gpu, err := find(id, append(slices.Clone(sliced.GPUs), inventory.GPU{Minor: 3}))
+		if err != nil {
+			assert.Zero(t, gpu)
+			return
+		}
+		name, known := names[gpu]
+		if !known {
+			name = "nvidia3"
+		}
+		assert.Regexp(t, `^(`+name+`)($|::|/vgpu\d+$)`, id)
+	})
+}
+
+func FuzzAnAnswerIsReadAsProtobufReadsIt(f *testing.F) {
+	response, err := proto.Marshal(&pluginapi.ContainerAllocateResponse{
+		Envs:        map[string]string{"NVIDIA_IMEX_CHANNELS": "0, 3"},
+		Mounts:      []*pluginapi.Mount{{ContainerPath: "/dev/shm", HostPath: "/run/shm", ReadOnly: true}},
+		Devices:     []*pluginapi.DeviceSpec{{HostPath: "/dev/nvidiactl"}},
+		Annotations: map[string]string{"cdi.k8s.io/x": "a/gpu=GPU-a"},
+		CdiDevices:  []*pluginapi.CDIDevice{{Name: "a/imex-channel=2"}},
+	})
+	require.NoError(f, err)
+	f.Add(response)
+	// A CDI device with two names.
+	f.Add([]byte("\x2a\x06\x0a\x01a\x0a\x01b"))
+	f.Fuzz(func(t *testing.T, response []byte) {
+		var got Answer
+		err := got.merge(response)
+		var reference pluginapi.ContainerAllocateResponse
+		if proto.Unmarshal(response, &reference) != nil {
+			return
+		}
+		require.NoError(t, err)
+		want := Answer{Env: reference.GetEnvs(), Annotations: reference.GetAnnotations(), Mounts: map[string]string{}}
+		for _, mount := range reference.GetMounts() {
+			want.Mounts[mount.GetContainerPath()] = mount.GetHostPath()
+		}
+		for _, device := range reference.GetCdiDevices() {
+			want.CDIDevices = append(want.CDIDevices, device.GetName())
+		}
+		slices.Sort(want.CDIDevices)
+		// In print, a nil map equals an empty one.
+		assert.Equal(t, fmt.Sprintf("%q", want), fmt.Sprintf("%q", got))
+	})
+}
+
+func FuzzChannelsAreTheSameInEachForm(f *testing.F) {
+	for _, id := range []uint64{0, 2047, 1 << 32} {
+		f.Add(id)
+	}
+	f.Fuzz(func(t *testing.T, id uint64) {
+		var want []uint32
+		if id < 1<<32 {
+			want = []uint32{uint32(id)}
+		}
+		text := strconv.FormatUint(id, 10)
+		for _, answer := range []Answer{
+			{Env: map[string]string{"NVIDIA_IMEX_CHANNELS": text + ", " + text}},
+			{Mounts: map[string]string{"/var/run/nvidia-container-devices/imex/" + text: "/dev/null"}},
+			{Annotations: map[string]string{"cdi.k8s.io/x": "a/gpu=1,a/imex-channel=" + text}},
+			{CDIDevices: []string{"a/imex-channel=" + text}},
+		} {
+			assert.Equal(t, want, answer.channels(), "%v", answer)
+		}
+	})
+}
+
+func FuzzKubeletsFilesGiveAPodOnlyItsOwn(f *testing.F) {
+	f.Add("3f2a-77", "3f2a-778", "GPU-a::1", uint16(90))
+	f.Add("u", "U", `k8s.gpu.nvidia.com/claim="u"`, uint16(0))
+	f.Fuzz(func(t *testing.T, uid, other, id string, cut uint16) {
+		if uid == "" || other == "" || uid == other || !utf8.ValidString(strings.Join([]string{uid, other, id}, " ")) {
+			return
+		}
+		type object = map[string]any
+		encode := func(value any) []byte {
+			data, err := json.Marshal(value)
+			require.NoError(t, err)
+			return data
+		}
+		var entries, claims []object
+		for _, owned := range [][2]string{{other, "theirs"}, {uid, id}} {
+			entries = append(entries, object{"PodUID": owned[0], "ContainerName": "main", "ResourceName": "nvidia.com/gpu", "DeviceIDs": object{"0": owned[1:]}})
+			claims = append(claims, object{"PodUIDs": object{owned[0]: object{}}, "DriverState": object{"d": object{"Devices": []object{{"CDIDeviceIDs": owned[1:]}}}}})
+		}
+		checkpoint := encode(object{"Data": object{"PodDeviceEntries": entries}})
+		record, err := parseCheckpoint(checkpoint, uid)
+		require.NoError(t, err)
+		assert.Equal(t, []Allocation{{"main", "nvidia.com/gpu", []string{id}}}, record.Allocations)
+		state := encode(object{"Data": string(encode(object{"ClaimInfoStateList": claims}))})
+		claimed, err := parseClaims(state, uid)
+		require.NoError(t, err)
+		assert.Equal(t, []Allocation{{"", ClaimPrefix + "d", []string{id}}}, claimed)
+
+		// A torn file must not read as "no GPUs".
+		_, err = parseCheckpoint(checkpoint[:int(cut)%len(checkpoint)], uid)
+		require.Error(t, err)
+		_, err = parseClaims(state[:int(cut)%len(state)], uid)
+		require.Error(t, err)
+	})
+}
+
+func FuzzAnotherShapeIsNoRecord(f *testing.F) {
+	f.Add(`{"Data": {"PodDeviceEntries": [{"PodUID": "u", "ContainerName": "c", "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"0": ["GPU-a"]}, "AllocResp": "KgMKAWE="}]}}`)
+	f.Add(`{"Data": "{\"ClaimInfoStateList\": [{\"PodUIDs\": {\"u\": {}}, \"DriverState\": {\"d\": {\"Devices\": [{\"CDIDeviceIDs\": [\"a/b=c\"]}]}}}]}"}`)
+	f.Add(`{"Data": {"Entries": []}}`)
+	f.Add("null")
+	f.Fuzz(func(t *testing.T, text string) {
+		record, checkpointErr := parseCheckpoint([]byte(text), "u")
+		claims, claimsErr := parseClaims([]byte(text), "u")
+		if checkpointErr != nil {
+			assert.Zero(t, record)
+		}
+		if claimsErr != nil {
+			assert.Empty(t, claims)
+		}
+		assert.True(t, checkpointErr != nil || claimsErr != nil, "no file is of both kinds")
+		for _, allocation := range record.Allocations {
+			assert.True(t, allocation.Container != "" && allocation.Resource != "" && slices.IsSorted(allocation.IDs), "%v", allocation)
+		}
+		for _, claim := range claims {
+			assert.True(t, claim.isClaim() && claim.Container == "", "%v", claim)
+		}
+	})
+}

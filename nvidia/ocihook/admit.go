@@ -1,0 +1,102 @@
+package ocihook
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+	cdispecs "tags.cncf.io/container-device-interface/specs-go"
+)
+
+// admit adds devices to those that runc has let a nested container open. It
+// cannot open the fence, which is on a cgroup further up.
+func admit(c container, nodes []*cdispecs.DeviceNode) error {
+	dir, unified, err := deviceCgroup(c.pid)
+	if err != nil || dir == "" {
+		return err
+	}
+	if unified {
+		return replacePrograms(dir, compile(slices.Concat(c.deviceRules, runcsOwnRules(), rulesFor(nodes))))
+	}
+	for _, node := range nodes {
+		if err := os.WriteFile(filepath.Join(dir, "devices.allow"), fmt.Appendf(nil, "c %d:%d rw", node.Major, node.Minor), 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// deviceCgroup returns the directory of the cgroup that filters a process's
+// devices, if one does. In a container the mount shows only part of the tree.
+func deviceCgroup(pid int) (dir string, unified bool, err error) {
+	listing, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+	if err != nil {
+		return "", false, err
+	}
+	groups := map[string]string{}
+	for line := range strings.Lines(string(listing)) {
+		if fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3); len(fields) == 3 {
+			groups[fields[1]] = fields[2]
+		}
+	}
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter("/sys/fs/cgroup"))
+	// The last mount on a path is the one in sight.
+	for _, mount := range slices.Backward(mounts) {
+		controller := "devices"
+		if unified = mount.FSType == "cgroup2" && mount.Mountpoint == "/sys/fs/cgroup"; unified {
+			controller = ""
+		} else if mount.FSType != "cgroup" || !slices.Contains(strings.Split(mount.VFSOptions, ","), controller) {
+			continue
+		}
+		below, err := filepath.Rel(mount.Root, groups[controller])
+		if err != nil || !filepath.IsLocal(below) {
+			return "", false, fmt.Errorf("cgroup %q is outside the mount at %s", groups[controller], mount.Mountpoint)
+		}
+		return filepath.Join(mount.Mountpoint, below), unified, nil
+	}
+	return "", false, err
+}
+
+// replacePrograms replaces all of the cgroup's programs, each of which can refuse
+// an open. They cannot be extended: a hardened kernel does not show them.
+func replacePrograms(dir string, instructions asm.Instructions) error {
+	group, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer group.Close()
+	target := int(group.Fd())
+	attached, err := link.QueryPrograms(link.QueryOptions{Target: target, Attach: ebpf.AttachCGroupDevice})
+	if err != nil || len(attached.Programs) == 0 {
+		return err
+	}
+	// Before Linux 5.11 programs count against this limit.
+	_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY})
+	wide, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: instructions})
+	if err != nil {
+		return err
+	}
+	defer wide.Close()
+	err = link.RawAttachProgram(link.RawAttachProgramOptions{Target: target, Program: wide, Attach: ebpf.AttachCGroupDevice, Flags: unix.BPF_F_ALLOW_MULTI})
+	if err != nil {
+		return err
+	}
+	for _, program := range attached.Programs {
+		narrow, err := ebpf.NewProgramFromID(program.ID)
+		if err != nil {
+			return err
+		}
+		defer narrow.Close()
+		if err := link.RawDetachProgram(link.RawDetachProgramOptions{Target: target, Program: narrow, Attach: ebpf.AttachCGroupDevice}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
