@@ -26,8 +26,6 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-const hookName = "gpuguard-hook"
-
 // Create edits the spec and then lets the stock service create the container.
 // Whatever gpuguard can refuse, it refuses before runc has made anything.
 func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *taskapi.CreateTaskResponse, err error) {
@@ -136,7 +134,7 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 			RootDir:         settings.Kubelet.Root(),
 			Fallback:        askPodDevices,
 		},
-		HookPath:       filepath.Join(filepath.Dir(self), hookName),
+		HookPath:       filepath.Join(filepath.Dir(self), paths.HookBinary),
 		UnifiedCgroups: cgroup.Unified(),
 		Runtime:        runtime,
 		ScanPath:       paths.GPUScan,

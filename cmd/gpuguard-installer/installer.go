@@ -11,14 +11,16 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 const (
 	// readyLabel is what the chart's RuntimeClass selects.
 	readyLabel   = "gpuguard.io/ready"
 	hostPath     = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-	packagedUnit = "/usr/lib/systemd/system/gpuguard-agent.service"
+	packagedUnit = "/usr/lib/systemd/system/" + paths.AgentUnit
 	// failurePause keeps a pod that fails from restarting containerd every few seconds.
 	failurePause = 5 * time.Minute
 )
@@ -92,10 +94,7 @@ func (in *installer) install(ctx context.Context) error {
 		}
 		fmt.Println(err)
 		fmt.Println("Trying again in", failurePause)
-		select {
-		case <-ctx.Done():
-		case <-time.After(failurePause):
-		}
+		clock.Sleep(ctx, failurePause)
 		return err
 	}
 	if err := in.node.MarkNode(ctx, readyLabel, true, in.startupTaint); err != nil {
@@ -129,7 +128,7 @@ func loadServices(ctx context.Context, restart bool) error {
 	if err := runCommand(ctx, "systemctl", "daemon-reload"); err != nil || !restart {
 		return err
 	}
-	return runCommand(ctx, "systemctl", "try-restart", "gpuguard-gate.service", "gpuguard-agent.service")
+	return runCommand(ctx, "systemctl", "try-restart", paths.GateUnit, paths.AgentUnit)
 }
 
 func (in *installer) program() string { return filepath.Join(in.prefix, "bin/gpuguard") }

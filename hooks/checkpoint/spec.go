@@ -8,6 +8,8 @@ import (
 	"time"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 const (
@@ -24,7 +26,7 @@ func outliveAgent(spec *specs.Spec) {
 	if spec.Annotations == nil {
 		spec.Annotations = map[string]string{}
 	}
-	for name, units := range map[string]string{"Before": "['gpuguard-agent.service']", "After": "['containerd.service', 'network.target']"} {
+	for name, units := range map[string]string{"Before": "['" + paths.AgentUnit + "']", "After": "['containerd.service', 'network.target']"} {
 		if _, set := spec.Annotations[unitProperty+name]; !set {
 			spec.Annotations[unitProperty+name] = units
 		}

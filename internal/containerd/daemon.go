@@ -3,8 +3,6 @@ package containerd
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"net"
 	"net/url"
 	"os"
@@ -33,14 +31,9 @@ func FindDaemon(ctx context.Context, address string) (Daemon, error) {
 	if err != nil {
 		return Daemon{}, err
 	}
-	args, argsErr := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	environ, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
-	d := Daemon{PID: pid, args: strings.Split(string(args), "\x00"), variables: map[string]string{}}
-	for variable := range strings.SplitSeq(string(environ), "\x00") {
-		name, value, _ := strings.Cut(variable, "=")
-		d.variables[name] = value
-	}
-	return d, errors.Join(argsErr, err)
+	process := procfs.Process(pid)
+	variables, err := process.Environ()
+	return Daemon{PID: pid, args: process.Args(), variables: variables}, err
 }
 
 // Proxy returns the choice of proxy that its environment makes, or nil if that names none.

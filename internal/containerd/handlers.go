@@ -10,13 +10,13 @@ import (
 
 	"google.golang.org/grpc"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 const (
 	// HandlerName is that of gpuguard's handler and its RuntimeClass.
 	HandlerName = "gpuguard"
-	// ShimName is that of its binary.
-	ShimName = "containerd-shim-gpuguard-v2"
 	// RuncType is the runtime type of containerd's own shim, which the handler keeps.
 	RuncType = "io.containerd.runc.v2"
 
@@ -40,7 +40,7 @@ type Handler struct {
 
 // IsGuarded reports whether the handler's pods run under gpuguard.
 func (h Handler) IsGuarded() bool {
-	return path.Base(h.Path) == ShimName || h.Path == "" && h.Type == ownType
+	return path.Base(h.Path) == paths.ShimBinary || h.Path == "" && h.Type == ownType
 }
 
 // SystemdCgroup reports whether the handler has runc use the systemd cgroup driver.

@@ -20,7 +20,7 @@ type Pod struct {
 // ListPods lists the node's pods by their UIDs.
 func ListPods(ctx context.Context, conn *grpc.ClientConn) (map[string]Pod, error) {
 	runtime := cri.NewRuntimeServiceClient(conn)
-	sandboxes, err := runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{})
+	sandboxes, err := listSandboxes(ctx, runtime, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -29,13 +29,12 @@ func ListPods(ctx context.Context, conn *grpc.ClientConn) (map[string]Pod, error
 		return nil, err
 	}
 	pods := map[string]Pod{}
-	for _, sandbox := range sandboxes.GetItems() {
-		name := sandbox.GetMetadata()
-		pod := pods[name.GetUid()]
-		pod.Pod = workload.Pod{Namespace: name.GetNamespace(), Name: name.GetName(), UID: name.GetUid()}
-		pod.Ready = pod.Ready || sandbox.GetState() == cri.PodSandboxState_SANDBOX_READY
+	for _, sandbox := range sandboxes {
+		pod := pods[sandbox.UID]
+		pod.Pod = sandbox.Pod
+		pod.Ready = pod.Ready || sandbox.ready
 		for _, container := range containers.GetContainers() {
-			if container.GetPodSandboxId() == sandbox.GetId() {
+			if container.GetPodSandboxId() == sandbox.SandboxID {
 				pod.Containers = append(pod.Containers, container.GetId())
 			}
 		}

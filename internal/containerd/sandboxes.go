@@ -34,25 +34,25 @@ type Sandbox struct {
 	PID int `json:"-"`
 	// Unasked is why PID and Privileged are not known.
 	Unasked error `json:"-"`
+
+	ready bool
 }
 
 // ListSandboxes lists the running pods by name.
 func ListSandboxes(ctx context.Context, conn *grpc.ClientConn) ([]Sandbox, error) {
 	runtime := cri.NewRuntimeServiceClient(conn)
-	ready := &cri.PodSandboxFilter{State: &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY}}
-	listing, err := runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{Filter: ready})
+	readyOnly := &cri.PodSandboxFilter{State: &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY}}
+	pods, err := listSandboxes(ctx, runtime, readyOnly)
 	if err != nil {
 		return nil, err
 	}
 	// A handler may have changed since a pod began, so the processes are asked.
 	shims := Shims()
-	pods := make([]Sandbox, len(listing.GetItems()))
 	var asking errgroup.Group
 	asking.SetLimit(podsAtOnce)
-	for i, sandbox := range listing.GetItems() {
-		name, pod := sandbox.GetMetadata(), &pods[i]
-		pod.Pod = workload.Pod{Namespace: name.GetNamespace(), Name: name.GetName(), UID: name.GetUid()}
-		pod.SandboxID, pod.Guarded = sandbox.GetId(), slices.Contains(shims, sandbox.GetId())
+	for i := range pods {
+		pod := &pods[i]
+		pod.Guarded = slices.Contains(shims, pod.SandboxID)
 		asking.Go(func() error {
 			pod.Unasked = pod.ask(ctx, runtime)
 			return nil
@@ -62,6 +62,24 @@ func ListSandboxes(ctx context.Context, conn *grpc.ClientConn) ([]Sandbox, error
 	pods = slices.DeleteFunc(pods, func(pod Sandbox) bool { return status.Code(pod.Unasked) == codes.NotFound })
 	slices.SortFunc(pods, func(a, b Sandbox) int { return cmp.Compare(a.String(), b.String()) })
 	return pods, err
+}
+
+// listSandboxes returns what CRI's list call says about each sandbox. It contacts no shim.
+func listSandboxes(ctx context.Context, runtime cri.RuntimeServiceClient, filter *cri.PodSandboxFilter) ([]Sandbox, error) {
+	listing, err := runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{Filter: filter})
+	if err != nil {
+		return nil, err
+	}
+	sandboxes := make([]Sandbox, len(listing.GetItems()))
+	for i, item := range listing.GetItems() {
+		metadata := item.GetMetadata()
+		sandboxes[i] = Sandbox{
+			Pod:       workload.Pod{Namespace: metadata.GetNamespace(), Name: metadata.GetName(), UID: metadata.GetUid()},
+			SandboxID: item.GetId(),
+			ready:     item.GetState() == cri.PodSandboxState_SANDBOX_READY,
+		}
+	}
+	return sandboxes, nil
 }
 
 // ask has containerd ask the pod's shim, which may be stuck.

@@ -4,15 +4,16 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
 // Shims returns the ID of the sandbox or container that each running shim of
 // gpuguard's was started for. It needs no containerd.
 func Shims() (ids []string) {
-	for _, shim := range procfs.Named(ShimName) {
+	for _, shim := range procfs.Named(paths.ShimBinary) {
 		args := shim.Args()
-		if at := slices.Index(args, "-id"); at > 0 && at+1 < len(args) && filepath.Base(args[0]) == ShimName {
+		if at := slices.Index(args, "-id"); at > 0 && at+1 < len(args) && filepath.Base(args[0]) == paths.ShimBinary {
 			ids = append(ids, args[at+1])
 		}
 	}

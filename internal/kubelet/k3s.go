@@ -18,6 +18,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
@@ -80,7 +81,7 @@ func fromK3s(args []string, configFile string) (Kubelet, error) {
 		own.KubeletArgs = *kubeletArgs
 	}
 	// Before 1.32 k3s gave its defaults as flags, and wrote no drop-in.
-	if dropIns := agent + "/etc/kubelet.conf.d"; exists(dropIns+"/00-k3s-defaults.conf") || exists(dropIns+"/00-rke2-defaults.conf") {
+	if dropIns := agent + "/etc/kubelet.conf.d"; paths.Exists(dropIns+"/00-k3s-defaults.conf") || paths.Exists(dropIns+"/00-rke2-defaults.conf") {
 		// k3s copies the operator's own files in among them.
 		own.KubeletArgs = slices.DeleteFunc(own.KubeletArgs, func(arg string) bool { return strings.HasPrefix(strings.TrimLeft(arg, "-"), "config") })
 		line = append(line, "--config-dir="+dropIns)
@@ -139,9 +140,4 @@ func parseExecStart(shown string) []string {
 	_, rest, _ := strings.Cut(shown, "argv[]=")
 	line, _, _ := strings.Cut(rest, " ; ")
 	return strings.Fields(line)
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
 }

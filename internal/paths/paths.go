@@ -2,6 +2,21 @@
 // fixed, because a shim outlives both upgrades and changes of settings.
 package paths
 
+import "os"
+
+// The names of gpuguard's binaries, which are installed in one directory.
+const (
+	ShimBinary = "containerd-shim-gpuguard-v2"
+	HookBinary = "gpuguard-hook"
+)
+
+// The names of gpuguard's systemd units.
+const (
+	AgentUnit      = "gpuguard-agent.service"
+	GateUnit       = "gpuguard-gate.service"
+	GateSocketUnit = "gpuguard-gate.socket"
+)
+
 const (
 	// Config is the operator's settings file.
 	Config = "/etc/gpuguard/config.toml"
@@ -41,3 +56,9 @@ const (
 	// LastGoodConfig is a copy of the last settings file that was valid.
 	LastGoodConfig = State + "/last-good-config.toml"
 )
+
+// Exists reports whether a file or a directory exists at path.
+func Exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}

@@ -27,7 +27,7 @@ func FuzzANameShiftsNoField(f *testing.F) {
 			return
 		}
 		require.NoError(t, rename(name))
-		assert.Equal(t, name[:min(len(name), nameLength)], self.Name())
+		assert.Equal(t, strings.TrimSpace(name[:min(len(name), nameLength)]), self.Name())
 		assert.EqualValues(t, os.Getppid(), self.Parent())
 		assert.WithinDuration(t, started, time.Now().Add(-self.Age()), 10*time.Second)
 	})

@@ -1,106 +1,140 @@
-// Package procfs looks at the node's own daemons through procfs.
+// Package procfs inspects the node's own daemons, such as kubelet and containerd.
 package procfs
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
+	promprocfs "github.com/prometheus/procfs"
+
+	"github.com/gpuguard/gpuguard/internal/clock"
 )
 
-// nameLength is as much of a program's name as the kernel keeps.
-const nameLength = 15
+const (
+	// nameLength is the number of bytes of a program's name that the kernel keeps.
+	nameLength = 15
+	// clockTick is the unit of the times in /proc/PID/stat.
+	clockTick = 10 * time.Millisecond
+)
 
-// Process is one by its PID. What cannot be read of it, as after its exit, is empty.
+var defaultFS = sync.OnceValues(promprocfs.NewDefaultFS)
+
+// Process is a process ID. The methods that return no error return
+// an empty value if the process cannot be read, for example after its exit.
 type Process int
 
-// Named lists the node's processes that have one of the names.
-func Named(names ...string) (found []Process) {
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
-		}
-		p := Process(pid)
-		own := p.Name()
-		if slices.ContainsFunc(names, func(name string) bool { return name[:min(len(name), nameLength)] == own }) && p.isOfHost() {
-			found = append(found, p)
+// Named lists the host's processes that have one of the given names.
+func Named(names ...string) []Process {
+	procs, _ := promprocfs.AllProcs()
+	var found []Process
+	for _, proc := range procs {
+		comm, _ := proc.Comm()
+		matchesComm := func(name string) bool { return name[:min(len(name), nameLength)] == comm }
+		process := Process(proc.PID)
+		if slices.ContainsFunc(names, matchesComm) && process.isHostProcess() {
+			found = append(found, process)
 		}
 	}
+	slices.Sort(found)
 	return found
 }
 
-// isOfHost passes over the daemons that CI jobs run in their pods, and whatever else calls itself one.
-func (p Process) isOfHost() bool {
-	process, processErr := os.Stat(p.Dir())
+// isHostProcess reports whether the process runs as root in the host's root directory.
+// That excludes the daemons that CI pods run, and a user's process with a daemon's name.
+func (p Process) isHostProcess() bool {
+	procDir, procErr := os.Stat(p.Dir())
 	root, rootErr := os.Stat(filepath.Join(p.Dir(), "root"))
-	ownRoot, ownErr := os.Stat("/")
-	if errors.Join(processErr, rootErr, ownErr) != nil {
+	hostRoot, hostErr := os.Stat("/")
+	if errors.Join(procErr, rootErr, hostErr) != nil {
 		return false
 	}
-	owner, ok := process.Sys().(*syscall.Stat_t)
-	return ok && owner.Uid == 0 && os.SameFile(root, ownRoot)
+	owner, ok := procDir.Sys().(*syscall.Stat_t)
+	return ok && owner.Uid == 0 && os.SameFile(root, hostRoot)
 }
 
-// Dir returns its directory in procfs.
+// read calls one of prometheus/procfs's methods on the process.
+func read[T any](p Process, method func(promprocfs.Proc) (T, error)) (T, error) {
+	var zero T
+	fs, err := defaultFS()
+	if err != nil {
+		return zero, err
+	}
+	proc, err := fs.Proc(int(p))
+	if err != nil {
+		return zero, err
+	}
+	return method(proc)
+}
+
+// readLink is [read] for the methods that return an empty path after the process has exited.
+func readLink(p Process, method func(promprocfs.Proc) (string, error)) (string, error) {
+	path, err := read(p, method)
+	if err == nil && path == "" {
+		return "", fmt.Errorf("process %d has exited: %w", p, os.ErrNotExist)
+	}
+	return path, err
+}
+
+// Dir returns the process's directory in /proc.
 func (p Process) Dir() string { return "/proc/" + strconv.Itoa(int(p)) }
 
-func (p Process) read(name string) string {
-	text, _ := os.ReadFile(filepath.Join(p.Dir(), name))
-	return string(text)
+// Name returns the first 15 bytes of the program's name.
+func (p Process) Name() string {
+	name, _ := read(p, promprocfs.Proc.Comm)
+	return name
 }
 
-// Name returns the start of its program's name.
-func (p Process) Name() string { return strings.TrimSuffix(p.read("comm"), "\n") }
-
-// Args returns its command line, which has at least one element.
+// Args returns the command line. The result always has at least one element.
 func (p Process) Args() []string {
-	return strings.Split(strings.TrimRight(p.read("cmdline"), "\x00"), "\x00")
-}
-
-// Getenv returns a variable that it was started with.
-func (p Process) Getenv(name string) string {
-	for variable := range strings.SplitSeq(p.read("environ"), "\x00") {
-		if value, found := strings.CutPrefix(variable, name+"="); found {
-			return value
-		}
+	args, _ := read(p, promprocfs.Proc.CmdLine)
+	if len(args) == 0 {
+		return []string{""}
 	}
-	return ""
+	return args
 }
 
-// Program returns the path of its binary, which an upgrade may have replaced since.
-func (p Process) Program() (string, error) {
-	path, err := os.Readlink(filepath.Join(p.Dir(), "exe"))
+// Environ returns the environment that the process was started with.
+func (p Process) Environ() (map[string]string, error) {
+	entries, err := read(p, promprocfs.Proc.Environ)
+	environment := map[string]string{}
+	for _, entry := range entries {
+		name, value, _ := strings.Cut(entry, "=")
+		environment[name] = value
+	}
+	return environment, err
+}
+
+// Getenv returns one variable of [Process.Environ].
+func (p Process) Getenv(name string) string {
+	environment, _ := p.Environ()
+	return environment[name]
+}
+
+// Executable returns the path of the binary. An upgrade may have replaced the file since the process started.
+func (p Process) Executable() (string, error) {
+	path, err := readLink(p, promprocfs.Proc.Executable)
 	return strings.TrimSuffix(path, " (deleted)"), err
 }
 
-// WorkDir returns the directory that its relative paths start from.
-func (p Process) WorkDir() (string, error) { return os.Readlink(filepath.Join(p.Dir(), "cwd")) }
+// WorkDir returns the working directory.
+func (p Process) WorkDir() (string, error) { return readLink(p, promprocfs.Proc.Cwd) }
 
-// Parent returns 0 for a process that has none.
+// Parent returns the parent process, or 0 if the process has no parent.
 func (p Process) Parent() Process {
-	_, rest, _ := strings.Cut(p.read("status"), "\nPPid:\t")
-	line, _, _ := strings.Cut(rest, "\n")
-	pid, _ := strconv.Atoi(line)
-	return Process(pid)
+	stat, _ := read(p, promprocfs.Proc.Stat)
+	return Process(stat.PPID)
 }
 
-// Age returns how long it has run. That of one that has exited is the machine's.
+// Age returns the time since the process started, or the system's uptime if the process has exited.
 func (p Process) Age() time.Duration {
-	// The start is the 22nd field, in hundredths of a second since the boot. The second can have spaces.
-	const startAfterName, tick = 19, 10 * time.Millisecond
-	stat, started := p.read("stat"), 0
-	if fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:]); len(fields) > startAfterName {
-		started, _ = strconv.Atoi(fields[startAfterName])
-	}
-	var now unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now)
-	return time.Duration(now.Nano()) - time.Duration(started)*tick
+	stat, _ := read(p, promprocfs.Proc.Stat)
+	return clock.Uptime() - time.Duration(stat.Starttime)*clockTick
 }

@@ -7,75 +7,53 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpuguard/gpuguard/nvidia/cgroupbpf"
 )
 
 // programName tells the fence from runc's and systemd's programs.
 const programName = "gpuguard_fence"
 
 func (p Policy) applyV2(dir string) error {
-	group, err := os.Open(dir)
+	group, err := cgroupbpf.Open(dir)
 	if err != nil {
 		return err
 	}
 	defer group.Close()
-	target := int(group.Fd())
-
-	earlier, err := link.QueryPrograms(link.QueryOptions{Target: target, Attach: ebpf.AttachCGroupDevice})
-	if err != nil {
-		return fmt.Errorf("list device programs: %w", err)
-	}
-	program, err := p.load()
-	if err != nil {
-		return fmt.Errorf("load device program: %w", err)
-	}
-	defer program.Close()
-	// A plain attachment, unlike a link, outlives the shim. With ALLOW_MULTI,
-	// programs attached further down can only narrow it.
-	err = link.RawAttachProgram(link.RawAttachProgramOptions{
-		Target:  target,
-		Program: program,
-		Attach:  ebpf.AttachCGroupDevice,
-		Flags:   unix.BPF_F_ALLOW_MULTI,
-	})
-	if err != nil {
-		return fmt.Errorf("attach device program: %w", err)
-	}
-	// Only now, so that the cgroup is never without a fence.
-	for _, attached := range earlier.Programs {
-		if err := detachIfFence(target, attached.ID); err != nil {
-			return fmt.Errorf("detach the earlier fence: %w", err)
-		}
-	}
-	return nil
-}
-
-func (p Policy) load() (*ebpf.Program, error) {
-	// Before Linux 5.11 all of root's programs count against this limit. It is
-	// put back because containers inherit it.
-	var limit unix.Rlimit
-	if unix.Prlimit(0, unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}, &limit) == nil {
-		defer func() { _ = unix.Prlimit(0, unix.RLIMIT_MEMLOCK, &limit, nil) }()
-	}
-	return ebpf.NewProgram(&ebpf.ProgramSpec{Name: programName, Type: ebpf.CGroupDevice, Instructions: p.instructions()})
-}
-
-func detachIfFence(target int, id ebpf.ProgramID) error {
-	program, err := ebpf.NewProgramFromID(id)
-	// SELinux can keep systemd's programs from us; ours it cannot.
-	if errors.Is(err, os.ErrNotExist) || errors.Is(err, os.ErrPermission) {
-		return nil
-	}
+	attached, err := group.Programs()
 	if err != nil {
 		return err
+	}
+	var earlier []ebpf.ProgramID
+	for _, id := range attached {
+		own, err := isOwnProgram(id)
+		if err != nil {
+			return fmt.Errorf("inspect device program %d: %w", id, err)
+		}
+		if own {
+			earlier = append(earlier, id)
+		}
+	}
+	return group.Replace(earlier, programName, p.instructions())
+}
+
+// isOwnProgram reports whether gpuguard attached the program.
+func isOwnProgram(id ebpf.ProgramID) (bool, error) {
+	program, err := ebpf.NewProgramFromID(id)
+	// SELinux can deny access to systemd's programs, but not to gpuguard's own programs.
+	if errors.Is(err, os.ErrNotExist) || errors.Is(err, os.ErrPermission) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
 	}
 	defer program.Close()
 	info, err := program.Info()
-	if err != nil || info.Name != programName {
-		return err
+	if err != nil {
+		return false, err
 	}
-	return link.RawDetachProgram(link.RawDetachProgramOptions{Target: target, Program: program, Attach: ebpf.AttachCGroupDevice})
+	return info.Name == programName, nil
 }
 
 // instructions compiles the policy. The program's argument is a struct

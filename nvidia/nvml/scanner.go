@@ -15,6 +15,7 @@ import (
 
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/statefile"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
@@ -66,10 +67,8 @@ func (s *Scanner) Follow(ctx context.Context) {
 				scanned = ""
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !clock.Sleep(ctx, pollPeriod) {
 			return
-		case <-time.After(pollPeriod):
 		}
 	}
 }

@@ -7,12 +7,11 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/link"
 	"github.com/moby/sys/mountinfo"
-	"golang.org/x/sys/unix"
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpuguard/gpuguard/nvidia/cgroupbpf"
 )
 
 // admit adds devices to those that runc has let a nested container open. It
@@ -67,36 +66,18 @@ func deviceCgroup(pid int) (dir string, unified bool, err error) {
 // replacePrograms replaces all of the cgroup's programs, each of which can refuse
 // an open. They cannot be extended: a hardened kernel does not show them.
 func replacePrograms(dir string, instructions asm.Instructions) error {
-	group, err := os.Open(dir)
+	group, err := cgroupbpf.Open(dir)
 	if err != nil {
 		return err
 	}
 	defer group.Close()
-	target := int(group.Fd())
-	attached, err := link.QueryPrograms(link.QueryOptions{Target: target, Attach: ebpf.AttachCGroupDevice})
-	if err != nil || len(attached.Programs) == 0 {
-		return err
-	}
-	// Before Linux 5.11 programs count against this limit.
-	_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY})
-	wide, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.CGroupDevice, Instructions: instructions})
+	attached, err := group.Programs()
 	if err != nil {
 		return err
 	}
-	defer wide.Close()
-	err = link.RawAttachProgram(link.RawAttachProgramOptions{Target: target, Program: wide, Attach: ebpf.AttachCGroupDevice, Flags: unix.BPF_F_ALLOW_MULTI})
-	if err != nil {
-		return err
+	// A cgroup with no program already allows every device.
+	if len(attached) == 0 {
+		return nil
 	}
-	for _, program := range attached.Programs {
-		narrow, err := ebpf.NewProgramFromID(program.ID)
-		if err != nil {
-			return err
-		}
-		defer narrow.Close()
-		if err := link.RawDetachProgram(link.RawDetachProgramOptions{Target: target, Program: narrow, Attach: ebpf.AttachCGroupDevice}); err != nil {
-			return err
-		}
-	}
-	return nil
+	return group.Replace(attached, "", instructions)
 }

@@ -32,6 +32,9 @@ func rulesFor(nodes []*cdispecs.DeviceNode) (rules []specs.LinuxDeviceCgroup) {
 }
 
 // compile returns a device program in which the last rule that matches decides.
+//
+// DeviceFilter in containerd/cgroups is no substitute. It lets an allow rule match on any
+// single access bit, and it would link D-Bus and logrus into the hook.
 func compile(rules []specs.LinuxDeviceCgroup) (program asm.Instructions) {
 	for _, rule := range slices.Backward(rules) {
 		block := tests(rule)

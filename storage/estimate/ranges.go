@@ -15,6 +15,7 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/opencontainers/go-digest"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/version"
 )
 
@@ -135,12 +136,10 @@ func pause(ctx context.Context, retryAfter string) error {
 	if err != nil || wait > maxRetryAfter {
 		return errors.New("limits the rate of requests")
 	}
-	select {
-	case <-ctx.Done():
+	if !clock.Sleep(ctx, wait) {
 		return ctx.Err()
-	case <-time.After(wait):
-		return nil
 	}
+	return nil
 }
 
 func get(ctx context.Context, host docker.RegistryHost, address, span string) (*http.Response, error) {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
@@ -82,10 +83,7 @@ func (h *History) Keep(ctx context.Context) {
 			case <-ctx.Done():
 			}
 		}
-		select {
-		case <-time.After(saveDelay):
-		case <-ctx.Done():
-		}
+		clock.Sleep(ctx, saveDelay)
 		last := ctx.Err() != nil
 		err := statefile.Save(h.path, h.snapshot())
 		if err != nil && !failing {

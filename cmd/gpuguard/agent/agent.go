@@ -26,13 +26,12 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/nvml"
 )
 
-var errNoKubeconfig = errors.New("kubelet's kubeconfig is not known; set kubelet.kubeconfig")
-
 type agent struct {
 	// ctx outlives the calls that start work in the background.
 	ctx      context.Context
 	settings *config.Source
 	scanner  *nvml.Scanner
+	clients  kubelet.APIClientCache
 	learner  kubelet.Learner
 	records  *journal.Queue
 	metrics  *metrics.Metrics
@@ -43,7 +42,6 @@ type agent struct {
 
 	mu      sync.Mutex
 	kubelet kubelet.Kubelet
-	client  *kubeapi.Client
 	// claimed holds when each recent task of claim was taken.
 	claimed map[string]time.Time
 }
@@ -96,22 +94,12 @@ func Run(stop context.Context, settings *config.Source) error {
 	return errors.Join(tasks.Wait(), a.records.Flush(context.WithoutCancel(ctx)))
 }
 
-// kube returns the API client, which is made at first need: kubelet may start
-// after the agent, and write its kubeconfig later still.
+// kube returns an API server client with kubelet's credentials.
 func (a *agent) kube() (*kubeapi.Client, error) {
 	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.client != nil {
-		return a.client, nil
-	}
-	if a.kubelet.Kubeconfig == "" {
-		return nil, errNoKubeconfig
-	}
-	client, err := kubeapi.New(a.kubelet.Kubeconfig, a.kubelet.NodeName)
-	if err == nil {
-		a.client = client
-	}
-	return client, err
+	current := a.kubelet
+	a.mu.Unlock()
+	return a.clients.Get(current)
 }
 
 func (a *agent) PodDevices(ctx context.Context, pod *api.Pod) (*api.PodDevicesResponse, error) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/kubelet"
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
@@ -36,7 +37,7 @@ func (a *agent) keepCordon(ctx context.Context) error {
 			if inForce = &wanted; err != nil {
 				inForce = nil
 			}
-			if err != nil && !failing && (wanted || !errors.Is(err, errNoKubeconfig)) {
+			if err != nil && !failing && (wanted || !errors.Is(err, kubelet.ErrNoKubeconfig)) {
 				log.G(ctx).WithError(err).Warn("cannot bring the node's cordon up to date; trying on")
 			}
 			failing = err != nil

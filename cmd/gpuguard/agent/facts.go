@@ -8,6 +8,7 @@ import (
 
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/paths"
@@ -26,12 +27,10 @@ func (a *agent) keepLearning(ctx context.Context, complete bool) error {
 		if complete {
 			pause = relearnPeriod
 		}
-		select {
-		case <-ctx.Done():
+		if !clock.Sleep(ctx, pause) {
 			return nil
-		case <-time.After(pause):
-			complete = a.learn(ctx)
 		}
+		complete = a.learn(ctx)
 	}
 }
 
@@ -56,7 +55,7 @@ func (a *agent) learn(ctx context.Context) bool {
 	} else {
 		logger.Info("read kubelet's settings")
 	}
-	a.kubelet, a.client = found, nil
+	a.kubelet = found
 	if err := statefile.Save(paths.NodeFacts, found.Facts); err != nil {
 		logger.WithError(err).Error("the shims will assume upstream's defaults")
 	}

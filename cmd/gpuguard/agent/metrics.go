@@ -8,6 +8,8 @@ import (
 
 	"github.com/containerd/log"
 	"golang.org/x/net/netutil"
+
+	"github.com/gpuguard/gpuguard/internal/clock"
 )
 
 const (
@@ -42,10 +44,8 @@ func (a *agent) serveMetrics(ctx context.Context) error {
 				log.G(ctx).WithError(err).Error("cannot serve metrics; trying on")
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !clock.Sleep(ctx, settingsPeriod) {
 			return nil
-		case <-time.After(settingsPeriod):
 		}
 	}
 }

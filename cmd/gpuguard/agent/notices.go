@@ -12,6 +12,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/gpuguard/gpuguard/hooks/notice/source"
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/paths"
@@ -39,10 +40,7 @@ func (a *agent) listen(ctx context.Context) error {
 			sources.Go(func() { herald.FollowLogind(round, stopTime(settings)) })
 		}
 		for ctx.Err() == nil && a.noticeSettings(ctx) == settings {
-			select {
-			case <-ctx.Done():
-			case <-time.After(settingsPeriod):
-			}
+			clock.Sleep(ctx, settingsPeriod)
 		}
 		end()
 		sources.Wait()

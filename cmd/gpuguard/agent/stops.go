@@ -12,6 +12,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/gpuguard/gpuguard/internal/api/v1"
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/workload"
@@ -103,11 +104,10 @@ func (a *agent) awaitCause(ctx context.Context, pod workload.Pod, first *corev1.
 		patience += time.Duration(min(*first.Spec.TerminationGracePeriodSeconds, int64(longestStop.Seconds()))) * time.Second
 	}
 	for began := time.Now(); time.Since(began) < patience; {
-		select {
-		case <-ctx.Done():
+		if !clock.Sleep(ctx, min(causePoll+time.Since(began)/10, maxCausePoll)) {
 			return verdict{}
-		case <-time.After(min(causePoll+time.Since(began)/10, maxCausePoll)):
 		}
+
 		current, v, _ := a.examine(ctx, pod)
 		if current != nil && v.cause == "" {
 			failed := failedProbes(cmp.Or(first, current), current, a.stops.of(pod.UID))

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/socket"
 	"github.com/gpuguard/gpuguard/internal/version"
 )
@@ -41,11 +42,11 @@ func (p *patient) checkHandler(ctx context.Context) Finding {
 		return found(Fail, "containerd has no handler %q", containerd.HandlerName).mend("%s", reinstall)
 	case !h.IsGuarded():
 		return found(Fail, "the handler runs %s, so its pods are not guarded", cmp.Or(h.Path, "the stock shim")).
-			mend("give it the runtime_path of %s, and restart containerd", containerd.ShimName)
+			mend("give it the runtime_path of %s, and restart containerd", paths.ShimBinary)
 	}
-	shim, err := exec.LookPath(cmp.Or(h.Path, containerd.ShimName))
+	shim, err := exec.LookPath(cmp.Or(h.Path, paths.ShimBinary))
 	if err == nil {
-		_, err = exec.LookPath(filepath.Join(filepath.Dir(shim), "gpuguard-hook"))
+		_, err = exec.LookPath(filepath.Join(filepath.Dir(shim), paths.HookBinary))
 	}
 	var banner []byte
 	if err == nil {
@@ -104,5 +105,5 @@ func (p *patient) checkCgroups(context.Context) Finding {
 // isOwnBuild tells gpuguard's shim from a copy of the stock one, which would answer all else alike.
 func isOwnBuild(shim string) bool {
 	info, err := buildinfo.ReadFile(shim)
-	return err == nil && path.Base(info.Path) == containerd.ShimName
+	return err == nil && path.Base(info.Path) == paths.ShimBinary
 }

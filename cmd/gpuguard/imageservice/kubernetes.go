@@ -8,7 +8,6 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/eviction"
-	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/kubelet"
 	"github.com/gpuguard/gpuguard/storage/gate"
 )
@@ -17,16 +16,7 @@ import (
 type kubernetes struct {
 	learner  kubelet.Learner
 	warnOnce sync.Once
-
-	mu sync.Mutex
-	// client was made for this set-up of kubelet.
-	client  *kubeapi.Client
-	madeFor identity
-}
-
-type identity struct {
-	kubeconfig, node string
-	process          string
+	clients  kubelet.APIClientCache
 }
 
 func (k *kubernetes) facts(ctx context.Context, settings config.Config) eviction.NodeConfig {
@@ -41,18 +31,10 @@ func (k *kubernetes) facts(ctx context.Context, settings config.Config) eviction
 
 func (k *kubernetes) cluster(ctx context.Context, settings config.Config) gate.Cluster {
 	found, _ := k.learner.Learn(ctx, settings.Kubelet)
-	if found.Kubeconfig == "" {
+	client, err := k.clients.Get(found)
+	if err != nil {
+		log.G(ctx).WithError(err).Debug("cannot reach the API server")
 		return nil
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if wanted := (identity{found.Kubeconfig, found.NodeName, found.Process}); k.client == nil || k.madeFor != wanted {
-		client, err := kubeapi.New(found.Kubeconfig, found.NodeName)
-		if err != nil {
-			log.G(ctx).WithError(err).Debug("cannot reach the API server")
-			return nil
-		}
-		k.client, k.madeFor = client, wanted
-	}
-	return k.client
+	return client
 }

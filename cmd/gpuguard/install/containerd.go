@@ -10,13 +10,14 @@ import (
 	"strings"
 
 	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 const printAdvice = `run "gpuguard install --print"`
 
 func (p *Plan) planContainerd(ctx context.Context) error {
 	c, d := p.site.Containerd, p.site.Distribution
-	unstarted := c.Program == "" || d != Stock && !exists(c.Config)
+	unstarted := c.Program == "" || d != Stock && !paths.Exists(c.Config)
 	switch wanted := p.wish.needsHandler(); {
 	case !wanted && unstarted:
 		return nil

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 // Distribution is a way to keep containerd's and kubelet's settings.
@@ -83,7 +84,7 @@ var (
 // configOf corrects the file that a running containerd's command line gives:
 // k3s hides that line, and a snap's revision changes with each upgrade.
 func configOf(program, config string) string {
-	if data := rancherProgram.FindStringSubmatch(program); data != nil && config == containerd.DefaultConfigFile && exists(data[1]+rancherConfig) {
+	if data := rancherProgram.FindStringSubmatch(program); data != nil && config == containerd.DefaultConfigFile && paths.Exists(data[1]+rancherConfig) {
 		return data[1] + rancherConfig
 	}
 	return steady(config)

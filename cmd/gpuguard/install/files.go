@@ -9,6 +9,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
@@ -41,7 +42,7 @@ func replace(path string, expected, wanted content) error {
 
 // missingDirs lists those that a file needs.
 func missingDirs(path string) (dirs []string) {
-	for dir := filepath.Dir(path); !exists(dir); dir = filepath.Dir(dir) {
+	for dir := filepath.Dir(path); !paths.Exists(dir); dir = filepath.Dir(dir) {
 		dirs = append(dirs, dir)
 	}
 	return dirs

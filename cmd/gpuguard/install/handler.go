@@ -14,10 +14,11 @@ import (
 
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/install/confedit"
 	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 func checkPrograms(shim string) error {
-	for _, path := range []string{shim, filepath.Join(filepath.Dir(shim), "gpuguard-hook")} {
+	for _, path := range []string{shim, filepath.Join(filepath.Dir(shim), paths.HookBinary)} {
 		if _, err := exec.LookPath(path); err != nil {
 			return fmt.Errorf("the shim and its hook must be installed beside gpuguard: %w", err)
 		}

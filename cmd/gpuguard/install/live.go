@@ -116,7 +116,7 @@ func gateServes(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	if _, err := containerd.SnapshotRoot(ctx, conn); err != nil {
-		return fmt.Errorf("the gate does not reach an image service (see journalctl -u %s): %w", gateUnit, err)
+		return fmt.Errorf("the gate does not reach an image service (see journalctl -u %s): %w", paths.GateUnit, err)
 	}
 	return nil
 }

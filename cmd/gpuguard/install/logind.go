@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/coreos/go-systemd/v22/unit"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 const (
@@ -58,7 +60,7 @@ func (p *Plan) logindDelay() (delay time.Duration, lastDropIn string, _ error) {
 	// Of two files of one name, that in the stronger directory counts.
 	byName := map[string]string{}
 	for _, dir := range slices.Backward(p.site.SystemdDirs) {
-		if main := filepath.Join(dir, "logind.conf"); exists(main) {
+		if main := filepath.Join(dir, "logind.conf"); paths.Exists(main) {
 			byName[""] = main
 		}
 		dropIns, _ := p.draft.glob(filepath.Join(dir, logindDropIns, "*.conf"))

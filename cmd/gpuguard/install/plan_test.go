@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
@@ -44,7 +45,7 @@ func (s scratch) site() Site {
 		Distribution: Stock, Offline: true, Containerd: Containerd{Config: s.path("containerd.toml"), Socket: stockSocket},
 		Settings: s.path("settings.toml"), Record: s.path("record.json"), SystemdDirs: []string{s.path("etc"), s.path("lib")},
 	}
-	if exists(s.path("kubelet")) {
+	if paths.Exists(s.path("kubelet")) {
 		k, err := kubelet.FromFiles(s.path("kubelet"), "")
 		site.Kubelet, site.kubeletFault = k.Startup, err
 	}

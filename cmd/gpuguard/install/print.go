@@ -10,6 +10,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 // Print returns what to give a tool that writes the node's files itself. For k3s
@@ -47,7 +48,7 @@ func (p *Plan) printHandler(ctx context.Context) (string, error) {
 		lines, err := rancherHandler(3, p.site.Shim)
 		return rancherBase + "\n" + lines, err
 	// nodeadm writes the file at boot, so only a node that runs has its handler to show.
-	case d == EKS && (c.Process == 0 || !exists(eksBaseSpec)):
+	case d == EKS && (c.Process == 0 || !paths.Exists(eksBaseSpec)):
 		return p.printEKSHandler(ctx)
 	case c.Program == "":
 		return "", fmt.Errorf("no containerd is installed whose handler could be cloned; run this on a node, or give --distribution %s, %s or %s", EKS, K3s, RKE2)
@@ -73,12 +74,12 @@ const eksBaseSpec = "/etc/containerd/base-runtime-spec.json"
 func (p *Plan) printEKSHandler(ctx context.Context) (string, error) {
 	const nvidiaRuntime = "/usr/bin/nvidia-container-runtime"
 	runtime := "/usr/sbin/runc"
-	if p.wish.FromHandler == "nvidia" || p.wish.FromHandler == "" && exists(nvidiaRuntime) {
+	if p.wish.FromHandler == "nvidia" || p.wish.FromHandler == "" && paths.Exists(nvidiaRuntime) {
 		runtime = nvidiaRuntime
 	}
 	// nodeadm takes version 2 for any containerd, and refuses version 3 for one before 2.0.
 	section := sectionV2
-	if defaults, err := p.site.Containerd.dump(ctx, nil); err == nil && exists("/usr/bin/nodeadm") {
+	if defaults, err := p.site.Containerd.dump(ctx, nil); err == nil && paths.Exists("/usr/bin/nodeadm") {
 		section = defaults.section
 	}
 	model := table{"runtime_type": containerd.RuncType, "base_runtime_spec": eksBaseSpec, "options": table{"BinaryName": runtime, "SystemdCgroup": true}}

@@ -6,13 +6,15 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 // startServices enables the agent and the gate, and starts them where systemd runs.
 func (r *run) startServices(ctx context.Context) error {
-	units := []string{agentUnit}
+	units := []string{paths.AgentUnit}
 	if r.wish.has(Reserve) {
-		units = []string{gateSocketUnit, gateUnit, agentUnit}
+		units = []string{paths.GateSocketUnit, paths.GateUnit, paths.AgentUnit}
 	}
 	if !r.booted && !r.site.Offline {
 		return errors.New("systemd is not running, so nothing would keep the gate up; set the node up by hand, as the manual shows")
@@ -45,7 +47,7 @@ func (r *run) startService(ctx context.Context, unit string) error {
 	r.onFailure(func(ctx context.Context) error { return tellSystemd(ctx, "stop", unit) })
 	r.did("started %s", unit)
 	// In a first boot the services wait for containerd, which may wait for this script. Kubelet needs only the socket.
-	if r.site.Offline && unit != gateSocketUnit {
+	if r.site.Offline && unit != paths.GateSocketUnit {
 		return tellSystemd(ctx, "start", "--no-block", unit)
 	}
 	return tellSystemd(ctx, "start", unit)
@@ -53,7 +55,7 @@ func (r *run) startService(ctx context.Context, unit string) error {
 
 // moveService has a running service take up the settings that it reads only at its start.
 func (r *run) moveService(ctx context.Context, unit string) error {
-	if !r.servicesMove || unit == gateSocketUnit {
+	if !r.servicesMove || unit == paths.GateSocketUnit {
 		return nil
 	}
 	if !r.Restart {
@@ -80,9 +82,9 @@ func (r *run) retireServices(ctx context.Context) error {
 		r.todo("run this again once kubelet has restarted: until then it needs the gate")
 		return nil
 	}
-	units := []string{gateSocketUnit, gateUnit}
+	units := []string{paths.GateSocketUnit, paths.GateUnit}
 	if r.wish.Remove {
-		units = append(units, agentUnit)
+		units = append(units, paths.AgentUnit)
 	}
 	for _, unit := range units {
 		for _, step := range []struct {

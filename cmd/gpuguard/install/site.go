@@ -71,7 +71,7 @@ func Find(ctx context.Context, hints Hints) (Site, error) {
 		return Site{}, err
 	}
 	s := Site{
-		Offline: hints.Offline, Shim: filepath.Join(filepath.Dir(self), containerd.ShimName), Settings: paths.Config, Record: paths.InstallRecord,
+		Offline: hints.Offline, Shim: filepath.Join(filepath.Dir(self), paths.ShimBinary), Settings: paths.Config, Record: paths.InstallRecord,
 		SystemdDirs: systemdDirs, Served: containerd.Shims(),
 	}
 	var running kubelet.Kubelet
@@ -112,7 +112,7 @@ func findContainerd(ctx context.Context, address string) (Containerd, error) {
 	if err != nil || c.Process.Name() != "containerd" {
 		return c, errors.Join(fmt.Errorf("%s is served by %q, and not by containerd; give --containerd-address", address, c.Process.Name()), err)
 	}
-	if c.Program, err = c.Process.Program(); err != nil {
+	if c.Program, err = c.Process.Executable(); err != nil {
 		return c, err
 	}
 	if !filepath.IsAbs(c.Config) {
@@ -143,19 +143,14 @@ func (s Site) idleKubelet(named string) (kubelet.Kubelet, error) {
 	case MicroK8s:
 		return kubelet.FromArgsFile(filepath.Join(filepath.Dir(s.Containerd.Config), "kubelet"), func(name string) string { return "/" + name })
 	case EKS:
-		if exists(eksKubeletConfig + ".d") {
+		if paths.Exists(eksKubeletConfig + ".d") {
 			return kubelet.FromFiles(eksKubeletConfig, eksKubeletConfig+".d")
 		}
 	case Stock:
-		if exists(kubeadmKubeletConfig) {
+		if paths.Exists(kubeadmKubeletConfig) {
 			return kubelet.FromFiles(kubeadmKubeletConfig, "")
 		}
 	default:
 	}
 	return kubelet.FromFiles("", "")
-}
-
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
 }

@@ -12,12 +12,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-const (
-	agentUnit      = "gpuguard-agent.service"
-	gateUnit       = "gpuguard-gate.service"
-	gateSocketUnit = "gpuguard-gate.socket"
-	logindUnit     = "systemd-logind.service"
-)
+const logindUnit = "systemd-logind.service"
 
 func systemctl(ctx context.Context, args ...string) (string, error) {
 	output, err := exec.CommandContext(ctx, "systemctl", args...).Output()

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
@@ -32,7 +33,8 @@ func awsFeeds(service metadata, settings config.Notices) []feed {
 		{"aws-spot", awsPeriod, imds.key("spot/instance-action", spotAction)},
 		{"aws-rebalance", awsPeriod, imds.key("events/recommendations/rebalance", rebalanceAdvice)},
 		{"aws-maintenance", awsSchedulePeriod, imds.key("events/maintenance/scheduled", func(body string) (*event, error) {
-			return scheduledEvent(body, bootTime(), time.Now())
+			now := time.Now()
+			return scheduledEvent(body, now.Add(-clock.Uptime()), now)
 		})},
 		{"aws-autoscaling", awsPeriod, imds.key("autoscaling/target-lifecycle-state", func(state string) (*event, error) {
 			return scaleIn(state, settings.AWSScaleInTime.Duration), nil

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
@@ -46,7 +47,7 @@ func azureFeeds(service metadata) []feed {
 			return nil, err
 		}
 		timeout = azureTimeout
-		e, err := azureEvent(body, machine, announced, time.Since(bootTime()))
+		e, err := azureEvent(body, machine, announced, clock.Uptime())
 		if e != nil {
 			announced = e.id
 		}

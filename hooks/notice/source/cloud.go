@@ -4,9 +4,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gpuguard/gpuguard/internal/config"
 )
@@ -50,10 +47,4 @@ func cloudFeeds(cloud config.Cloud, settings config.Notices) []feed {
 	default:
 		return nil
 	}
-}
-
-func bootTime() time.Time {
-	var uptime unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime)
-	return time.Now().Add(-time.Duration(uptime.Nano()))
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/eviction"
 )
@@ -102,14 +103,7 @@ func (h Herald) follow(ctx context.Context, f feed) {
 			}
 		}
 		// The bound is for a step of the clock.
-		sleep(ctx, min(time.Until(next), maxFaultPause))
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
+		clock.Sleep(ctx, min(time.Until(next), maxFaultPause))
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
@@ -57,7 +58,7 @@ func gcpKey(service metadata, key string, meanings map[string]*event) func(conte
 		unchanged := got.body == last.body
 		if last = got; unchanged && time.Since(asked) < faultPause {
 			// A server that does not wait, such as a proxy, is asked once a second.
-			sleep(ctx, faultPause)
+			clock.Sleep(ctx, faultPause)
 		}
 		return e, nil
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/godbus/dbus/v5"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
@@ -46,7 +47,7 @@ func (h Herald) FollowLogind(ctx context.Context, stopTime time.Duration) {
 			reported = true
 			log.G(ctx).WithError(err).Warn("logind will not announce a shutdown; trying on")
 		}
-		sleep(ctx, pause)
+		clock.Sleep(ctx, pause)
 	}
 }
 
