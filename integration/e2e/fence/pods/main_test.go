@@ -1,5 +1,5 @@
-// Package fence tests the GPU fence under kubelet, on simulated GPUs.
-package fence
+// Package pods tests the GPU fence under kubelet, on simulated GPUs.
+package pods
 
 import (
 	"testing"

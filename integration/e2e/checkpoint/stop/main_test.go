@@ -1,5 +1,5 @@
-// Package checkpoint tests the stop sequence under kubelet.
-package checkpoint
+// Package stop tests the stop sequence under kubelet.
+package stop
 
 import (
 	"testing"

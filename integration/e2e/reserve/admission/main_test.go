@@ -1,5 +1,5 @@
-// Package reserve tests the estimate, the ledger and the watchdog.
-package reserve
+// Package admission tests the estimate, the ledger and the watchdog.
+package admission
 
 import (
 	"testing"

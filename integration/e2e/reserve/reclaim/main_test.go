@@ -1,5 +1,5 @@
-// Package room tests how the gate weighs a pull against images and pods.
-package room
+// Package reclaim tests how the gate weighs a pull against images and pods.
+package reclaim
 
 import (
 	"testing"
