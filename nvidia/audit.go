@@ -21,7 +21,7 @@ import (
 const maxNamed = 24
 
 // findings says what the fence would take from a container, if anything.
-func findings(c Creation, host inventory.Host, share allocation.Share, policy devicefilter.Policy) string {
+func findings(c CreateOptions, host inventory.Host, share allocation.DeviceSet, policy devicefilter.Policy) string {
 	var found []string
 	all, own := len(inventory.BusIDs(host.GPUs)), len(inventory.BusIDs(share.GPUs))
 	if nested.Privileged(c.Spec) && own < all {
@@ -53,14 +53,14 @@ func deniedNodes(spec *specs.Spec, policy devicefilter.Policy) (paths []string) 
 }
 
 // asksForMore passes over what names no GPU, such as "void".
-func asksForMore(requested []string, host inventory.Host, share allocation.Share) bool {
+func asksForMore(requested []string, host inventory.Host, share allocation.DeviceSet) bool {
 	return slices.ContainsFunc(requested, func(name string) bool {
-		asked, _ := allocation.Requested("", []string{name}, host)
-		return slices.ContainsFunc(asked.Pod(), func(gpu inventory.GPU) bool { return !slices.Contains(share.GPUs, gpu) })
+		asked, _ := allocation.ResolveStandaloneGrant("", []string{name}, host)
+		return slices.ContainsFunc(asked.PodGPUs(), func(gpu inventory.GPU) bool { return !slices.Contains(share.GPUs, gpu) })
 	})
 }
 
-func (g *Guard) report(ctx context.Context, container, finding string) {
+func (g *Fence) report(ctx context.Context, container, finding string) {
 	log.G(ctx).Warn("audit: " + finding)
 	g.host.Record(journal.Entry{Kind: journal.KindAudit, Pod: g.first.Pod, Container: container, Message: "audit: " + finding})
 }

@@ -13,7 +13,7 @@ import (
 
 func TestFindingsOnTheVariable(t *testing.T) {
 	host := inventory.Host{GPUs: []inventory.GPU{{UUID: "GPU-a", BusID: "a"}, {UUID: "GPU-b", BusID: "b", Minor: 1}}}
-	share := allocation.Share{GPUs: host.GPUs[:1]}
+	share := allocation.DeviceSet{GPUs: host.GPUs[:1]}
 	const nvidias = "/usr/bin/nvidia-container-runtime"
 	for _, c := range []struct{ runtime, list, want string }{
 		{nvidias, "all", `the fence would not honour NVIDIA_VISIBLE_DEVICES="all"`},
@@ -23,6 +23,6 @@ func TestFindingsOnTheVariable(t *testing.T) {
 		{"runc", "all", ""},
 	} {
 		spec := &specs.Spec{Process: &specs.Process{Env: []string{"NVIDIA_VISIBLE_DEVICES=" + c.list}}, Linux: &specs.Linux{}}
-		assert.Equal(t, c.want, findings(Creation{Spec: spec, Runtime: c.runtime}, host, share, devicefilter.For(host, share.GPUs, nil)))
+		assert.Equal(t, c.want, findings(CreateOptions{Spec: spec, Runtime: c.runtime}, host, share, devicefilter.For(host, share.GPUs, nil)))
 	}
 }

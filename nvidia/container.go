@@ -15,9 +15,9 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/rootfs"
 )
 
-// Container is the fence's part in a container's life after [Guard.Edit].
+// Container is the fence's part in a container's life after [Fence.Edit].
 type Container struct {
-	guard *Guard
+	guard *Fence
 	// edited is set if the spec names the visible GPUs.
 	edited, privileged bool
 	visible            []inventory.GPU
@@ -30,11 +30,11 @@ type Container struct {
 }
 
 // ReachesNewDevices reports whether only the fence keeps the container from
-// devices that the host gains later, so that its guard has to [Guard.Follow] them.
+// devices that the host gains later, so that its guard has to [Fence.RefreshDevices] them.
 func (c *Container) ReachesNewDevices() bool { return c.privileged }
 
-// Guard returns that of the container's pod.
-func (c *Container) Guard() *Guard { return c.guard }
+// Fence returns that of the container's pod.
+func (c *Container) Fence() *Fence { return c.guard }
 
 // beforeStart fences a container that is created and not yet started. The
 // group is nil for one that is being restored from a checkpoint.
@@ -67,7 +67,7 @@ func (c *Container) furnish(group *cgroup.Group, pid int) error {
 	var tasks errgroup.Group
 	if c.namespaced() {
 		tasks.Go(func() error {
-			if err := nested.VacateRoot(*group, pid); err != nil {
+			if err := nested.MoveToLeafCgroup(*group, pid); err != nil {
 				return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
 			}
 			c.vacated.Store(group)
@@ -75,7 +75,7 @@ func (c *Container) furnish(group *cgroup.Group, pid int) error {
 		})
 	}
 	if len(c.listed) > 0 || c.offersDocker {
-		tasks.Go(func() error { return rootfs.Enter(pid, c.furnishRoot) })
+		tasks.Go(func() error { return rootfs.InMountNamespace(pid, c.furnishRoot) })
 	}
 	return tasks.Wait()
 }

@@ -15,8 +15,8 @@ import (
 
 // findDriver makes sure of a description of the driver that fits the pod's GPUs
 // and the host's files: the host's CDI spec, and otherwise the agent's.
-func (g *Guard) findDriver(ctx context.Context) error {
-	gpus := g.grant.Pod()
+func (g *Fence) findDriver(ctx context.Context) error {
+	gpus := g.grant.PodGPUs()
 	if len(gpus) == 0 || g.driver != nil && g.driver.Found() && g.driver.Check(gpus) == nil {
 		return nil
 	}
@@ -47,7 +47,7 @@ func (g *Guard) findDriver(ctx context.Context) error {
 			log.G(ctx).WithError(hostErr).Warn("using the agent's CDI spec in place of the host's")
 		}
 	// A spec that others make up for is no reason to keep the pod waiting.
-	case fault == nil || g.record.BringsDriver() || inject.IsNVIDIARuntime(g.host.Runtime):
+	case fault == nil || g.record.InjectsDriver() || inject.IsNVIDIARuntime(g.host.Runtime):
 		fault = cmp.Or(fault, fmt.Errorf("no CDI spec of kind %s in %q", inject.Kind, g.settings.CDISpecDirs))
 		log.G(ctx).Warnf("%v: adding device nodes but no driver files", withScanFault(fault, scanErr))
 		scanned = inject.Driver{}

@@ -22,8 +22,8 @@ import (
 // nestedSpecName is the kit's CDI spec in the bundle, which containerd removes.
 const nestedSpecName = "gpuguard-cdi.json"
 
-// Creation is a container that is about to be created.
-type Creation struct {
+// CreateOptions is a container that is about to be created.
+type CreateOptions struct {
 	Container workload.Container
 	Spec      *specs.Spec
 	Bundle    string
@@ -34,7 +34,7 @@ type Creation struct {
 }
 
 // Edit fits a container's spec to its grant.
-func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
+func (g *Fence) Edit(ctx context.Context, c CreateOptions) (*Container, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.settings.Mode == config.Off || c.Container.Role == workload.Sandbox {
@@ -49,7 +49,7 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 		}
 	}
 	privileged := nested.Privileged(c.Spec)
-	share := g.grant.Share(c.Container.Name, privileged, c.Spec)
+	share := g.grant.ContainerDevices(c.Container.Name, privileged, c.Spec)
 	policy := g.policyFor(share)
 	if g.settings.Mode == config.Audit {
 		if finding := findings(c, g.devices, share, policy); finding != "" {
@@ -69,7 +69,7 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 	if !privileged {
 		return edited, nil
 	}
-	if len(share.GPUs) > 0 && !c.NoNested && nested.HasRoomForKit(c.Spec) {
+	if len(share.GPUs) > 0 && !c.NoNested && nested.CanAddDockerSupport(c.Spec) {
 		if len(edited.listed) > 0 {
 			nested.KeepProcMountable(c.Spec)
 		}
@@ -77,17 +77,17 @@ func (g *Guard) Edit(ctx context.Context, c Creation) (*Container, error) {
 			return nil, fmt.Errorf("add Docker's GPU support: %w", err)
 		}
 	}
-	return edited, nested.Confine(c.Spec, g.host.UnifiedCgroups)
+	return edited, nested.ConfineCgroups(c.Spec, g.host.UnifiedCgroups)
 }
 
-func (g *Guard) addDevices(ctx context.Context, c Creation, share allocation.Share, privileged bool) error {
+func (g *Fence) addDevices(ctx context.Context, c CreateOptions, share allocation.DeviceSet, privileged bool) error {
 	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil {
 		return err
 	}
 	chained := inject.IsNVIDIARuntime(c.Runtime)
-	answer, answered := g.record.Answers[c.Container.Name]
+	answer, answered := g.record.AllocateResponses[c.Container.Name]
 	if c.Container.Role == workload.Standalone {
-		answer, answered = allocation.AnswerIn(c.Spec), true
+		answer, answered = allocation.AllocateResponseFromSpec(c.Spec), true
 	}
 	if len(share.GPUs) > 0 {
 		if err := g.findDriver(ctx); err != nil {
@@ -120,7 +120,7 @@ func (g *Guard) addDevices(ctx context.Context, c Creation, share allocation.Sha
 
 // equip offers no --gpus where the driver's files are not known: Docker's own
 // error says more than a nested container without them would.
-func (g *Guard) equip(c Creation, share allocation.Share, edited *Container) error {
+func (g *Fence) equip(c CreateOptions, share allocation.DeviceSet, edited *Container) error {
 	if !g.driver.Found() {
 		return nil
 	}
@@ -129,8 +129,8 @@ func (g *Guard) equip(c Creation, share allocation.Share, edited *Container) err
 		inject.AddHook(c.Spec, g.host.HookPath, dockergpu.InstallCommand)
 	}
 	path := filepath.Join(c.Bundle, nestedSpecName)
-	text, err := json.Marshal(nested.Equip(c.Spec, nested.Equipment{
-		Share: share, Host: g.devices, Driver: *g.driver, HookPath: g.host.HookPath, SpecPath: path, Chained: inject.IsNVIDIARuntime(c.Runtime),
+	text, err := json.Marshal(nested.AddDockerSupport(c.Spec, nested.DockerSupport{
+		Devices: share, Host: g.devices, Driver: *g.driver, HookPath: g.host.HookPath, SpecPath: path, Chained: inject.IsNVIDIARuntime(c.Runtime),
 	}))
 	if err != nil {
 		return err

@@ -22,7 +22,7 @@ type fencedGroup struct {
 }
 
 // enforce fences the pod of the container with the given cgroup, if that is known.
-func (g *Guard) enforce(container *cgroup.Group) error {
+func (g *Fence) enforce(container *cgroup.Group) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.settings.Mode != config.Enforce {
@@ -49,7 +49,7 @@ func (g *Guard) enforce(container *cgroup.Group) error {
 	return g.applyChanges()
 }
 
-func (g *Guard) forgetGone() {
+func (g *Fence) forgetGone() {
 	g.fenced = slices.DeleteFunc(g.fenced, func(f fencedGroup) bool {
 		_, err := os.Stat(f.witness)
 		return err != nil
@@ -57,8 +57,8 @@ func (g *Guard) forgetGone() {
 }
 
 // applyChanges sets the pod's policy wherever another is in place, or none.
-func (g *Guard) applyChanges() error {
-	policy := g.policyFor(g.grant.PodShare())
+func (g *Fence) applyChanges() error {
+	policy := g.policyFor(g.grant.PodDevices())
 	for i := range g.fenced {
 		if group := &g.fenced[i]; !group.policy.Equal(policy) {
 			if err := policy.Apply(group.Group); err != nil {
@@ -70,9 +70,9 @@ func (g *Guard) applyChanges() error {
 	return nil
 }
 
-// Follow brings the fence up to date with the host's devices, such as those of
+// RefreshDevices brings the fence up to date with the host's devices, such as those of
 // a driver that was loaded after the pod began.
-func (g *Guard) Follow(ctx context.Context) error {
+func (g *Fence) RefreshDevices(ctx context.Context) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.settings.Mode != config.Enforce {

@@ -27,7 +27,7 @@ type holding struct {
 }
 
 // establish makes the grant, unless the facts are still those of the last one.
-func (g *Guard) establish(ctx context.Context, last *holding) (holding, error) {
+func (g *Fence) establish(ctx context.Context, last *holding) (holding, error) {
 	var h holding
 	var err error
 	sources := inventory.System()
@@ -36,7 +36,7 @@ func (g *Guard) establish(ctx context.Context, last *holding) (holding, error) {
 		sources.CapsDir = inventory.CapsDir
 	}
 	standalone := g.first.Role == workload.Standalone
-	if h.surveyed, err = sources.Survey(); err == nil && !standalone {
+	if h.surveyed, err = sources.ReadHost(); err == nil && !standalone {
 		h.record, err = g.host.Kubelet.Record(ctx, g.first.Pod)
 	}
 	if err == nil && last != nil && reflect.DeepEqual(h.record, last.record) && reflect.DeepEqual(h.surveyed, last.surveyed) {
@@ -59,24 +59,24 @@ func (g *Guard) establish(ctx context.Context, last *holding) (holding, error) {
 
 func lacksUUID(gpu inventory.GPU) bool { return gpu.UUID == "" }
 
-func (g *Guard) resolve(h *holding) (err error) {
+func (g *Fence) resolve(h *holding) (err error) {
 	h.devices = h.surveyed
 	if (len(h.record.Allocations) > 0 || len(g.requested) > 0) && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
-		h.devices.GPUs = g.lastScan().Name(h.surveyed.GPUs)
+		h.devices.GPUs = g.lastScan().FillUUIDs(h.surveyed.GPUs)
 	}
 	if g.first.Role == workload.Standalone {
-		h.grant, err = allocation.Requested(g.first.Name, g.requested, h.devices)
+		h.grant, err = allocation.ResolveStandaloneGrant(g.first.Name, g.requested, h.devices)
 	} else {
-		h.grant, err = allocation.Establish(h.record, h.devices, inject.Resolver(g.settings.CDISpecDirs))
+		h.grant, err = allocation.ResolveGrant(h.record, h.devices, inject.Resolver(g.settings.CDISpecDirs))
 	}
-	if i := slices.IndexFunc(h.grant.Pod(), lacksUUID); i >= 0 {
-		return fmt.Errorf("its device on %s: %w", h.grant.Pod()[i].BusID, errUnnamed)
+	if i := slices.IndexFunc(h.grant.PodGPUs(), lacksUUID); i >= 0 {
+		return fmt.Errorf("its device on %s: %w", h.grant.PodGPUs()[i].BusID, errUnnamed)
 	}
 	return err
 }
 
 // lastScan is empty where the agent has published none.
-func (g *Guard) lastScan() inventory.ScanReport {
+func (g *Fence) lastScan() inventory.ScanReport {
 	report, _ := statefile.Load[inventory.ScanReport](g.host.ScanPath)
 	return report
 }
@@ -90,10 +90,10 @@ func withScanFault(err, scanErr error) error {
 
 // refresh follows kubelet, which allocates again if it has lost its record, and
 // the host, whose devices come and go. The caller holds mu.
-func (g *Guard) refresh(ctx context.Context) error {
+func (g *Fence) refresh(ctx context.Context) error {
 	now, err := g.establish(ctx, &g.holding)
 	// A pod's GPUs never go back while it runs, but the file can be lost.
-	if err == nil && now.grant.PodShare().Empty() && !g.grant.PodShare().Empty() {
+	if err == nil && now.grant.PodDevices().Empty() && !g.grant.PodDevices().Empty() {
 		err = errors.New("kubelet's record no longer lists the pod's GPUs")
 	}
 	if err != nil {

@@ -58,9 +58,9 @@ var deletions = map[api.PodStoppingResponse_Deletion]checkpoint.Deletion{
 	api.PodStoppingResponse_DELETION_NOT_REQUESTED: checkpoint.DeletionNotRequested,
 }
 
-func (agentClient) Stopping(ctx context.Context, pod workload.Pod) (checkpoint.Account, error) {
+func (agentClient) PodStopping(ctx context.Context, pod workload.Pod) (checkpoint.PodStopInfo, error) {
 	reply, err := callAgent(ctx, api.AgentService.PodStopping, api.NewPod(pod))
-	return checkpoint.Account{
+	return checkpoint.PodStopInfo{
 		Deletion:      deletions[reply.GetDeletion()],
 		Cause:         journal.Cause(reply.GetCause()),
 		Detail:        journal.Detail(reply.GetDetail()),
@@ -70,12 +70,12 @@ func (agentClient) Stopping(ctx context.Context, pod workload.Pod) (checkpoint.A
 	}, err
 }
 
-func (agentClient) Writes(ctx context.Context, pod workload.Pod) (checkpoint.Use, error) {
+func (agentClient) PodDiskUsage(ctx context.Context, pod workload.Pod) (checkpoint.PodUsage, error) {
 	reply, err := callAgent(ctx, api.AgentService.PodWrites, api.NewPod(pod))
-	return checkpoint.Use{Bytes: reply.GetBytes(), Partial: reply.GetPartial()}, err
+	return checkpoint.PodUsage{Bytes: reply.GetBytes(), Partial: reply.GetPartial()}, err
 }
 
-func (agentClient) Interrupted(ctx context.Context, pod workload.Pod, message string) error {
+func (agentClient) MarkPodInterrupted(ctx context.Context, pod workload.Pod, message string) error {
 	_, err := callAgent(ctx, api.AgentService.PodInterrupted, &api.PodInterruptedRequest{Pod: api.NewPod(pod), Message: message})
 	return err
 }

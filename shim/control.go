@@ -85,7 +85,7 @@ func (c *controlServer) close() {
 }
 
 func (c *controlServer) ReadNotices(_ context.Context, r *api.ReadNoticesRequest) (*api.ReadNoticesResponse, error) {
-	c.records.Defer(time.Duration(r.GetShims()) * timePerShim)
+	c.records.Delay(time.Duration(r.GetShims()) * timePerShim)
 	return &api.ReadNoticesResponse{Signalled: uint32(c.supervisor.ReadNotices())}, nil
 }
 

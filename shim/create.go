@@ -85,7 +85,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	if err != nil {
 		return nil, err
 	}
-	creation := checkpoint.Creation{
+	creation := checkpoint.CreateOptions{
 		Container: who,
 		Policy:    asked.Checkpoint,
 		Spec:      spec,
@@ -103,7 +103,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 		return nil, err
 	}
 	c := &container{bundle: r.GetBundle()}
-	c.fence, err = guard.Edit(ctx, nvidia.Creation{
+	c.fence, err = guard.Edit(ctx, nvidia.CreateOptions{
 		Container: who, Spec: spec, Bundle: r.GetBundle(), Runtime: runtime, NoNested: asked.NoNested,
 	})
 	if err != nil {
@@ -116,7 +116,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	return c, nil
 }
 
-func (s *service) guardFor(ctx context.Context, settings config.Config, who workload.Container, requested []string, runtime string) (*nvidia.Guard, error) {
+func (s *service) guardFor(ctx context.Context, settings config.Config, who workload.Container, requested []string, runtime string) (*nvidia.Fence, error) {
 	s.mu.Lock()
 	guard := s.podGuard
 	s.mu.Unlock()
@@ -127,11 +127,11 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 	if err != nil {
 		return nil, err
 	}
-	host := nvidia.Host{
+	host := nvidia.HostConfig{
 		GPUDir: inventory.ProcDir,
 		Kubelet: allocation.Kubelet{
 			DevicePluginDir: allocation.DevicePluginDir,
-			RootDir:         settings.Kubelet.Root(),
+			RootDir:         settings.Kubelet.LoadRootDir(),
 			Fallback:        askPodDevices,
 		},
 		HookPath:       filepath.Join(filepath.Dir(self), paths.HookBinary),
@@ -141,7 +141,7 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 		Rescan:         askForScan,
 		Record:         s.record,
 	}
-	if guard, err = nvidia.NewGuard(ctx, host, settings.Fence, who, requested); err != nil {
+	if guard, err = nvidia.NewFence(ctx, host, settings.Fence, who, requested); err != nil {
 		return nil, err
 	}
 	if who.Role != workload.Standalone {

@@ -60,7 +60,7 @@ func TestADeleteThatOvertakesItsCreateLeavesNoContainer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		stock := &slowStock{finish: make(chan struct{})}
 		s := &service{TTRPCTaskService: stock, settings: settings, containers: map[string]*container{}, control: &controlServer{ctx: t.Context()}}
-		s.supervisor = checkpoint.NewSupervisor(t.Context(), checkpoint.Env{Settings: func() config.Checkpoint { return settings.Current(t.Context()).Checkpoint }})
+		s.supervisor = checkpoint.NewSupervisor(t.Context(), checkpoint.Env{Config: func() config.Checkpoint { return settings.Current(t.Context()).Checkpoint }})
 		ctx, giveUp := context.WithCancel(t.Context())
 
 		go func() {

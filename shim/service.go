@@ -34,7 +34,7 @@ type service struct {
 
 	mu sync.Mutex
 	// podGuard is shared by the containers of the one pod that a shim serves.
-	podGuard   *nvidia.Guard
+	podGuard   *nvidia.Fence
 	containers map[string]*container
 }
 
@@ -53,13 +53,13 @@ func newService(ctx context.Context, lifetime shutdown.Service) *service {
 	records := journal.NodeQueue()
 	s.record = func(entry journal.Entry) { records.Add(ctx, entry) }
 	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
-		Settings: func() config.Checkpoint { return s.settings.Current(ctx).Checkpoint },
-		Facts:    func() eviction.NodeConfig { return eviction.LoadNodeConfig(paths.NodeFacts) },
-		Notices:  paths.Notices,
-		Record:   s.record,
-		Kill:     s.killNow,
-		Resume:   s.resume,
-		Agent:    agentClient{},
+		Config:     func() config.Checkpoint { return s.settings.Current(ctx).Checkpoint },
+		NodeConfig: func() eviction.NodeConfig { return eviction.LoadNodeConfig(paths.NodeConfig) },
+		Notices:    paths.Notices,
+		Record:     s.record,
+		Kill:       s.killNow,
+		Resume:     s.resume,
+		Agent:      agentClient{},
 	})
 	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor, records: records, followDevices: s.followDevices}
 	lifetime.RegisterCallback(func(ctx context.Context) error {
@@ -77,16 +77,16 @@ func (s *service) container(id string) *container {
 }
 
 func (s *service) followDevices(ctx context.Context) (err error) {
-	guards := map[*nvidia.Guard]bool{}
+	guards := map[*nvidia.Fence]bool{}
 	s.mu.Lock()
 	for _, c := range s.containers {
 		if c.fence.ReachesNewDevices() {
-			guards[c.fence.Guard()] = true
+			guards[c.fence.Fence()] = true
 		}
 	}
 	s.mu.Unlock()
 	for guard := range guards {
-		err = errors.Join(err, guard.Follow(ctx))
+		err = errors.Join(err, guard.RefreshDevices(ctx))
 	}
 	return err
 }
@@ -196,7 +196,7 @@ func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 		return deleted, err
 	}
 	deleted.ExitStatus = s.supervisor.Exited(r.GetID(), deleted.GetExitStatus())
-	s.supervisor.Conclude(r.GetID())
+	s.supervisor.WriteTerminationMessage(r.GetID())
 	s.release(r.GetID())
 	return deleted, nil
 }

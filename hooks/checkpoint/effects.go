@@ -73,7 +73,7 @@ func (s *Supervisor) schedule() {
 	s.timer = time.AfterFunc(time.Until(wake), func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.settings = s.env.Settings()
+		s.settings = s.env.Config()
 		if s.machine.holding() {
 			s.watchHold()
 		}
@@ -101,7 +101,7 @@ func (s *Supervisor) watchSavers() {
 
 // watchHold shortens a hold that has begun to endanger the node.
 func (s *Supervisor) watchHold() {
-	switch p := gatherEvidence(s.env.Facts()); {
+	switch p := gatherEvidence(s.env.NodeConfig()); {
 	case p.diskFull:
 		for _, j := range s.machine.jobs {
 			if j.held() {

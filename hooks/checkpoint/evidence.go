@@ -29,11 +29,11 @@ func gatherEvidence(facts eviction.NodeConfig) evidence {
 func weigh(gauges []eviction.Observation) evidence {
 	var e evidence
 	for _, g := range gauges {
-		e.diskFull = e.diskFull || g.Resource == eviction.ResourceBytes && g.Left < min(g.Total/100, maxFullMargin)
+		e.diskFull = e.diskFull || g.Resource == eviction.ResourceBytes && g.Available < min(g.Capacity/100, maxFullMargin)
 		switch {
-		case g.Low() && g.Resource == eviction.ResourceMemory && !e.memory:
+		case g.BelowThreshold() && g.Resource == eviction.ResourceMemory && !e.memory:
 			e.memory, e.readings = true, append(e.readings, g.String())
-		case g.Low() && g.Resource != eviction.ResourceMemory && !e.disk:
+		case g.BelowThreshold() && g.Resource != eviction.ResourceMemory && !e.disk:
 			e.disk, e.inodes, e.readings = true, g.Resource == eviction.ResourceInodes, append(e.readings, g.String())
 		}
 	}

@@ -13,10 +13,10 @@ import (
 type stopScene struct {
 	holdFacts
 
-	account     Account
+	account     PodStopInfo
 	podGrace    time.Duration
 	heardNotice bool
-	use         Use
+	use         PodUsage
 }
 
 // cutShort reports whether kubelet, of its own accord, gives less time than the pod asks for.

@@ -18,16 +18,16 @@ func TestExplain(t *testing.T) {
 	disk, memory := evidence{disk: true, readings: []string{"low"}}, evidence{memory: true, readings: []string{"low"}}
 	for want, scene := range map[string]stopScene{
 		"evicted: the node ran low on disk; low; the pod had written 5 GB": {
-			holdFacts: holdFacts{grace: 2 * second, pressure: disk, deletion: DeletionNotRequested}, use: Use{Bytes: 5e9},
+			holdFacts: holdFacts{grace: 2 * second, pressure: disk, deletion: DeletionNotRequested}, use: PodUsage{Bytes: 5e9},
 		},
 		"probably evicted: the node ran low on memory; low; the pod was using 1 GB of memory": {
-			holdFacts: holdFacts{grace: 2 * second, pressure: memory}, use: Use{Bytes: 1e9},
+			holdFacts: holdFacts{grace: 2 * second, pressure: memory}, use: PodUsage{Bytes: 1e9},
 		},
 		"stopped by kubelet with 2 s of grace, as on an eviction; a limit; the pod had written at least 2 MB": {
-			holdFacts: holdFacts{grace: 2 * second, deletion: DeletionNotRequested}, account: Account{StorageLimits: []string{"a limit"}}, use: Use{2e6, true},
+			holdFacts: holdFacts{grace: 2 * second, deletion: DeletionNotRequested}, account: PodStopInfo{StorageLimits: []string{"a limit"}}, use: PodUsage{2e6, true},
 		},
 		"stopped: the pod was evicted through the API, as by a drain; forged line": {
-			holdFacts: holdFacts{deletion: DeletionRequested}, account: Account{Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"},
+			holdFacts: holdFacts{deletion: DeletionRequested}, account: PodStopInfo{Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"},
 		},
 	} {
 		scene.podGrace = 30 * second

@@ -40,9 +40,9 @@ func TestRealGrace(t *testing.T) {
 
 func TestWeigh(t *testing.T) {
 	disk := func(left int64) eviction.Observation {
-		return eviction.Observation{Resource: eviction.ResourceBytes, Left: left, Total: 100e9, Level: 15e9}
+		return eviction.Observation{Resource: eviction.ResourceBytes, Available: left, Capacity: 100e9, Level: 15e9}
 	}
-	inodes, memory := eviction.Observation{Resource: eviction.ResourceInodes, Left: 1, Total: 1000, Level: 50}, eviction.Observation{Resource: eviction.ResourceMemory, Left: 1, Total: 1000, Level: 50}
+	inodes, memory := eviction.Observation{Resource: eviction.ResourceInodes, Available: 1, Capacity: 1000, Level: 50}, eviction.Observation{Resource: eviction.ResourceMemory, Available: 1, Capacity: 1000, Level: 50}
 	for name, c := range map[string]struct {
 		gauges   []eviction.Observation
 		cause    journal.Cause

@@ -18,16 +18,16 @@ const agentTimeout = time.Second
 
 // Agent is the supervisor's way to Kubernetes. No signal waits for it.
 type Agent interface {
-	// Stopping reports a stop, and returns what is known of it.
-	Stopping(context.Context, workload.Pod) (Account, error)
-	// Writes measures what the pod has written to the node's disk.
-	Writes(context.Context, workload.Pod) (Use, error)
-	// Interrupted marks the pod as disrupted.
-	Interrupted(ctx context.Context, pod workload.Pod, message string) error
+	// PodStopping reports a stop, and returns what is known of it.
+	PodStopping(context.Context, workload.Pod) (PodStopInfo, error)
+	// PodDiskUsage measures what the pod has written to the node's disk.
+	PodDiskUsage(context.Context, workload.Pod) (PodUsage, error)
+	// MarkPodInterrupted marks the pod as disrupted.
+	MarkPodInterrupted(ctx context.Context, pod workload.Pod, message string) error
 }
 
-// Account is what the API server says of a stopping pod. The zero value is no answer.
-type Account struct {
+// PodStopInfo is what the API server says of a stopping pod. The zero value is no answer.
+type PodStopInfo struct {
 	Deletion Deletion
 	// Cause is empty while Kubernetes has stated none, and Statement is its words.
 	Cause     journal.Cause
@@ -38,8 +38,8 @@ type Account struct {
 	StorageLimits []string
 }
 
-// Use is how much of the disk or the memory a pod takes. The zero value is unknown.
-type Use struct {
+// PodUsage is how much of the disk or the memory a pod takes. The zero value is unknown.
+type PodUsage struct {
 	Bytes int64
 	// Partial means at least this much.
 	Partial bool
@@ -61,13 +61,13 @@ func (s *Supervisor) inquire(c *container, hold holdFacts, enforcing bool) {
 	}
 	s.report(c, func() {
 		defer pipe.close()
-		scene.account = askAgent(s.ctx, c.Pod, s.env.Agent.Stopping)
+		scene.account = askAgent(s.ctx, c.Pod, s.env.Agent.PodStopping)
 		hold.deletion = scene.account.Deletion
 		if scene.holdFacts = hold; enforcing {
 			s.assess(c, scene)
 		}
 		if scene.concernsDisk() {
-			scene.use = askAgent(s.ctx, c.Pod, s.env.Agent.Writes)
+			scene.use = askAgent(s.ctx, c.Pod, s.env.Agent.PodDiskUsage)
 		}
 		if entry, worthIt := scene.explain(); worthIt {
 			pipe.write(entry.Message)
@@ -96,7 +96,7 @@ func (s *Supervisor) markInterrupted(c *container) {
 	s.report(c, func() {
 		ctx, cancel := context.WithTimeout(s.ctx, 2*agentTimeout)
 		defer cancel()
-		if err := s.env.Agent.Interrupted(ctx, c.Pod, message); err != nil {
+		if err := s.env.Agent.MarkPodInterrupted(ctx, c.Pod, message); err != nil {
 			log.G(ctx).WithError(err).Warn("cannot mark the pod as disrupted")
 		}
 		s.mu.Lock()
@@ -140,9 +140,9 @@ func (s *Supervisor) repost(c *container) {
 	}
 }
 
-// Conclude leaves what the owner of an exited container should find. Kubelet
+// WriteTerminationMessage leaves what the owner of an exited container should find. Kubelet
 // hears of the exit only when the call that this is made from has returned.
-func (s *Supervisor) Conclude(id string) {
+func (s *Supervisor) WriteTerminationMessage(id string) {
 	s.mu.Lock()
 	c := s.containers[id]
 	s.mu.Unlock()

@@ -19,9 +19,9 @@ func (m *machine) dueNotices(now time.Time, j *job) []notice.Notice {
 	lead := max(notice.Lead, j.timeout()+leadMargin)
 	for _, n := range m.notices {
 		switch {
-		case n.IsWarning() && j.policy.OnWarning && now.Before(n.Ends()):
+		case n.IsWarning() && j.policy.OnWarning && now.Before(n.ExpiresAt()):
 			warnings = append(warnings, n)
-		case !n.IsWarning() && j.policy.OnNotice && !m.reached(now, n.Ends()) && m.reached(now, n.Begins(lead)):
+		case !n.IsWarning() && j.policy.OnNotice && !m.reached(now, n.ExpiresAt()) && m.reached(now, n.ActAt(lead)):
 			due = append(due, n)
 		}
 	}
@@ -32,7 +32,7 @@ func (m *machine) dueNotices(now time.Time, j *job) []notice.Notice {
 // imminent lists the notices that every container should know of.
 func (m *machine) imminent(now time.Time) []notice.Notice {
 	return slices.DeleteFunc(slices.Clone(m.notices), func(n notice.Notice) bool {
-		return n.IsWarning() || m.reached(now, n.Ends()) || !m.reached(now, n.Begins(notice.Lead))
+		return n.IsWarning() || m.reached(now, n.ExpiresAt()) || !m.reached(now, n.ActAt(notice.Lead))
 	})
 }
 

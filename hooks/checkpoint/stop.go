@@ -19,7 +19,7 @@ func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal)
 	if c == nil || c.job == nil || c.exitCode != nil {
 		return true
 	}
-	s.settings = s.env.Settings()
+	s.settings = s.env.Config()
 	deadline, hasDeadline := ctx.Deadline()
 	left := max(time.Until(deadline), 0)
 	switch j := c.job; {
@@ -33,7 +33,7 @@ func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal)
 		// deadline, and a plain "ctr task kill" has none.
 		return true
 	case j.stop != nil:
-		deliver = s.machine.repeatStop(time.Now(), j, signal, realGrace(left, s.env.Facts().RequestTimeout.Duration, c.Grace))
+		deliver = s.machine.repeatStop(time.Now(), j, signal, realGrace(left, s.env.NodeConfig().RequestTimeout.Duration, c.Grace))
 		s.run()
 		return deliver
 	default:
@@ -43,7 +43,7 @@ func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal)
 }
 
 func (s *Supervisor) beginStop(c *container, signal syscall.Signal, left time.Duration) {
-	facts := s.env.Facts()
+	facts := s.env.NodeConfig()
 	c.pressure = gatherEvidence(facts)
 	hold := holdFacts{
 		settings: s.settings,
@@ -71,7 +71,7 @@ func (s *Supervisor) beginStop(c *container, signal syscall.Signal, left time.Du
 func (s *Supervisor) OOMKilled(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c := s.containers[id]; c != nil && !c.oomKill && s.env.Settings().Mode != config.Off {
+	if c := s.containers[id]; c != nil && !c.oomKill && s.env.Config().Mode != config.Off {
 		c.oomKill = true
 		s.record(c, oomEntry())
 	}
@@ -90,7 +90,7 @@ func (s *Supervisor) Exited(id string, code uint32) uint32 {
 	if c.exitCode != nil {
 		return *c.exitCode
 	}
-	s.settings = s.env.Settings()
+	s.settings = s.env.Config()
 	now, reported := time.Now(), code
 	c.exitCode = &reported
 	// A quick container exits before its start has been reported.

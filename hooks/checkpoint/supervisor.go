@@ -27,9 +27,9 @@ import (
 
 // Env is the world around a [Supervisor].
 type Env struct {
-	Settings func() config.Checkpoint
-	Facts    func() eviction.NodeConfig
-	Notices  notice.Board
+	Config     func() config.Checkpoint
+	NodeConfig func() eviction.NodeConfig
+	Notices    notice.Store
 	// Record must not block.
 	Record func(journal.Entry)
 	// Kill sends a signal to a container's main process, as stock containerd would.
@@ -80,7 +80,7 @@ type container struct {
 	// savers are the processes that got the checkpoint signal.
 	savers   []process
 	pressure evidence
-	account  Account
+	account  PodStopInfo
 	// notice is the first with a deadline that the container has heard of.
 	notice *notice.Notice
 	// explanation is that of the stop, if it has one.
@@ -99,8 +99,8 @@ func NewSupervisor(ctx context.Context, env Env) *Supervisor {
 	return &Supervisor{ctx: ctx, env: env, containers: map[string]*container{}}
 }
 
-// Creation is a container that is about to be created.
-type Creation struct {
+// CreateOptions is a container that is about to be created.
+type CreateOptions struct {
 	Container workload.Container
 	Policy    config.CheckpointPolicy
 	Spec      *specs.Spec
@@ -112,9 +112,9 @@ type Creation struct {
 // Admit refuses work that would only be interrupted: a pod, or a container,
 // that acts on notices, while one is imminent. In a shutdown the pod's other
 // containers are stopped too, and so are not started again.
-func (s *Supervisor) Admit(c Creation) error {
+func (s *Supervisor) Admit(c CreateOptions) error {
 	covered := c.Policy.Covers(c.Container.Name) || c.Container.Role == workload.Sandbox
-	if c.Policy.Signal == 0 || !c.Policy.OnNotice || s.env.Settings().Mode != config.Enforce {
+	if c.Policy.Signal == 0 || !c.Policy.OnNotice || s.env.Config().Mode != config.Enforce {
 		return nil
 	}
 	for _, n := range s.listNotices() {
@@ -127,8 +127,8 @@ func (s *Supervisor) Admit(c Creation) error {
 
 // Add takes on a container, and edits the spec of one whose pod has opted in. The
 // signal matters more than the mailbox, so a lack of one only gets logged.
-func (s *Supervisor) Add(ctx context.Context, creation Creation) {
-	enforcing := s.env.Settings().Mode == config.Enforce
+func (s *Supervisor) Add(ctx context.Context, creation CreateOptions) {
+	enforcing := s.env.Config().Mode == config.Enforce
 	actsOnNotices := creation.Policy.Signal != 0 && creation.Policy.OnNotice
 	if enforcing && actsOnNotices {
 		outliveAgent(creation.Spec)
@@ -231,7 +231,7 @@ func (s *Supervisor) releaseShutdown() {
 }
 
 func (s *Supervisor) readBoard() {
-	s.settings, s.machine.notices = s.env.Settings(), s.listNotices()
+	s.settings, s.machine.notices = s.env.Config(), s.listNotices()
 	s.machine.stopsOnShutdown = s.actsOnNotices && s.settings.Mode == config.Enforce
 }
 

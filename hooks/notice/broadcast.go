@@ -28,8 +28,8 @@ func Broadcast(ctx context.Context, socketDir string) (int, error) {
 	return signalled, err
 }
 
-// AwaitJobs returns once no pod needs more of a shutdown's time, or ctx ends.
-func AwaitJobs(ctx context.Context, socketDir string) error {
+// WaitForWorkloads returns once no pod needs more of a shutdown's time, or ctx ends.
+func WaitForWorkloads(ctx context.Context, socketDir string) error {
 	_, err := api.CallShims(ctx, socketDir, func(shim api.ShimService) (*api.AwaitJobsResponse, error) {
 		reply, err := shim.AwaitJobs(ctx, &api.AwaitJobsRequest{})
 		// The shim has gone, and its pod with it.

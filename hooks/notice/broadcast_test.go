@@ -40,7 +40,7 @@ func TestAwaitJobsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
 		_ = server.Close()
 		<-t.Context().Done()
 	})
-	require.NoError(t, AwaitJobs(t.Context(), "."))
+	require.NoError(t, WaitForWorkloads(t.Context(), "."))
 	assert.True(t, called.Load())
 }
 

@@ -49,8 +49,8 @@ type Notice struct {
 // IsWarning reports whether the notice has no deadline.
 func (n Notice) IsWarning() bool { return n.Deadline.IsZero() }
 
-// Ends returns the time at which the notice lapses unless it is withdrawn first.
-func (n Notice) Ends() time.Time {
+// ExpiresAt returns the time at which the notice lapses unless it is withdrawn first.
+func (n Notice) ExpiresAt() time.Time {
 	switch {
 	case n.IsWarning():
 		return n.Raised.Add(warningLife)
@@ -64,8 +64,8 @@ func (n Notice) Ends() time.Time {
 // IsShutdown reports whether the node has begun to shut down, and waits only for its jobs.
 func (n Notice) IsShutdown() bool { return n.Detail == journal.DetailNodeShutdown }
 
-// Begins returns when those who need the given lead should act.
-func (n Notice) Begins(lead time.Duration) time.Time {
+// ActAt returns when those who need the given lead should act.
+func (n Notice) ActAt(lead time.Duration) time.Time {
 	if n.IsShutdown() {
 		// Not the time of raising, which a step of the clock could put ahead.
 		return time.Time{}
@@ -75,15 +75,15 @@ func (n Notice) Begins(lead time.Duration) time.Time {
 
 // Imminent reports whether the node is about to go away.
 func (n Notice) Imminent(now time.Time) bool {
-	return !n.IsWarning() && !now.Before(n.Begins(Lead)) && now.Before(n.Ends())
+	return !n.IsWarning() && !now.Before(n.ActAt(Lead)) && now.Before(n.ExpiresAt())
 }
 
-// Board is the directory of notices. Files rather than a service hold them, so
+// Store is the directory of notices. Files rather than a service hold them, so
 // that they reach the shims whether or not the agent is running.
-type Board string
+type Store string
 
-// Post puts up a notice in place of its source's last one.
-func (b Board) Post(n Notice) error {
+// Put puts up a notice in place of its source's last one.
+func (b Store) Put(n Notice) error {
 	if len(n.Reason) > MaxReasonLength {
 		return fmt.Errorf("the reason is longer than %d bytes", MaxReasonLength)
 	}
@@ -91,13 +91,13 @@ func (b Board) Post(n Notice) error {
 }
 
 // Get returns a source's notice, if it has one that can be read.
-func (b Board) Get(source string) (Notice, bool) {
+func (b Store) Get(source string) (Notice, bool) {
 	n, err := statefile.Load[Notice](b.path(source))
 	return n, err == nil
 }
 
 // Withdraw takes down a source's notice, and reports whether there was one.
-func (b Board) Withdraw(source string) (bool, error) {
+func (b Store) Withdraw(source string) (bool, error) {
 	err := os.Remove(b.path(source))
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
@@ -107,7 +107,7 @@ func (b Board) Withdraw(source string) (bool, error) {
 
 // List returns the notices that can be read, lapsed ones too, beside the
 // faults of those that cannot.
-func (b Board) List() ([]Notice, error) {
+func (b Store) List() ([]Notice, error) {
 	names, err := filepath.Glob(b.path("*"))
 	var notices []Notice
 	for _, name := range names {
@@ -121,10 +121,10 @@ func (b Board) List() ([]Notice, error) {
 	return notices, err
 }
 
-// Standing is [Board.List] without those that have lapsed.
-func (b Board) Standing(now time.Time) ([]Notice, error) {
+// ListActive is [Store.List] without those that have lapsed.
+func (b Store) ListActive(now time.Time) ([]Notice, error) {
 	notices, err := b.List()
-	return slices.DeleteFunc(notices, func(n Notice) bool { return !now.Before(n.Ends()) }), err
+	return slices.DeleteFunc(notices, func(n Notice) bool { return !now.Before(n.ExpiresAt()) }), err
 }
 
-func (b Board) path(source string) string { return filepath.Join(string(b), source+".json") }
+func (b Store) path(source string) string { return filepath.Join(string(b), source+".json") }

@@ -18,7 +18,7 @@ func TestImminent(t *testing.T) {
 }
 
 func TestVersion1OpensBesideADamagedFile(t *testing.T) {
-	board := Board(t.TempDir())
+	board := Store(t.TempDir())
 	const stored = `{"version":1,"data":{"source":"notify","reason":"spot","raised":"2026-01-02T03:04:05Z","deadline":"2026-01-02T03:05:05Z"}}`
 	require.NoError(t, os.WriteFile(board.path("notify"), []byte(stored), 0o600))
 	require.NoError(t, os.WriteFile(board.path("damaged"), []byte(stored[:20]), 0o600))

@@ -40,7 +40,7 @@ func UUIDs(gpus ...inventory.GPU) (uuids []string) {
 }
 
 // Nodes returns all the nodes of the GPUs, those of DRM too.
-func Nodes(gpus ...inventory.GPU) (nodes []inventory.Node) {
+func Nodes(gpus ...inventory.GPU) (nodes []inventory.DeviceNode) {
 	for _, gpu := range gpus {
 		nodes = slices.Concat(nodes, gpu.Nodes(), node.DRM(gpu))
 	}
@@ -49,30 +49,30 @@ func Nodes(gpus ...inventory.GPU) (nodes []inventory.Node) {
 
 // Guarded returns the nodes that the fence decides on the test node with the
 // given slices, and two of devices that the host does not have yet.
-func Guarded(migSlices ...inventory.GPU) []inventory.Node {
-	return slices.Concat(Nodes(node.GPUs...), Nodes(migSlices...), []inventory.Node{
+func Guarded(migSlices ...inventory.GPU) []inventory.DeviceNode {
+	return slices.Concat(Nodes(node.GPUs...), Nodes(migSlices...), []inventory.DeviceNode{
 		node.MIGConfig, node.MIGMonitor, node.Channel(0), node.Channel(1), node.Channel(2047),
 		{Path: "/dev/nvidia9", Major: inventory.Major, Minor: 9},
 		{Path: "/dev/dri/card50", Major: inventory.DRMMajor, Minor: 50},
 	})
 }
 
-func number(n inventory.Node) string { return fmt.Sprintf("%d:%d", n.Major, n.Minor) }
+func number(n inventory.DeviceNode) string { return fmt.Sprintf("%d:%d", n.Major, n.Minor) }
 
 // Opened returns the paths of those nodes whose devices a process can open, even
 // if it has to make the node itself.
-func Opened(t *testing.T, in node.Exec, nodes []inventory.Node) []string {
+func Opened(t *testing.T, in node.Exec, nodes []inventory.DeviceNode) []string {
 	t.Helper()
 	command := []string{"workload", "open"}
 	for _, n := range nodes {
 		command = append(command, number(n))
 	}
 	opened := strings.Fields(node.Must(t, in, command...))
-	return Paths(slices.DeleteFunc(slices.Clone(nodes), func(n inventory.Node) bool { return !slices.Contains(opened, number(n)) }))
+	return Paths(slices.DeleteFunc(slices.Clone(nodes), func(n inventory.DeviceNode) bool { return !slices.Contains(opened, number(n)) }))
 }
 
 // Paths returns the nodes' paths, sorted and each once.
-func Paths(nodes []inventory.Node) (paths []string) {
+func Paths(nodes []inventory.DeviceNode) (paths []string) {
 	for _, n := range nodes {
 		paths = append(paths, n.Path)
 	}
@@ -82,7 +82,7 @@ func Paths(nodes []inventory.Node) (paths []string) {
 
 // AssertExactly checks that of the guarded nodes, a container has and can open
 // the wanted ones and no others.
-func AssertExactly(t *testing.T, in node.Exec, guarded, wanted []inventory.Node) {
+func AssertExactly(t *testing.T, in node.Exec, guarded, wanted []inventory.DeviceNode) {
 	t.Helper()
 	assert.Equal(t, Paths(wanted), Opened(t, in, guarded), "the devices that open")
 	present := strings.Fields(node.Must(t, in, append([]string{"sh", "-c", `for path; do if [ -c $path ]; then echo $path; fi; done`, "sh"}, Paths(guarded)...)...))

@@ -163,8 +163,8 @@ func checkRequests(t *testing.T, client node.Exec, run func(...string) node.Exec
 	const byVariable = `docker run --rm --network=none --gpus "\"device=$NVIDIA_VISIBLE_DEVICES\"" nested sh -c 'nvidia-smi -L | busybox wc -l'`
 	assert.Equal(t, fmt.Sprintln(len(own)), node.Must(t, client, "sh", "-c", byVariable))
 	// The container's other rules stay as Docker made them. No driver has the made-up major.
-	usual := []inventory.Node{{Path: "/dev/null", Major: 1, Minor: 3}, {Path: "/dev/tty", Major: 5}, {Path: "by a rule", Major: 389}}
-	refused := []inventory.Node{{Path: "/dev/kmsg", Major: 1, Minor: 11}, {Path: "for reading", Major: 389, Minor: 1}}
+	usual := []inventory.DeviceNode{{Path: "/dev/null", Major: 1, Minor: 3}, {Path: "/dev/tty", Major: 5}, {Path: "by a rule", Major: 389}}
+	refused := []inventory.DeviceNode{{Path: "/dev/kmsg", Major: 1, Minor: 11}, {Path: "for reading", Major: 389, Minor: 1}}
 	oneGPU := run("--gpus=device="+last[0].UUID, "--device-cgroup-rule=c 389:0 rw", "--device-cgroup-rule=c 389:* r")
 	assert.Equal(t, Paths(append(Nodes(last...), usual...)), Opened(t, oneGPU, slices.Concat(Guarded(), usual, refused)))
 	// Only the route of the prestart hook has dockerd set the variable.

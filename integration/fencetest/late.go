@@ -30,5 +30,5 @@ func FollowsALateDriver(t *testing.T, n *node.Node, start func() node.Exec) {
 		}
 		return nil
 	}))
-	require.NotEmpty(t, Opened(t, in, []inventory.Node{node.OtherVendorsCard}))
+	require.NotEmpty(t, Opened(t, in, []inventory.DeviceNode{node.OtherVendorsCard}))
 }

@@ -36,9 +36,9 @@ func KernelAgreesWithTheGrant(t *testing.T) {
 		// The second round is kubelet allocating again.
 		for round := range 2 {
 			record, allowed := randomRecord(random, host)
-			granted, err := allocation.Establish(record, host, nil)
+			granted, err := allocation.ResolveGrant(record, host, nil)
 			require.NoError(t, err)
-			require.NoError(t, devicefilter.For(host, granted.Pod(), granted.PodShare().Nodes).Apply(pod))
+			require.NoError(t, devicefilter.For(host, granted.PodGPUs(), granted.PodDevices().Nodes).Apply(pod))
 
 			child := filepath.Join(pod.Path, "container")
 			require.NoError(t, os.Mkdir(child, 0o755))
@@ -54,7 +54,7 @@ func KernelAgreesWithTheGrant(t *testing.T) {
 	}
 }
 
-func byNumber(nodes []inventory.Node) []inventory.Node {
+func byNumber(nodes []inventory.DeviceNode) []inventory.DeviceNode {
 	for i := range nodes {
 		nodes[i].Path = number(nodes[i])
 	}
@@ -69,7 +69,7 @@ func randomHost(random *rand.Rand) inventory.Host {
 		host.ChannelMajor, host.Channels = uint32(390+majors[1]), 1+random.Uint32N(64)
 	}
 	addDRM := func(busID string) {
-		host.DRM = append(host.DRM, inventory.DRMNode{BusID: busID, Node: inventory.Node{Major: inventory.DRMMajor, Minor: uint32(196 + drmMinors[len(host.DRM)])}})
+		host.DRM = append(host.DRM, inventory.DRMNode{BusID: busID, DeviceNode: inventory.DeviceNode{Major: inventory.DRMMajor, Minor: uint32(196 + drmMinors[len(host.DRM)])}})
 	}
 	if random.IntN(2) == 0 {
 		addDRM("another vendor's")
@@ -85,9 +85,9 @@ func randomHost(random *rand.Rand) inventory.Host {
 			addDRM(gpu.BusID)
 		}
 		for gi := range max(random.IntN(12)-8, 0) {
-			gpu.UUID, gpu.Slice.GPUInstance = fmt.Sprintf("MIG-%d-%d", index, gi), uint32(gi)
-			for i := range gpu.Slice.Capabilities {
-				gpu.Slice.Capabilities[i], capMinors = inventory.CapabilityNode(host.CapsMajor, capMinors[0]), capMinors[1:]
+			gpu.UUID, gpu.MIG.GPUInstance = fmt.Sprintf("MIG-%d-%d", index, gi), uint32(gi)
+			for i := range gpu.MIG.Capabilities {
+				gpu.MIG.Capabilities[i], capMinors = inventory.CapabilityNode(host.CapsMajor, capMinors[0]), capMinors[1:]
 			}
 			host.GPUs = append(host.GPUs, gpu)
 		}
@@ -96,7 +96,7 @@ func randomHost(random *rand.Rand) inventory.Host {
 }
 
 // randomRecord returns an allocation, and the nodes that it should open.
-func randomRecord(random *rand.Rand, host inventory.Host) (record allocation.Record, allowed []inventory.Node) {
+func randomRecord(random *rand.Rand, host inventory.Host) (record allocation.Record, allowed []inventory.DeviceNode) {
 	allocated := allocation.Allocation{Container: "main", Resource: node.GPUResource}
 	for _, gpu := range host.GPUs {
 		if random.IntN(3) > 0 {
@@ -106,42 +106,42 @@ func randomRecord(random *rand.Rand, host inventory.Host) (record allocation.Rec
 		allowed = append(allowed, gpu.Nodes()...)
 		for _, drm := range host.DRM {
 			if drm.BusID == gpu.BusID {
-				allowed = append(allowed, drm.Node)
+				allowed = append(allowed, drm.DeviceNode)
 			}
 		}
 	}
 	record.Allocations = []allocation.Allocation{allocated}
 	if host.Channels > 0 && random.IntN(2) == 0 {
 		channel := random.Uint32N(host.Channels)
-		record.Answers = map[string]allocation.Answer{"main": {Env: map[string]string{"NVIDIA_IMEX_CHANNELS": fmt.Sprint(channel)}}}
-		allowed = append(allowed, inventory.Node{Major: host.ChannelMajor, Minor: channel})
+		record.AllocateResponses = map[string]allocation.AllocateResponse{"main": {Env: map[string]string{"NVIDIA_IMEX_CHANNELS": fmt.Sprint(channel)}}}
+		allowed = append(allowed, inventory.DeviceNode{Major: host.ChannelMajor, Minor: channel})
 	}
 	return record, allowed
 }
 
 // probes returns the host's devices, the ends of each range, and some of chance.
-func probes(random *rand.Rand, host inventory.Host) (guarded, unguarded []inventory.Node) {
-	guarded = []inventory.Node{
+func probes(random *rand.Rand, host inventory.Host) (guarded, unguarded []inventory.DeviceNode) {
+	guarded = []inventory.DeviceNode{
 		{Major: inventory.Major},
 		{Major: inventory.Major, Minor: inventory.LastGPUMinor},
 		{Major: inventory.Major, Minor: random.Uint32N(254)},
 		{Major: inventory.DRMMajor, Minor: 195},
 	}
-	unguarded = []inventory.Node{{Major: 1, Minor: 3}, {Major: inventory.Major, Minor: 254}, {Major: inventory.Major, Minor: 255}, {Major: 389, Minor: random.Uint32N(254)}}
+	unguarded = []inventory.DeviceNode{{Major: 1, Minor: 3}, {Major: inventory.Major, Minor: 254}, {Major: inventory.Major, Minor: 255}, {Major: 389, Minor: random.Uint32N(254)}}
 	for _, gpu := range host.GPUs {
 		guarded = append(guarded, gpu.Nodes()...)
 	}
 	for _, minor := range host.Capabilities {
-		guarded = append(guarded, inventory.Node{Major: host.CapsMajor, Minor: minor})
+		guarded = append(guarded, inventory.DeviceNode{Major: host.CapsMajor, Minor: minor})
 	}
 	for channel := range host.Channels {
-		guarded = append(guarded, inventory.Node{Major: host.ChannelMajor, Minor: channel})
+		guarded = append(guarded, inventory.DeviceNode{Major: host.ChannelMajor, Minor: channel})
 	}
 	for _, drm := range host.DRM {
 		if slices.Contains(inventory.BusIDs(host.GPUs), drm.BusID) {
-			guarded = append(guarded, drm.Node)
+			guarded = append(guarded, drm.DeviceNode)
 		} else {
-			unguarded = append(unguarded, drm.Node)
+			unguarded = append(unguarded, drm.DeviceNode)
 		}
 	}
 	return guarded, unguarded

@@ -69,7 +69,7 @@ func (g Gate) AwaitContainerd(t *testing.T) {
 func (g Gate) LeaveRoom(t *testing.T, bytes int64) {
 	t.Helper()
 	room := g.Status(t).Filesystems[0].Bytes
-	require.NoError(t, g.LeaveFree(float64(room.Floor+room.Margin+bytes)/float64(room.Capacity)))
+	require.NoError(t, g.LeaveFree(float64(room.Threshold+room.Margin+bytes)/float64(room.Capacity)))
 }
 
 // Pull pulls an image of the node's registry.
@@ -132,7 +132,7 @@ func (Gate) Estimate(t *testing.T, name string, flags ...string) (quote api.Esti
 // KeepAboveFloor fails the test if the disk is at any time seen under kubelet's threshold.
 func (g Gate) KeepAboveFloor(t *testing.T) {
 	t.Helper()
-	floor, lowest := g.Status(t).Filesystems[0].Bytes.Floor, WatchDisk(t.Context(), g.Node)
+	floor, lowest := g.Status(t).Filesystems[0].Bytes.Threshold, WatchDisk(t.Context(), g.Node)
 	t.Cleanup(func() {
 		t.Logf("the disk came within %d MB of the floor", (lowest()-floor)/mb)
 		assert.GreaterOrEqual(t, lowest(), floor)

@@ -89,13 +89,13 @@ func smi(t *testing.T, args ...string) string {
 func survey(t *testing.T) (inventory.Host, inventory.ScanReport) {
 	t.Helper()
 	roots := config.Default().Fence.DriverRoots
-	index := slices.IndexFunc(roots, func(root string) bool { _, err := nvml.Library(root); return err == nil })
+	index := slices.IndexFunc(roots, func(root string) bool { _, err := nvml.FindLibrary(root); return err == nil })
 	require.NotEqual(t, -1, index, "no driver under %q", roots)
 	report, err := nvml.Scan(roots[index])
 	require.NoError(t, err)
-	host, err := inventory.System().Survey()
+	host, err := inventory.System().ReadHost()
 	require.NoError(t, err)
-	host.GPUs = report.Name(host.GPUs)
+	host.GPUs = report.FillUUIDs(host.GPUs)
 	require.NotEmpty(t, host.GPUs)
 	return host, report
 }
@@ -110,11 +110,11 @@ func reachable(host inventory.Host, report inventory.ScanReport) []inventory.GPU
 func TestTheInventoryEqualsNvidiaSmi(t *testing.T) {
 	host, report := survey(t)
 	t.Logf("driver %s under %s; %+v", report.DriverVersion, report.DriverRoot, host)
-	assert.Empty(t, report.Faults)
+	assert.Empty(t, report.Errors)
 	var uuids, places, wantedPlaces []string
 	gpus := reachable(host, report)
 	for _, gpu := range gpus {
-		if uuids = append(uuids, gpu.UUID); !gpu.IsSlice() {
+		if uuids = append(uuids, gpu.UUID); !gpu.IsMIG() {
 			places = append(places, gpu.UUID+" "+gpu.BusID)
 		}
 	}

@@ -91,7 +91,7 @@ func Doctor(t *testing.T, program string) map[string]doctor.Finding {
 	byCheck := map[string]doctor.Finding{}
 	for _, finding := range findings {
 		byCheck[finding.Check] = finding
-		assert.Equal(t, finding.Status == doctor.Fail || finding.Status == doctor.Warn, finding.Mend != "", "%+v", finding)
+		assert.Equal(t, finding.Status == doctor.Fail || finding.Status == doctor.Warn, finding.Fix != "", "%+v", finding)
 	}
 	return byCheck
 }

@@ -40,18 +40,18 @@ var (
 	MIGConfig  = inventory.CapabilityNode(capsMajor, 1)
 	MIGMonitor = inventory.CapabilityNode(capsMajor, 2)
 	// OtherVendorsCard stands for the graphics of a server's management controller.
-	OtherVendorsCard = inventory.Node{Path: "/dev/dri/card59", Major: inventory.DRMMajor, Minor: 59}
+	OtherVendorsCard = inventory.DeviceNode{Path: "/dev/dri/card59", Major: inventory.DRMMajor, Minor: 59}
 )
 
 // Channel returns an IMEX channel. The host has nodes for 0 and 1.
-func Channel(id uint32) inventory.Node {
-	return inventory.Node{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: channelMajor, Minor: id}
+func Channel(id uint32) inventory.DeviceNode {
+	return inventory.DeviceNode{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: channelMajor, Minor: id}
 }
 
 // DRM returns a GPU's card and render nodes.
-func DRM(gpu inventory.GPU) []inventory.Node {
+func DRM(gpu inventory.GPU) []inventory.DeviceNode {
 	card := 63 - gpu.Minor
-	return []inventory.Node{
+	return []inventory.DeviceNode{
 		{Path: fmt.Sprint("/dev/dri/card", card), Major: inventory.DRMMajor, Minor: card},
 		{Path: fmt.Sprint("/dev/dri/renderD", card+128), Major: inventory.DRMMajor, Minor: card + 128},
 	}
@@ -73,7 +73,7 @@ func simulateGPUs(context.Context) error {
 	if err := errors.Join(simulateMajors(), coverSysfs()); err != nil {
 		return err
 	}
-	nodes := []inventory.Node{
+	nodes := []inventory.DeviceNode{
 		{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}, {Path: "/dev/nvidia-uvm", Major: uvmMajor}, MIGConfig, MIGMonitor, Channel(0), Channel(1),
 	}
 	err := errors.Join(
@@ -97,7 +97,7 @@ func describeGPU(gpu inventory.GPU) error {
 		fmt.Sprintf("Model: \t\t Simulated GPU\n%sBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n", uuid, gpu.BusID, gpu.Minor))
 }
 
-func makeNodes(nodes ...inventory.Node) (err error) {
+func makeNodes(nodes ...inventory.DeviceNode) (err error) {
 	for _, node := range nodes {
 		err = errors.Join(err, os.MkdirAll(filepath.Dir(node.Path), 0o755), makeCharDevice(node.Path, node.Major, node.Minor))
 	}
@@ -137,7 +137,7 @@ func coverSysfs() (err error) {
 	return err
 }
 
-func simulateDRM(busID string, nodes ...inventory.Node) error {
+func simulateDRM(busID string, nodes ...inventory.DeviceNode) error {
 	device := "/sys/bus/pci/devices/" + busID
 	err := errors.Join(os.RemoveAll(device), makeNodes(nodes...))
 	for _, node := range nodes {

@@ -42,19 +42,19 @@ func Slice(t *testing.T, gpu inventory.GPU, instances ...uint32) (made []invento
 	t.Helper()
 	for _, gi := range instances {
 		minor := instanceMinor(gpu.Minor, gi)
-		slice := inventory.GPU{UUID: fmt.Sprintf("MIG-%.32s%04d", gpu.UUID[4:], gi), BusID: gpu.BusID, Minor: gpu.Minor, Slice: inventory.Slice{
+		slice := inventory.GPU{UUID: fmt.Sprintf("MIG-%.32s%04d", gpu.UUID[4:], gi), BusID: gpu.BusID, Minor: gpu.Minor, MIG: inventory.MIGDevice{
 			GPUInstance:  gi,
-			Capabilities: [2]inventory.Node{inventory.CapabilityNode(capsMajor, minor), inventory.CapabilityNode(capsMajor, minor+1)},
+			Capabilities: [2]inventory.DeviceNode{inventory.CapabilityNode(capsMajor, minor), inventory.CapabilityNode(capsMajor, minor+1)},
 		}}
 		dir := fmt.Sprintf("%s/capabilities/gpu%d/mig/gi%d", driverProcDir, gpu.Minor, gi)
 		const access = "DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
 		require.NoError(t, errors.Join(
-			makeNodes(slice.Slice.Capabilities[:]...),
+			makeNodes(slice.MIG.Capabilities[:]...),
 			WriteFile(dir+"/access", fmt.Sprintf(access, minor)),
 			WriteFile(dir+"/ci0/access", fmt.Sprintf(access, minor+1)),
 		))
 		undo(t, func(context.Context) error {
-			return errors.Join(os.RemoveAll(dir), os.Remove(slice.Slice.Capabilities[0].Path), os.Remove(slice.Slice.Capabilities[1].Path))
+			return errors.Join(os.RemoveAll(dir), os.Remove(slice.MIG.Capabilities[0].Path), os.Remove(slice.MIG.Capabilities[1].Path))
 		})
 		made = append(made, slice)
 	}

@@ -35,7 +35,7 @@ func (n *Node) FollowCloud(tb testing.TB, name config.Cloud, server *cloud.Serve
 // WaitNoNotices waits until the board has no notice with a deadline.
 func WaitNoNotices(ctx context.Context) error {
 	return Eventually(ctx, Patience, "the notices to be withdrawn", func() error {
-		notices, err := notice.Board(paths.Notices).List()
+		notices, err := notice.Store(paths.Notices).List()
 		if slices.ContainsFunc(notices, func(n notice.Notice) bool { return !n.IsWarning() }) {
 			return fmt.Errorf("the board has %v", notices)
 		}

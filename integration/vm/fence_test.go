@@ -39,7 +39,7 @@ func TestAccessAndDenialSurviveAReload(t *testing.T) {
 		t.Helper()
 		fencetest.AssertExactly(t, pod.In["plain"], fencetest.Guarded(), fencetest.Nodes(own...))
 		fencetest.AssertExactly(t, pod.In["privileged"], fencetest.Guarded(), fencetest.Nodes(pods...))
-		shared := []inventory.Node{{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}}
+		shared := []inventory.DeviceNode{{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}}
 		assert.Equal(t, fencetest.Paths(shared), fencetest.Opened(t, pod.In["plain"], shared))
 	}
 	t.Run("at first", check)

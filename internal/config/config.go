@@ -72,9 +72,9 @@ type Kubelet struct {
 	NodeName   string `toml:"node_name"  json:"node_name"`
 }
 
-// Root returns kubelet's directory: the one set here, or else the one that the agent has found.
-func (k Kubelet) Root() string {
-	return cmp.Or(k.RootDir, eviction.LoadNodeConfig(paths.NodeFacts).KubeletRoot)
+// LoadRootDir returns kubelet's directory: the one set here, or else the one that the agent has found.
+func (k Kubelet) LoadRootDir() string {
+	return cmp.Or(k.RootDir, eviction.LoadNodeConfig(paths.NodeConfig).KubeletRoot)
 }
 
 // Fence configures the GPU fence.

@@ -50,8 +50,8 @@ func (h Handler) SystemdCgroup() bool { return h.Options["SystemdCgroup"] == tru
 // their printed forms agree: JSON and TOML differ in their numbers and their empty lists.
 func (h Handler) Matches(other Handler) bool { return fmt.Sprint(h) == fmt.Sprint(other) }
 
-// Withheld returns the settings that keep an annotation from the shim, as they should be.
-func (h Handler) Withheld() (settings []string) {
+// MissingAnnotationConfig returns the settings that keep an annotation from the shim, as they should be.
+func (h Handler) MissingAnnotationConfig() (settings []string) {
 	if !passes(h.PodAnnotations, "gpuguard.io/checkpoint-signal", "gpuguard.io/nested") {
 		settings = append(settings, `pod_annotations = ["gpuguard.io/*"]`)
 	}

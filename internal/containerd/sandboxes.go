@@ -32,8 +32,8 @@ type Sandbox struct {
 	SandboxID string `json:"-"`
 	// PID is the pause container's.
 	PID int `json:"-"`
-	// Unasked is why PID and Privileged are not known.
-	Unasked error `json:"-"`
+	// InspectErr is why PID and Privileged are not known.
+	InspectErr error `json:"-"`
 
 	ready bool
 }
@@ -47,19 +47,19 @@ func ListSandboxes(ctx context.Context, conn *grpc.ClientConn) ([]Sandbox, error
 		return nil, err
 	}
 	// A handler may have changed since a pod began, so the processes are asked.
-	shims := Shims()
+	shims := RunningShimIDs()
 	var asking errgroup.Group
 	asking.SetLimit(podsAtOnce)
 	for i := range pods {
 		pod := &pods[i]
 		pod.Guarded = slices.Contains(shims, pod.SandboxID)
 		asking.Go(func() error {
-			pod.Unasked = pod.ask(ctx, runtime)
+			pod.InspectErr = pod.ask(ctx, runtime)
 			return nil
 		})
 	}
 	err = asking.Wait()
-	pods = slices.DeleteFunc(pods, func(pod Sandbox) bool { return status.Code(pod.Unasked) == codes.NotFound })
+	pods = slices.DeleteFunc(pods, func(pod Sandbox) bool { return status.Code(pod.InspectErr) == codes.NotFound })
 	slices.SortFunc(pods, func(a, b Sandbox) int { return cmp.Compare(a.String(), b.String()) })
 	return pods, err
 }

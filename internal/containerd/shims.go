@@ -8,9 +8,9 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-// Shims returns the ID of the sandbox or container that each running shim of
+// RunningShimIDs returns the ID of the sandbox or container that each running shim of
 // gpuguard's was started for. It needs no containerd.
-func Shims() (ids []string) {
+func RunningShimIDs() (ids []string) {
 	for _, shim := range procfs.Named(paths.ShimBinary) {
 		args := shim.Args()
 		if at := slices.Index(args, "-id"); at > 0 && at+1 < len(args) && filepath.Base(args[0]) == paths.ShimBinary {

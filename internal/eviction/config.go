@@ -73,9 +73,9 @@ func LoadNodeConfig(path string) NodeConfig {
 	return facts
 }
 
-// Highest returns the strictest threshold among some signals, resolved
+// HighestThreshold returns the strictest threshold among some signals, resolved
 // against their total. It is 0 when kubelet watches none of them.
-func (f NodeConfig) Highest(total int64, signals ...Signal) (level int64, source Threshold) {
+func (f NodeConfig) HighestThreshold(total int64, signals ...Signal) (level int64, source Threshold) {
 	for _, threshold := range f.Thresholds {
 		for _, signal := range signals {
 			if resolved := threshold.Level.Of(total); threshold.Signal == signal && resolved > level {

@@ -25,31 +25,31 @@ const (
 type Observation struct {
 	Resource Resource
 	// Where completes "so much free".
-	Where       string
-	Left, Total int64
+	Where               string
+	Available, Capacity int64
 	// Level is Threshold as a quantity, and 0 where kubelet has none.
 	Level     int64
 	Threshold Threshold
 }
 
-// Low reports whether kubelet would evict.
-func (g Observation) Low() bool { return g.Level > 0 && g.Left < g.Level }
+// BelowThreshold reports whether kubelet would evict.
+func (g Observation) BelowThreshold() bool { return g.Level > 0 && g.Available < g.Level }
 
 func (g Observation) String() string {
 	format := units.Bytes
 	if g.Resource == ResourceInodes {
 		format = units.Inodes
 	}
-	return fmt.Sprintf("%s free %s, and kubelet evicts below %s (%s)", format(g.Left), g.Where, format(g.Level), g.Threshold)
+	return fmt.Sprintf("%s free %s, and kubelet evicts below %s (%s)", format(g.Available), g.Where, format(g.Level), g.Threshold)
 }
 
 func newObservation(facts NodeConfig, signal Signal, resource Resource, where string, left, total int64) Observation {
-	level, threshold := facts.Highest(total, signal)
-	return Observation{Resource: resource, Where: where, Left: left, Total: total, Level: level, Threshold: threshold}
+	level, threshold := facts.HighestThreshold(total, signal)
+	return Observation{Resource: resource, Where: where, Available: left, Capacity: total, Level: level, Threshold: threshold}
 }
 
 func measured(gauges ...Observation) []Observation {
-	return slices.DeleteFunc(gauges, func(g Observation) bool { return g.Total == 0 })
+	return slices.DeleteFunc(gauges, func(g Observation) bool { return g.Capacity == 0 })
 }
 
 // ObserveDisks measures kubelet's two filesystems. What cannot be measured is left out.

@@ -15,11 +15,11 @@ func TestGaugesAgainstUpstreamsThresholds(t *testing.T) {
 		"12 GB free on /disk, and kubelet evicts below 15 GB (imagefs.available<15%)":        newObservation(facts, ImageFSAvailable, ResourceBytes, "on /disk", 12e9, 100e9),
 		"10 inodes free on /disk, and kubelet evicts below 50 inodes (nodefs.inodesFree<5%)": newObservation(facts, NodeFSInodes, ResourceInodes, "on /disk", 10, 1000),
 	} {
-		assert.True(t, g.Low(), text)
+		assert.True(t, g.BelowThreshold(), text)
 		assert.Equal(t, text, g.String())
 	}
-	assert.False(t, newObservation(facts, NodeFSAvailable, ResourceBytes, "", 12e9, 100e9).Low())
-	assert.False(t, newObservation(NodeConfig{}, MemoryAvailable, ResourceMemory, "", -1, 100).Low(), "no threshold")
+	assert.False(t, newObservation(facts, NodeFSAvailable, ResourceBytes, "", 12e9, 100e9).BelowThreshold())
+	assert.False(t, newObservation(NodeConfig{}, MemoryAvailable, ResourceMemory, "", -1, 100).BelowThreshold(), "no threshold")
 }
 
 func TestADiskThatCannotBeMeasuredIsLeftOut(t *testing.T) {

@@ -32,7 +32,7 @@ func ThresholdsFor(usage FilesystemUsage, layout Filesystems, facts NodeConfig, 
 		bytes, inodes = append(bytes, ImageFSAvailable), append(inodes, ImageFSInodes)
 	}
 	highest := func(total int64, signals []Signal) Level {
-		value, threshold := facts.Highest(total, signals...)
+		value, threshold := facts.HighestThreshold(total, signals...)
 		if value == 0 {
 			return Level{Source: "kubelet has none for this filesystem"}
 		}

@@ -45,8 +45,8 @@ const (
 	KindPullRefused Kind = "pull-refused"
 	// KindPullCancelled is the gate ending a pull that it had let through.
 	KindPullCancelled Kind = "pull-cancelled"
-	// KindHandedBack is the gate evicting a pod whose image does not fit.
-	KindHandedBack Kind = "handed-back"
+	// KindEvictedForReschedule is the gate evicting a pod whose image does not fit.
+	KindEvictedForReschedule Kind = "handed-back"
 	// KindAudit is what a job in audit mode would have done.
 	KindAudit Kind = "audit"
 )

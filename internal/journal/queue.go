@@ -27,8 +27,8 @@ type Queue struct {
 // NodeQueue returns a queue to the node's journal and its system log.
 func NodeQueue() *Queue { return &Queue{Journal: paths.Journal, Syslog: paths.Syslog} }
 
-// Defer keeps the entries that are added in the next moment back until that is over.
-func (q *Queue) Defer(moment time.Duration) {
+// Delay keeps the entries that are added in the next moment back until that is over.
+func (q *Queue) Delay(moment time.Duration) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.resume = time.Now().Add(moment)

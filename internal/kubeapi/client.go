@@ -69,7 +69,7 @@ func (c *Client) Pod(ctx context.Context, pod workload.Pod) (*corev1.Pod, error)
 	return result, c.rest.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).Do(ctx).Into(result)
 }
 
-// Event is what [Client.Emit] shows in "kubectl describe".
+// Event is what [Client.CreateEvent] shows in "kubectl describe".
 type Event struct {
 	// Pod is empty for an Event of the Node.
 	Pod     workload.Pod
@@ -79,8 +79,8 @@ type Event struct {
 	Message string
 }
 
-// Emit creates an Event, once however often it is called with the same one.
-func (c *Client) Emit(ctx context.Context, e Event) error {
+// CreateEvent creates an Event, once however often it is called with the same one.
+func (c *Client) CreateEvent(ctx context.Context, e Event) error {
 	identity := sha256.Sum256(fmt.Append(nil, cmp.Or(e.Pod.UID, c.node), e.Time.UnixNano(), e.Reason, e.Message))
 	event := &corev1.Event{
 		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("gpuguard-%.12x", identity), Namespace: e.Pod.Namespace},

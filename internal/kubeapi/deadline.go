@@ -2,9 +2,9 @@ package kubeapi
 
 import "context"
 
-// Within returns when call does, or when ctx ends. A request alone may not: a
+// CallWithContext returns when call does, or when ctx ends. A request alone may not: a
 // kubeconfig's credential program, as on EKS, heeds no deadline.
-func Within[T any](ctx context.Context, call func() (T, error)) (T, error) {
+func CallWithContext[T any](ctx context.Context, call func() (T, error)) (T, error) {
 	type answer struct {
 		value T
 		err   error

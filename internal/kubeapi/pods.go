@@ -24,7 +24,7 @@ func (c *Client) NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod
 		// The API server's cache answers this without reading every pod of the cluster.
 		request = request.Param("resourceVersion", "0")
 	}
-	return Within(ctx, func() ([]corev1.Pod, error) {
+	return CallWithContext(ctx, func() ([]corev1.Pod, error) {
 		list := &corev1.PodList{}
 		err := request.Param("fieldSelector", selector.String()).Do(ctx).Into(list)
 		return list.Items, err
@@ -49,8 +49,8 @@ func (c *Client) Evict(ctx context.Context, pod workload.Pod) error {
 // DisruptionReason is that of the condition which [Client.MarkDisrupted] sets.
 const DisruptionReason = "InterruptedByNodeNotice"
 
-// IsOthersDisruption reports whether a condition is a DisruptionTarget that gpuguard did not set.
-func IsOthersDisruption(condition corev1.PodCondition) bool {
+// IsKubernetesDisruption reports whether a condition is a DisruptionTarget that gpuguard did not set.
+func IsKubernetesDisruption(condition corev1.PodCondition) bool {
 	return condition.Type == corev1.DisruptionTarget && condition.Status == corev1.ConditionTrue && condition.Reason != DisruptionReason
 }
 
@@ -60,7 +60,7 @@ func (c *Client) MarkDisrupted(ctx context.Context, pod workload.Pod, message st
 	if err != nil || string(current.UID) != pod.UID {
 		return err
 	}
-	if slices.ContainsFunc(current.Status.Conditions, IsOthersDisruption) {
+	if slices.ContainsFunc(current.Status.Conditions, IsKubernetesDisruption) {
 		return nil
 	}
 	patch, err := json.Marshal(map[string]any{

@@ -38,7 +38,7 @@ type server struct {
 func askConfigz(ctx context.Context, k Kubelet) (settings, error) {
 	ctx, cancel := context.WithTimeout(ctx, configzTimeout)
 	defer cancel()
-	return kubeapi.Within(ctx, func() (settings, error) { return getConfigz(ctx, k) })
+	return kubeapi.CallWithContext(ctx, func() (settings, error) { return getConfigz(ctx, k) })
 }
 
 func getConfigz(ctx context.Context, k Kubelet) (settings, error) {

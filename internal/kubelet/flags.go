@@ -14,7 +14,7 @@ import (
 
 // fromArgs reads kubelet's command line, and the files that it names.
 func fromArgs(args []string, cwd string) (Kubelet, error) {
-	k := Kubelet{Facts: eviction.DefaultNodeConfig()}
+	k := Kubelet{NodeConfig: eviction.DefaultNodeConfig()}
 	flags := procfs.NewFlagSet("kubelet")
 	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
@@ -33,13 +33,13 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 	flags.StringVar(&k.server.address, "address", "", "")
 	flags.IntVar(&k.server.port, "port", 0, "")
 	flags.StringVar(&k.server.certificate, "tls-cert-file", "", "")
-	flags.StringVar(&k.Facts.KubeletRoot, "root-dir", k.Facts.KubeletRoot, "")
+	flags.StringVar(&k.NodeConfig.KubeletRoot, "root-dir", k.NodeConfig.KubeletRoot, "")
 	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
 	flags.StringVar(&k.NodeName, "hostname-override", "", "")
 	if err := flags.Parse(args); err != nil {
 		return k, fmt.Errorf("kubelet's command line: %w", err)
 	}
-	for _, path := range []*string{file, dropIns, certDir, &k.server.certificate, &k.Facts.KubeletRoot, &k.Kubeconfig} {
+	for _, path := range []*string{file, dropIns, certDir, &k.server.certificate, &k.NodeConfig.KubeletRoot, &k.Kubeconfig} {
 		if *path != "" && !filepath.IsAbs(*path) {
 			*path = filepath.Join(cwd, *path)
 		}
@@ -72,7 +72,7 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 		settings.SerializeImagePulls = serial
 	}
 	settings.RuntimeRequestTimeout.Duration = cmp.Or(*timeout, settings.RuntimeRequestTimeout.Duration)
-	err = settings.apply(&k.Facts, sourceFiles)
+	err = settings.apply(&k.NodeConfig, sourceFiles)
 	return k, err
 }
 

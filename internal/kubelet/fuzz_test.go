@@ -30,15 +30,15 @@ func FuzzThresholdsReachTheShims(f *testing.F) {
 		k, err := fromArgs([]string{"--eviction-hard=" + strings.ToValidUTF8(flag, "")}, "/")
 		if err != nil {
 			assert.ErrorContains(t, err, "kubelet's threshold for ")
-			assert.Equal(t, eviction.DefaultNodeConfig(), k.Facts)
+			assert.Equal(t, eviction.DefaultNodeConfig(), k.NodeConfig)
 			return
 		}
 		// One level that cannot be read back costs the shims all of the facts.
-		published, err := json.Marshal(k.Facts)
+		published, err := json.Marshal(k.NodeConfig)
 		require.NoError(t, err)
 		var loaded eviction.NodeConfig
 		require.NoError(t, json.Unmarshal(published, &loaded))
-		assert.Equal(t, k.Facts, loaded)
+		assert.Equal(t, k.NodeConfig, loaded)
 	})
 }
 

@@ -65,7 +65,7 @@ func fromK3s(args []string, configFile string) (Kubelet, error) {
 		kubeletArgs = flags.StringArray("kubelet-arg", nil, "")
 	)
 	if err := flags.Parse(args); err != nil {
-		return Kubelet{Facts: eviction.DefaultNodeConfig()}, fmt.Errorf("k3s's command line: %w", err)
+		return Kubelet{NodeConfig: eviction.DefaultNodeConfig()}, fmt.Errorf("k3s's command line: %w", err)
 	}
 	own, fault := readK3sSettings(*file)
 
@@ -96,7 +96,7 @@ func fromK3s(args []string, configFile string) (Kubelet, error) {
 	}
 	k, err := fromArgs(line, "/")
 	if k.Startup.K3sFile, k.Startup.K3sFlagsHideFile = *file, len(*kubeletArgs) > 0; err == nil {
-		k.Facts.Source = sourceK3s
+		k.NodeConfig.Source = sourceK3s
 	}
 	return k, errors.Join(fault, err)
 }

@@ -28,8 +28,8 @@ var ErrNotRunning = errors.New("no kubelet process is running")
 
 // Kubelet is how kubelet is set up.
 type Kubelet struct {
-	// Facts has the default ImageRoot, which is containerd's to say.
-	Facts      eviction.NodeConfig
+	// NodeConfig has the default ImageRoot, which is containerd's to say.
+	NodeConfig eviction.NodeConfig
 	Kubeconfig string
 	NodeName   string
 	// Process changes when kubelet restarts, perhaps with new credentials.
@@ -58,7 +58,7 @@ type Startup struct {
 func Find(ctx context.Context) (Kubelet, error) {
 	found, err := findProcess(ctx)
 	if err != nil {
-		return Kubelet{Facts: eviction.DefaultNodeConfig()}, err
+		return Kubelet{NodeConfig: eviction.DefaultNodeConfig()}, err
 	}
 	return found.read()
 }
@@ -68,8 +68,8 @@ func FromFiles(configFile, dropInDir string) (Kubelet, error) {
 	return fromArgs([]string{"--config=" + configFile, "--config-dir=" + dropInDir}, "/")
 }
 
-// Learner follows kubelet's set-up across its restarts. The zero value is ready.
-type Learner struct {
+// ConfigReader follows kubelet's set-up across its restarts. The zero value is ready.
+type ConfigReader struct {
 	mu      sync.Mutex
 	process process
 	// known is what process runs with, and fault why that is incomplete.
@@ -78,13 +78,13 @@ type Learner struct {
 	nextAsk time.Time
 }
 
-// Learn returns kubelet's set-up with the operator's settings laid over it. With
+// Read returns kubelet's set-up with the operator's settings laid over it. With
 // an error it returns what it last knew, or else upstream's defaults.
-func (l *Learner) Learn(ctx context.Context, overrides config.Kubelet) (Kubelet, error) {
+func (l *ConfigReader) Read(ctx context.Context, overrides config.Kubelet) (Kubelet, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.known.Facts.KubeletRoot == "" {
-		l.known.Facts = eviction.DefaultNodeConfig()
+	if l.known.NodeConfig.KubeletRoot == "" {
+		l.known.NodeConfig = eviction.DefaultNodeConfig()
 	}
 	if !l.process.runs() {
 		found, err := findProcess(ctx)
@@ -95,7 +95,7 @@ func (l *Learner) Learn(ctx context.Context, overrides config.Kubelet) (Kubelet,
 	}
 	// An edit of the files is not in force before a restart, so they are read once.
 	// k3s writes them after it has started.
-	if l.known.Facts.Source != sourceConfigz || errors.Is(l.fault, errUnread) {
+	if l.known.NodeConfig.Source != sourceConfigz || errors.Is(l.fault, errUnread) {
 		if l.fault != nil || l.process.isK3s() {
 			l.known, l.fault = l.process.read()
 		}
@@ -105,13 +105,13 @@ func (l *Learner) Learn(ctx context.Context, overrides config.Kubelet) (Kubelet,
 }
 
 // ask takes kubelet's own word for its settings, if it will give it.
-func (l *Learner) ask(ctx context.Context, overrides config.Kubelet) {
+func (l *ConfigReader) ask(ctx context.Context, overrides config.Kubelet) {
 	if time.Now().Before(l.nextAsk) {
 		return
 	}
 	inForce, err := askConfigz(ctx, l.known.with(overrides))
 	if err == nil {
-		err = inForce.apply(&l.known.Facts, sourceConfigz)
+		err = inForce.apply(&l.known.NodeConfig, sourceConfigz)
 	}
 	switch {
 	case err == nil:
@@ -126,7 +126,7 @@ func (l *Learner) ask(ctx context.Context, overrides config.Kubelet) {
 
 func (k Kubelet) with(overrides config.Kubelet) Kubelet {
 	hostname, _ := os.Hostname()
-	k.Facts.KubeletRoot = cmp.Or(overrides.RootDir, k.Facts.KubeletRoot)
+	k.NodeConfig.KubeletRoot = cmp.Or(overrides.RootDir, k.NodeConfig.KubeletRoot)
 	k.Kubeconfig = cmp.Or(overrides.Kubeconfig, k.Kubeconfig)
 	k.NodeName = cmp.Or(overrides.NodeName, strings.ToLower(cmp.Or(k.NodeName, hostname)))
 	return k

@@ -34,7 +34,7 @@ func TestThresholds(t *testing.T) {
 			}
 			k, err := fromArgs(strings.Fields("--v 2 --config k.yaml --fail-swap-on --config-dir=d "+c.flags), dir)
 			require.NoError(t, err)
-			assert.Equal(t, c.want, fmt.Sprint(k.Facts.Thresholds))
+			assert.Equal(t, c.want, fmt.Sprint(k.NodeConfig.Thresholds))
 		})
 	}
 }
@@ -42,10 +42,10 @@ func TestThresholds(t *testing.T) {
 func TestFlags(t *testing.T) {
 	k, err := fromArgs(strings.Fields("--root-dir /data --kubeconfig=kubelet.conf --hostname-override=n1 --runtime-request-timeout=15m"), "/etc")
 	require.NoError(t, err)
-	assert.Equal(t, "/data", k.Facts.KubeletRoot)
+	assert.Equal(t, "/data", k.NodeConfig.KubeletRoot)
 	assert.Equal(t, "/etc/kubelet.conf", k.Kubeconfig)
 	assert.Equal(t, "n1", k.NodeName)
-	assert.Equal(t, 15*time.Minute, k.Facts.RequestTimeout.Duration)
+	assert.Equal(t, 15*time.Minute, k.NodeConfig.RequestTimeout.Duration)
 }
 
 func TestACertificateIsRelativeToItsFile(t *testing.T) {
@@ -59,7 +59,7 @@ func TestACertificateIsRelativeToItsFile(t *testing.T) {
 func TestAnUnreadableFileLeavesTheDefaults(t *testing.T) {
 	k, err := fromArgs([]string{"--config=missing.yaml"}, t.TempDir())
 	require.ErrorContains(t, err, "missing.yaml")
-	assert.Contains(t, fmt.Sprint(k.Facts.Thresholds), "imagefs.available<15%")
+	assert.Contains(t, fmt.Sprint(k.NodeConfig.Thresholds), "imagefs.available<15%")
 }
 
 func TestEKS(t *testing.T) {
@@ -69,8 +69,8 @@ func TestEKS(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(file), 0o600))
 	k, err := fromArgs([]string{"--config=config.json"}, dir)
 	require.NoError(t, err)
-	assert.Equal(t, "[memory.available<100Mi nodefs.available<10% nodefs.inodesFree<5%]", fmt.Sprint(k.Facts.Thresholds))
-	assert.True(t, k.Facts.ParallelPulls)
+	assert.Equal(t, "[memory.available<100Mi nodefs.available<10% nodefs.inodesFree<5%]", fmt.Sprint(k.NodeConfig.Thresholds))
+	assert.True(t, k.NodeConfig.ParallelPulls)
 }
 
 func TestK3s(t *testing.T) {
@@ -97,9 +97,9 @@ func TestK3s(t *testing.T) {
 		}
 		k, err := fromK3s(strings.Fields("server --data-dir "+dir+" "+c.args), filepath.Join(dir, "config.yaml"))
 		require.NoError(t, err, name)
-		assert.Equal(t, c.want, fmt.Sprint(k.Facts.Thresholds), name)
+		assert.Equal(t, c.want, fmt.Sprint(k.NodeConfig.Thresholds), name)
 		assert.Equal(t, filepath.Join(dir, "agent/kubelet.kubeconfig"), k.Kubeconfig)
-		assert.True(t, k.Facts.ParallelPulls, name)
+		assert.True(t, k.NodeConfig.ParallelPulls, name)
 	}
 }
 
@@ -137,6 +137,6 @@ func TestMicroK8sKeepsItsFlagsInAFile(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "/snap/credentials/kubelet.config", k.Kubeconfig)
 	assert.Equal(t, Startup{ArgsFile: path, RuntimeEndpoint: "/snap/containerd.sock"}, k.Startup)
-	_, threshold := k.Facts.Highest(1<<40, eviction.ImageFSAvailable)
+	_, threshold := k.NodeConfig.HighestThreshold(1<<40, eviction.ImageFSAvailable)
 	assert.Equal(t, "imagefs.available<1Gi", threshold.String())
 }

@@ -16,7 +16,7 @@ func fromKubelite(args []string, getenv func(string) string) (Kubelet, error) {
 	flags := procfs.NewFlagSet(kubelite)
 	file := flags.String("kubelet-args-file", "/var/snap/microk8s/current/args/kubelet", "")
 	if err := flags.Parse(args); err != nil {
-		return Kubelet{Facts: eviction.DefaultNodeConfig()}, err
+		return Kubelet{NodeConfig: eviction.DefaultNodeConfig()}, err
 	}
 	return FromArgsFile(*file, getenv)
 }

@@ -34,8 +34,8 @@ const (
 	ShimSockets = Run + "/shims"
 	// Notices has one file for each source of notices.
 	Notices = Run + "/notices"
-	// NodeFacts is what the agent has learnt about kubelet.
-	NodeFacts = Run + "/node.json"
+	// NodeConfig is what the agent has learnt about kubelet.
+	NodeConfig = Run + "/node.json"
 	// GPUScan is what the agent has learnt from NVML.
 	GPUScan = Run + "/gpus.json"
 	// Ledger has the reservations of the pulls that outlive the gate.

@@ -82,22 +82,22 @@ type CDIResolver func(names []string) (*specs.Spec, error)
 
 // resolveClaim goes by the nodes of a claim's CDI devices, because the names
 // that NVIDIA's driver gives them have changed between its releases.
-func resolveClaim(claim Allocation, host inventory.Host, resolve CDIResolver) (Share, error) {
+func resolveClaim(claim Allocation, host inventory.Host, resolve CDIResolver) (DeviceSet, error) {
 	added, err := resolve(claim.IDs)
 	if err != nil {
 		// Another vendor's specs may be where only containerd looks.
 		if !strings.HasSuffix(claim.Resource, "nvidia.com") {
-			return Share{}, nil
+			return DeviceSet{}, nil
 		}
-		return Share{}, err
+		return DeviceSet{}, err
 	}
-	share := Share{GPUs: inventory.Usable(presentIn(added, host.GPUs)), MPS: AnswerIn(added).mps()}
+	share := DeviceSet{GPUs: inventory.Usable(presentIn(added, host.GPUs)), MPS: AllocateResponseFromSpec(added).mps()}
 	for _, device := range added.Linux.Devices {
-		node := inventory.Node{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}
+		node := inventory.DeviceNode{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}
 		switch {
 		case device.Type != "c" || slices.ContainsFunc(share.GPUs, func(gpu inventory.GPU) bool { return slices.ContainsFunc(gpu.Nodes(), sameDevice(node)) }):
 		case inventory.IsGPU(device.Major, device.Minor):
-			return Share{}, fmt.Errorf("the driver lists no GPU behind %s", device.Path)
+			return DeviceSet{}, fmt.Errorf("the driver lists no GPU behind %s", device.Path)
 		case node.Major == host.CapsMajor || node.Major == host.ChannelMajor:
 			share.Nodes = append(share.Nodes, node)
 		}
@@ -108,16 +108,16 @@ func resolveClaim(claim Allocation, host inventory.Host, resolve CDIResolver) (S
 // presentIn returns those of the GPUs whose nodes are all in the spec.
 func presentIn(spec *specs.Spec, gpus []inventory.GPU) []inventory.GPU {
 	return slices.DeleteFunc(slices.Clone(gpus), func(gpu inventory.GPU) bool {
-		return slices.ContainsFunc(gpu.Nodes(), func(node inventory.Node) bool { return !hasNode(spec, node) })
+		return slices.ContainsFunc(gpu.Nodes(), func(node inventory.DeviceNode) bool { return !hasNode(spec, node) })
 	})
 }
 
-func hasNode(spec *specs.Spec, node inventory.Node) bool {
+func hasNode(spec *specs.Spec, node inventory.DeviceNode) bool {
 	return slices.ContainsFunc(spec.Linux.Devices, func(d specs.LinuxDevice) bool {
 		return d.Type == "c" && d.Major == int64(node.Major) && d.Minor == int64(node.Minor)
 	})
 }
 
-func sameDevice(a inventory.Node) func(inventory.Node) bool {
-	return func(b inventory.Node) bool { return a.Major == b.Major && a.Minor == b.Minor }
+func sameDevice(a inventory.DeviceNode) func(inventory.DeviceNode) bool {
+	return func(b inventory.DeviceNode) bool { return a.Major == b.Major && a.Minor == b.Minor }
 }

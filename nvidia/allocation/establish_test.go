@@ -16,7 +16,7 @@ import (
 const capsMajor, channelMajor = 400, 401
 
 func sliceOf(parent inventory.GPU, uuid string, gi uint32) inventory.GPU {
-	parent.UUID, parent.Slice = uuid, inventory.Slice{GPUInstance: gi, Capabilities: [2]inventory.Node{
+	parent.UUID, parent.MIG = uuid, inventory.MIGDevice{GPUInstance: gi, Capabilities: [2]inventory.DeviceNode{
 		inventory.CapabilityNode(capsMajor, 10*gi), inventory.CapabilityNode(capsMajor, 10*gi+1),
 	}}
 	return parent
@@ -40,13 +40,13 @@ func TestEachFormOfID(t *testing.T) {
 
 func TestRequested(t *testing.T) {
 	for name, want := range map[string][]inventory.GPU{"all": {one, two, whole}, "1": {whole}, "GPU-a": {one, two}, "MIG-2": {two}, "imex/3": nil} {
-		g, err := Requested("main", []string{name}, sliced)
+		g, err := ResolveStandaloneGrant("main", []string{name}, sliced)
 		require.NoError(t, err)
 		assert.Equal(t, want, gpusOf(g, "main", false), name)
-		assert.Equal(t, want == nil, len(g.PodShare().Nodes) == 1, name)
+		assert.Equal(t, want == nil, len(g.PodDevices().Nodes) == 1, name)
 	}
 	for name, fault := range map[string]string{"2": "no GPU 2", "imex/4": "no channel 4", "imex/": "is neither", "-1": "is neither"} {
-		_, err := Requested("main", []string{"0", name}, sliced)
+		_, err := ResolveStandaloneGrant("main", []string{"0", name}, sliced)
 		require.ErrorContains(t, err, fault)
 	}
 }
@@ -64,15 +64,15 @@ func TestAnAnswerIsReadAsKubeletWritesIt(t *testing.T) {
 		},
 	})
 	require.NoError(t, err)
-	var answer Answer
+	var answer AllocateResponse
 	require.NoError(t, answer.merge(response))
 	assert.Equal(t, []uint32{0, 1, 2, 3}, answer.channels())
 	assert.Equal(t, MPS{PipeDir: "/run/pipe", SharedMemoryDir: "/run/shm"}, answer.mps())
 	require.Error(t, answer.merge(response[:len(response)-1]))
-	assert.Equal(t, MPS{PipeDir: "/run/pipe"}, Answer{Mounts: map[string]string{"/tmp/nvidia-mps": "/run/pipe"}}.mps(), "GKE sets no variable")
+	assert.Equal(t, MPS{PipeDir: "/run/pipe"}, AllocateResponse{Mounts: map[string]string{"/tmp/nvidia-mps": "/run/pipe"}}.mps(), "GKE sets no variable")
 }
 
-func specWith(nodes ...inventory.Node) *specs.Spec {
+func specWith(nodes ...inventory.DeviceNode) *specs.Spec {
 	spec := &specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}}
 	for _, node := range nodes {
 		spec.Linux.Devices = append(spec.Linux.Devices, specs.LinuxDevice{Path: node.Path, Type: "c", Major: int64(node.Major), Minor: int64(node.Minor)})
@@ -82,16 +82,16 @@ func specWith(nodes ...inventory.Node) *specs.Spec {
 
 func establishClaim(driver string, added *specs.Spec, err error) (Grant, error) {
 	record := Record{Allocations: []Allocation{{Resource: ClaimPrefix + driver, IDs: []string{"a/b=c"}}}}
-	return Establish(record, sliced, func([]string) (*specs.Spec, error) { return added, err })
+	return ResolveGrant(record, sliced, func([]string) (*specs.Spec, error) { return added, err })
 }
 
 func TestAClaimGrantsWhatItsNodesLeadTo(t *testing.T) {
 	g, err := establishClaim("gpu.nvidia.com", specWith(two.Nodes()...), nil)
 	require.NoError(t, err)
-	assert.Equal(t, Share{GPUs: []inventory.GPU{two}}, g.PodShare())
-	assert.Empty(t, g.Share("other", false, specWith()).GPUs)
+	assert.Equal(t, DeviceSet{GPUs: []inventory.GPU{two}}, g.PodDevices())
+	assert.Empty(t, g.ContainerDevices("other", false, specWith()).GPUs)
 	// The pod may have put further nodes there itself.
-	assert.Equal(t, []inventory.GPU{two}, g.Share("user", false, specWith(append(two.Nodes(), one.Nodes()...)...)).GPUs)
+	assert.Equal(t, []inventory.GPU{two}, g.ContainerDevices("user", false, specWith(append(two.Nodes(), one.Nodes()...)...)).GPUs)
 }
 
 func TestAClaimThatCannotBeResolved(t *testing.T) {
@@ -102,5 +102,5 @@ func TestAClaimThatCannotBeResolved(t *testing.T) {
 
 	g, err := establishClaim("nic.example.com", nil, errors.New("no such device"))
 	require.NoError(t, err, "another vendor's")
-	assert.True(t, g.PodShare().Empty())
+	assert.True(t, g.PodDevices().Empty())
 }

@@ -50,14 +50,14 @@ func FuzzAnAnswerIsReadAsProtobufReadsIt(f *testing.F) {
 	// A CDI device with two names.
 	f.Add([]byte("\x2a\x06\x0a\x01a\x0a\x01b"))
 	f.Fuzz(func(t *testing.T, response []byte) {
-		var got Answer
+		var got AllocateResponse
 		err := got.merge(response)
 		var reference pluginapi.ContainerAllocateResponse
 		if proto.Unmarshal(response, &reference) != nil {
 			return
 		}
 		require.NoError(t, err)
-		want := Answer{Env: reference.GetEnvs(), Annotations: reference.GetAnnotations(), Mounts: map[string]string{}}
+		want := AllocateResponse{Env: reference.GetEnvs(), Annotations: reference.GetAnnotations(), Mounts: map[string]string{}}
 		for _, mount := range reference.GetMounts() {
 			want.Mounts[mount.GetContainerPath()] = mount.GetHostPath()
 		}
@@ -80,7 +80,7 @@ func FuzzChannelsAreTheSameInEachForm(f *testing.F) {
 			want = []uint32{uint32(id)}
 		}
 		text := strconv.FormatUint(id, 10)
-		for _, answer := range []Answer{
+		for _, answer := range []AllocateResponse{
 			{Env: map[string]string{"NVIDIA_IMEX_CHANNELS": text + ", " + text}},
 			{Mounts: map[string]string{"/var/run/nvidia-container-devices/imex/" + text: "/dev/null"}},
 			{Annotations: map[string]string{"cdi.k8s.io/x": "a/gpu=1,a/imex-channel=" + text}},

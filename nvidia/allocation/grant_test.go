@@ -20,11 +20,11 @@ var host = []inventory.GPU{{UUID: "GPU-a", Minor: 2}, {UUID: "GPU-b", Minor: 0},
 
 // gpusOf returns the GPUs of a container whose spec has no devices.
 func gpusOf(g Grant, container string, privileged bool) []inventory.GPU {
-	return g.Share(container, privileged, &specs.Spec{Linux: &specs.Linux{}}).GPUs
+	return g.ContainerDevices(container, privileged, &specs.Spec{Linux: &specs.Linux{}}).GPUs
 }
 
 func TestEstablishFromDevicePluginAllocations(t *testing.T) {
-	g, err := Establish(Record{Allocations: []Allocation{
+	g, err := ResolveGrant(Record{Allocations: []Allocation{
 		{"runner", "nvidia.com/gpu", []string{"GPU-c"}},
 		{"shared", "nvidia.com/gpu.shared", []string{"GPU-a::1", "GPU-a::7"}},
 		{"runner", "nvidia.com/hostdev", []string{"0000:3b:00.0"}},
@@ -40,7 +40,7 @@ func TestEstablishFromDevicePluginAllocations(t *testing.T) {
 func TestEstablishNeverGuesses(t *testing.T) {
 	for _, id := range []string{"GPU-z", "MIG-a", "nvidia9", "nvidia0/gi1", "0", "", "all"} {
 		record := Record{Allocations: []Allocation{{"main", "nvidia.com/gpu", []string{id}}}}
-		_, err := Establish(record, inventory.Host{GPUs: host}, nil)
+		_, err := ResolveGrant(record, inventory.Host{GPUs: host}, nil)
 		assert.ErrorContains(t, err, "nvidia.com/gpu of container main: ", id)
 	}
 }

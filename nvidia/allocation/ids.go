@@ -37,8 +37,8 @@ func find(id string, host []inventory.GPU) (inventory.GPU, error) {
 
 // isGKEDevice knows that GKE hands out a GPU instance with its compute instance 0.
 func isGKEDevice(gpu inventory.GPU, minor, gpuInstance string) bool {
-	if strconv.Itoa(int(gpu.Minor)) != minor || gpu.IsSlice() != (gpuInstance != "") {
+	if strconv.Itoa(int(gpu.Minor)) != minor || gpu.IsMIG() != (gpuInstance != "") {
 		return false
 	}
-	return !gpu.IsSlice() || strconv.Itoa(int(gpu.Slice.GPUInstance)) == gpuInstance && gpu.Slice.ComputeInstance == 0
+	return !gpu.IsMIG() || strconv.Itoa(int(gpu.MIG.GPUInstance)) == gpuInstance && gpu.MIG.ComputeInstance == 0
 }

@@ -22,8 +22,8 @@ const checkpointName = "kubelet_internal_checkpoint"
 // Record is all that kubelet has given one pod.
 type Record struct {
 	Allocations []Allocation
-	// Answers is what the GPUs' device plugin asked for, by container.
-	Answers map[string]Answer
+	// AllocateResponses is what the GPUs' device plugin asked for, by container.
+	AllocateResponses map[string]AllocateResponse
 }
 
 // HasGPUs reports whether the pod has any, whichever they are.
@@ -31,10 +31,10 @@ func (r Record) HasGPUs() bool { return slices.ContainsFunc(r.Allocations, Alloc
 
 func (a Allocation) isOfGPUs() bool { return isGPUResource(a.Resource) || a.isGPUClaim() }
 
-// BringsDriver reports whether a device plugin or a DRA driver has kubelet add
+// InjectsDriver reports whether a device plugin or a DRA driver has kubelet add
 // the driver's files, and not only name the GPUs.
-func (r Record) BringsDriver() bool {
-	for _, answer := range r.Answers {
+func (r Record) InjectsDriver() bool {
+	for _, answer := range r.AllocateResponses {
 		if len(answer.CDIDevices) > 0 || len(answer.Annotations) > 0 || answer.Mounts["/usr/local/nvidia"] != "" {
 			return true
 		}
@@ -144,7 +144,7 @@ func parseCheckpoint(data []byte, uid string) (Record, error) {
 	if err := json.Unmarshal(file.Data.PodDeviceEntries, &entries); err != nil {
 		return Record{}, err
 	}
-	record := Record{Answers: map[string]Answer{}}
+	record := Record{AllocateResponses: map[string]AllocateResponse{}}
 	for _, entry := range entries {
 		if entry.PodUID == "" || entry.ContainerName == "" || entry.ResourceName == "" || entry.DeviceIDs == nil {
 			return Record{}, errors.New("an entry lacks its pod, container, resource or devices")
@@ -159,11 +159,11 @@ func parseCheckpoint(data []byte, uid string) (Record, error) {
 		slices.Sort(allocation.IDs)
 		record.Allocations = append(record.Allocations, allocation)
 		if isGPUResource(entry.ResourceName) {
-			answer := record.Answers[entry.ContainerName]
+			answer := record.AllocateResponses[entry.ContainerName]
 			if err := answer.merge(entry.AllocResp); err != nil {
 				return Record{}, fmt.Errorf("the device plugin's answer for container %s: %w", entry.ContainerName, err)
 			}
-			record.Answers[entry.ContainerName] = answer
+			record.AllocateResponses[entry.ContainerName] = answer
 		}
 	}
 	// Kubelet writes them in a map's order.

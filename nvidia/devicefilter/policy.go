@@ -52,7 +52,7 @@ func (r minorRange) possible() []uint32 {
 // For returns the policy that allows, of all that leads to the host's GPUs, only
 // the given GPUs and further nodes. It guards every minor that such a device
 // can have, and so covers those that appear later.
-func For(host inventory.Host, gpus []inventory.GPU, further []inventory.Node) Policy {
+func For(host inventory.Host, gpus []inventory.GPU, further []inventory.DeviceNode) Policy {
 	p := Policy{guarded: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1, nil}}}
 	if host.CapsMajor != 0 {
 		p.guarded = append(p.guarded, minorRange{host.CapsMajor, everyMinor, capabilityMinors, host.Capabilities})
@@ -68,8 +68,8 @@ func For(host inventory.Host, gpus []inventory.GPU, further []inventory.Node) Po
 		drm, nvidias := minorRange{inventory.DRMMajor, everyMinor, drmMinors, nil}, host.DRMOf(host.GPUs...)
 		for _, node := range host.DRM {
 			drm.count = max(drm.count, node.Minor+1)
-			if !slices.Contains(nvidias, node.Node) {
-				allowed = append(allowed, node.Node)
+			if !slices.Contains(nvidias, node.DeviceNode) {
+				allowed = append(allowed, node.DeviceNode)
 			}
 		}
 		p.guarded = append(p.guarded, drm)

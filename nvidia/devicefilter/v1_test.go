@@ -11,7 +11,7 @@ import (
 )
 
 func TestV1HasRulesOnlyForCapabilitiesThatCanExist(t *testing.T) {
-	denied := func(listed []uint32, granted ...inventory.Node) []string {
+	denied := func(listed []uint32, granted ...inventory.DeviceNode) []string {
 		_, deny := For(inventory.Host{CapsMajor: 400, Capabilities: listed}, nil, granted).rulesV1()
 		return slices.DeleteFunc(deny, func(rule string) bool { return !strings.HasPrefix(rule, "c 400:") })
 	}

@@ -25,7 +25,7 @@ func Install(root rootfs.Root) error {
 	if hasToolkit(root) {
 		return nil
 	}
-	err := rootfs.UnlessVolume(root.Symlink(HookPath, "/usr/bin/"+prestartHookName))
+	err := rootfs.IgnoreErrVolume(root.Symlink(HookPath, "/usr/bin/"+prestartHookName))
 	if err == nil && !root.Exists(cdiSpecLink) {
 		if err = root.Symlink(SpecPath, cdiSpecLink); err == nil {
 			err = root.Symlink(HookPath, "/usr/bin/"+cdiHookName)

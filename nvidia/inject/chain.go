@@ -30,7 +30,7 @@ func IsNVIDIARuntime(binary string) bool {
 // RequestOnly leaves a spec that asks NVIDIA's runtime for the given GPUs, in
 // every form that it may be set up to accept, and for nothing more than the
 // device plugin asked for.
-func RequestOnly(spec *specs.Spec, gpus []inventory.GPU, plugin allocation.Answer) {
+func RequestOnly(spec *specs.Spec, gpus []inventory.GPU, plugin allocation.AllocateResponse) {
 	spec.Process.Env = slices.DeleteFunc(spec.Process.Env, func(entry string) bool {
 		name, value, _ := strings.Cut(entry, "=")
 		return slices.Contains(deviceVariables, name) && plugin.Env[name] != value

@@ -18,7 +18,7 @@ func TestRequestOnly(t *testing.T) {
 		}
 	}
 	spec := greedy()
-	RequestOnly(spec, gpus[:1], allocation.Answer{
+	RequestOnly(spec, gpus[:1], allocation.AllocateResponse{
 		Env:         map[string]string{"NVIDIA_GDS": "enabled", "NVIDIA_IMEX_CHANNELS": "0"},
 		Annotations: map[string]string{"cdi.k8s.io/plugin": "own"},
 	})
@@ -27,7 +27,7 @@ func TestRequestOnly(t *testing.T) {
 	assert.Equal(t, []specs.Mount{greedy().Mounts[1], BindMount("/dev/null", requestDir+"GPU-a", "ro")}, spec.Mounts)
 
 	spec = greedy()
-	RequestOnly(spec, nil, allocation.Answer{})
+	RequestOnly(spec, nil, allocation.AllocateResponse{})
 	assert.Equal(t, []string{"NVIDIA_DRIVER_CAPABILITIES=all", "NVIDIA_VISIBLE_DEVICES=void"}, spec.Process.Env)
 	assert.Equal(t, map[string]string{"other": "kept"}, spec.Annotations)
 	assert.Equal(t, greedy().Mounts[1:], spec.Mounts)

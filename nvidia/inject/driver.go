@@ -180,7 +180,7 @@ func (d Driver) find(gpu inventory.GPU) (device, bool) {
 		return d.devices[i], true
 	}
 	// The toolkit leaves out a slice's capabilities if nothing has made their nodes yet.
-	if i := slices.IndexFunc(d.devices, func(c device) bool { return c.gpuNodes()[gpu.DevicePath()] }); i >= 0 && gpu.IsSlice() {
+	if i := slices.IndexFunc(d.devices, func(c device) bool { return c.gpuNodes()[gpu.DevicePath()] }); i >= 0 && gpu.IsMIG() {
 		return device{byNumber, d.devices[i].common}, true
 	}
 	return device{}, false

@@ -65,7 +65,7 @@ func TestASliceNeedsNoDeviceOfItsOwnInTheSpec(t *testing.T) {
 	driver, err := load(t, map[string]string{"nvidia.yaml": cdiSpec})
 	require.NoError(t, err)
 	slice := gpus[0]
-	slice.Slice.Capabilities = [2]inventory.Node{inventory.CapabilityNode(236, 12), inventory.CapabilityNode(236, 13)}
+	slice.MIG.Capabilities = [2]inventory.DeviceNode{inventory.CapabilityNode(236, 12), inventory.CapabilityNode(236, 13)}
 	spec := emptySpec()
 	require.NoError(t, driver.Inject(spec, []inventory.GPU{slice}))
 	assert.Equal(t, []string{"/dev/nvidia1", "/dev/nvidia-caps/nvidia-cap12", "/dev/nvidia-caps/nvidia-cap13"}, devicePaths(spec))

@@ -18,7 +18,7 @@ func IsShared(path string) bool { return slices.Contains(sharedNodes, path) }
 
 // CDINode describes a node by its numbers. The host's /dev need not have it, except for a pod with a user
 // namespace, where runc binds it: a driver container keeps its own, and capabilities get theirs at first use.
-func CDINode(node inventory.Node) *cdispecs.DeviceNode {
+func CDINode(node inventory.DeviceNode) *cdispecs.DeviceNode {
 	return &cdispecs.DeviceNode{Path: node.Path, Type: "c", Major: int64(node.Major), Minor: int64(node.Minor)}
 }
 
@@ -39,7 +39,7 @@ func (d Driver) InjectNodes(spec *specs.Spec, gpus []inventory.GPU) error {
 }
 
 // AddNodes adds those of the nodes that the spec lacks.
-func AddNodes(spec *specs.Spec, nodes []inventory.Node) error {
+func AddNodes(spec *specs.Spec, nodes []inventory.DeviceNode) error {
 	for _, node := range nodes {
 		if err := addMissing(spec, CDINode(node)); err != nil {
 			return err

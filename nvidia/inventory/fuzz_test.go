@@ -19,7 +19,7 @@ func FuzzReadNeverGuesses(f *testing.F) {
 	f.Add("Device Minor: \t 255\n")
 	f.Fuzz(func(t *testing.T, information string) {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "0000:17:00.0/information"), []byte(information), 0o600))
-		gpus, err := Read(dir)
+		gpus, err := ReadGPUs(dir)
 		require.NoError(t, err)
 		for _, gpu := range gpus {
 			assert.True(t, IsGPU(Major, int64(gpu.Minor)), "a node that all GPUs share is none")

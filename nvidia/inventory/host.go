@@ -33,7 +33,7 @@ type Host struct {
 
 // DRMNode is a card or render node.
 type DRMNode struct {
-	Node
+	DeviceNode
 
 	// BusID is that of the device it belongs to.
 	BusID string
@@ -54,9 +54,9 @@ func System() Sources {
 	return Sources{GPUDir: ProcDir, Devices: "/proc/devices", CharDir: "/sys/dev/char"}
 }
 
-// Survey reads the host's devices as they are now.
-func (s Sources) Survey() (Host, error) {
-	whole, err := Read(s.GPUDir)
+// ReadHost reads the host's devices as they are now.
+func (s Sources) ReadHost() (Host, error) {
+	whole, err := ReadGPUs(s.GPUDir)
 	if err != nil || len(whole) == 0 {
 		return Host{}, err
 	}
@@ -105,7 +105,7 @@ func readDRM(charDir string) (nodes []DRMNode, err error) {
 		// One that has just gone stays denied.
 		if target, err := os.Readlink(filepath.Join(charDir, entry.Name())); err == nil {
 			minor, _ := number(digits)
-			node := Node{Path: "/dev/dri/" + filepath.Base(target), Major: DRMMajor, Minor: minor}
+			node := DeviceNode{Path: "/dev/dri/" + filepath.Base(target), Major: DRMMajor, Minor: minor}
 			nodes = append(nodes, DRMNode{node, filepath.Base(filepath.Dir(filepath.Dir(target)))})
 		}
 	}
@@ -114,18 +114,18 @@ func readDRM(charDir string) (nodes []DRMNode, err error) {
 
 // Channel returns the node of an IMEX channel, through which GPUs of several
 // hosts share memory.
-func (h Host) Channel(id uint32) (Node, error) {
+func (h Host) Channel(id uint32) (DeviceNode, error) {
 	if id >= h.Channels {
-		return Node{}, fmt.Errorf("the driver has %d IMEX channels, and so no channel %d", h.Channels, id)
+		return DeviceNode{}, fmt.Errorf("the driver has %d IMEX channels, and so no channel %d", h.Channels, id)
 	}
-	return Node{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: h.ChannelMajor, Minor: id}, nil
+	return DeviceNode{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: h.ChannelMajor, Minor: id}, nil
 }
 
 // DRMOf returns the DRM nodes of the given GPUs.
-func (h Host) DRMOf(gpus ...GPU) (nodes []Node) {
+func (h Host) DRMOf(gpus ...GPU) (nodes []DeviceNode) {
 	for _, drm := range h.DRM {
 		if slices.ContainsFunc(gpus, func(gpu GPU) bool { return gpu.BusID == drm.BusID }) {
-			nodes = append(nodes, drm.Node)
+			nodes = append(nodes, drm.DeviceNode)
 		}
 	}
 	return nodes

@@ -30,21 +30,21 @@ func TestSurvey(t *testing.T) {
 	for name, target := range map[string]string{"226:0": "0000:03:00.0/drm/card0", "226:129": "0000:17:00.0/drm/renderD129", "1:3": "mem/null"} {
 		require.NoError(t, os.Symlink("../../devices/pci0000:00/"+target, filepath.Join(dir, name)))
 	}
-	host, err := Sources{GPUDir: dir + "/gpus", Devices: dir + "/devices", CharDir: dir, CapsDir: dir}.Survey()
+	host, err := Sources{GPUDir: dir + "/gpus", Devices: dir + "/devices", CharDir: dir, CapsDir: dir}.ReadHost()
 	require.NoError(t, err)
 
 	parent := GPU{BusID: "0000:17:00.0", Minor: 1}
 	slice := func(gi, ci, giMinor, ciMinor uint32) GPU {
-		return GPU{BusID: parent.BusID, Minor: 1, Slice: Slice{gi, ci, [2]Node{CapabilityNode(511, giMinor), CapabilityNode(511, ciMinor)}}}
+		return GPU{BusID: parent.BusID, Minor: 1, MIG: MIGDevice{gi, ci, [2]DeviceNode{CapabilityNode(511, giMinor), CapabilityNode(511, ciMinor)}}}
 	}
-	render := Node{"/dev/dri/renderD129", DRMMajor, 129}
+	render := DeviceNode{"/dev/dri/renderD129", DRMMajor, 129}
 	assert.Equal(t, Host{
 		GPUs:      []GPU{parent, slice(2, 1, 156, 158), slice(10, 0, 228, 229)},
 		CapsMajor: 511, ChannelMajor: 234, Channels: 16, Capabilities: []uint32{1, 138, 4323},
-		DRM: []DRMNode{{Node{"/dev/dri/card0", DRMMajor, 0}, "0000:03:00.0"}, {render, parent.BusID}},
+		DRM: []DRMNode{{DeviceNode{"/dev/dri/card0", DRMMajor, 0}, "0000:03:00.0"}, {render, parent.BusID}},
 	}, host)
 	assert.Equal(t, host.GPUs[1:], Usable(host.GPUs))
-	assert.Equal(t, []Node{render}, host.DRMOf(parent))
+	assert.Equal(t, []DeviceNode{render}, host.DRMOf(parent))
 	_, err = host.Channel(16)
 	require.ErrorContains(t, err, "has 16 IMEX channels")
 }

@@ -30,24 +30,24 @@ type GPU struct {
 	BusID string
 	// Minor is the N of /dev/nvidiaN: neither NVML's index nor CUDA's ordinal.
 	Minor uint32
-	// Slice is zero for a whole GPU. A slice has its parent's BusID and Minor.
-	Slice Slice
+	// MIG is zero for a whole GPU. A slice has its parent's BusID and Minor.
+	MIG MIGDevice
 }
 
-// Node is a character device, under the name that the driver's libraries expect.
-type Node struct {
+// DeviceNode is a character device, under the name that the driver's libraries expect.
+type DeviceNode struct {
 	Path         string
 	Major, Minor uint32
 }
 
-// IsSlice reports whether this is a MIG slice.
-func (g GPU) IsSlice() bool { return g.Slice != Slice{} }
+// IsMIG reports whether this is a MIG slice.
+func (g GPU) IsMIG() bool { return g.MIG != MIGDevice{} }
 
 // Nodes returns the devices that a process must open to compute on the GPU.
-func (g GPU) Nodes() []Node {
-	nodes := []Node{{Path: g.DevicePath(), Major: Major, Minor: g.Minor}}
-	if g.IsSlice() {
-		nodes = append(nodes, g.Slice.Capabilities[:]...)
+func (g GPU) Nodes() []DeviceNode {
+	nodes := []DeviceNode{{Path: g.DevicePath(), Major: Major, Minor: g.Minor}}
+	if g.IsMIG() {
+		nodes = append(nodes, g.MIG.Capabilities[:]...)
 	}
 	return nodes
 }
@@ -70,10 +70,10 @@ func IsGPU(major, minor int64) bool {
 	return major == Major && minor >= 0 && minor <= LastGPUMinor
 }
 
-// Read lists the whole GPUs in bus order, which is NVML's. A host with no driver
+// ReadGPUs lists the whole GPUs in bus order, which is NVML's. A host with no driver
 // has none. A card that cannot be read is left out, and so fails only its own pod.
 // So is one that the driver is told to exclude, which NVML does not count.
-func Read(dir string) ([]GPU, error) {
+func ReadGPUs(dir string) ([]GPU, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil

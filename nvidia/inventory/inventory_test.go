@@ -21,13 +21,13 @@ func TestRead(t *testing.T) {
 		require.NoError(t, os.Mkdir(filepath.Join(dir, busID), 0o755))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, busID, "information"), []byte(information), 0o600))
 	}
-	gpus, err := Read(dir)
+	gpus, err := ReadGPUs(dir)
 	require.NoError(t, err)
 	assert.Equal(t, []GPU{{UUID: "GPU-1234", BusID: "0000:17:00.0", Minor: 3}, {BusID: "0000:1a:00.0"}}, gpus)
 }
 
 func TestAHostWithNoDriverHasNoGPUs(t *testing.T) {
-	gpus, err := Read(filepath.Join(t.TempDir(), "absent"))
+	gpus, err := ReadGPUs(filepath.Join(t.TempDir(), "absent"))
 	require.NoError(t, err)
 	assert.Empty(t, gpus)
 }

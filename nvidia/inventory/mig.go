@@ -12,16 +12,16 @@ import (
 // CapsDir has the driver's tables of capabilities.
 const CapsDir = "/proc/driver/nvidia-caps"
 
-// Slice is a MIG device: a compute instance inside a GPU instance.
-type Slice struct {
+// MIGDevice is a MIG device: a compute instance inside a GPU instance.
+type MIGDevice struct {
 	GPUInstance, ComputeInstance uint32
 	// Capabilities are the nodes that give access to the two instances.
-	Capabilities [2]Node
+	Capabilities [2]DeviceNode
 }
 
 // CapabilityNode returns the node with the given minor of the nvidia-caps driver.
-func CapabilityNode(major, minor uint32) Node {
-	return Node{Path: fmt.Sprintf("/dev/nvidia-caps/nvidia-cap%d", minor), Major: major, Minor: minor}
+func CapabilityNode(major, minor uint32) DeviceNode {
+	return DeviceNode{Path: fmt.Sprintf("/dev/nvidia-caps/nvidia-cap%d", minor), Major: major, Minor: minor}
 }
 
 // readCapabilities returns the minors in the driver's tables, but for those that
@@ -53,10 +53,10 @@ func readCapabilities(dir string, gpus []GPU) (minors []uint32) {
 func readSlices(driverDir string, parent GPU, capsMajor uint32) (found []GPU) {
 	for _, gi := range readInstances(filepath.Join(driverDir, fmt.Sprintf("capabilities/gpu%d/mig", parent.Minor)), "gi") {
 		for _, ci := range readInstances(gi.dir, "ci") {
-			found = append(found, GPU{BusID: parent.BusID, Minor: parent.Minor, Slice: Slice{
+			found = append(found, GPU{BusID: parent.BusID, Minor: parent.Minor, MIG: MIGDevice{
 				GPUInstance:     gi.id,
 				ComputeInstance: ci.id,
-				Capabilities:    [2]Node{CapabilityNode(capsMajor, gi.minor), CapabilityNode(capsMajor, ci.minor)},
+				Capabilities:    [2]DeviceNode{CapabilityNode(capsMajor, gi.minor), CapabilityNode(capsMajor, ci.minor)},
 			}})
 		}
 	}
@@ -88,6 +88,6 @@ func readInstances(dir, prefix string) (found []instance) {
 // Usable leaves out the GPUs that are cut into slices: only those compute.
 func Usable(gpus []GPU) []GPU {
 	return slices.DeleteFunc(slices.Clone(gpus), func(gpu GPU) bool {
-		return !gpu.IsSlice() && slices.ContainsFunc(gpus, func(other GPU) bool { return other.IsSlice() && other.Minor == gpu.Minor })
+		return !gpu.IsMIG() && slices.ContainsFunc(gpus, func(other GPU) bool { return other.IsMIG() && other.Minor == gpu.Minor })
 	})
 }

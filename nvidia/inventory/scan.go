@@ -20,8 +20,8 @@ type ScanReport struct {
 	GPUs          []ScannedGPU `json:"gpus"`
 	// Spec is as NVIDIA's toolkit would write it, and absent if that failed.
 	Spec *cdispecs.Spec `json:"spec,omitempty"`
-	// Faults is what could not be found out.
-	Faults []string `json:"faults,omitempty"`
+	// Errors is what could not be found out.
+	Errors []string `json:"faults,omitempty"`
 }
 
 // ScannedGPU is the UUID of a GPU or a slice, and its place.
@@ -29,18 +29,18 @@ type ScannedGPU struct {
 	UUID  string `json:"uuid"`
 	BusID string `json:"busID"`
 	// The instances mean something only for a slice.
-	Slice           bool   `json:"slice,omitempty"`
+	MIG             bool   `json:"slice,omitempty"`
 	GPUInstance     uint32 `json:"gpuInstance,omitempty"`
 	ComputeInstance uint32 `json:"computeInstance,omitempty"`
 }
 
-// Name fills in the UUIDs that procfs lacks. Which devices there are is for
+// FillUUIDs fills in the UUIDs that procfs lacks. Which devices there are is for
 // procfs alone to say, so an old report can bring none back.
-func (r ScanReport) Name(gpus []GPU) []GPU {
+func (r ScanReport) FillUUIDs(gpus []GPU) []GPU {
 	named := slices.Clone(gpus)
 	for i, gpu := range named {
 		for _, known := range r.GPUs {
-			if gpu.UUID == "" && known == (ScannedGPU{known.UUID, gpu.BusID, gpu.IsSlice(), gpu.Slice.GPUInstance, gpu.Slice.ComputeInstance}) {
+			if gpu.UUID == "" && known == (ScannedGPU{known.UUID, gpu.BusID, gpu.IsMIG(), gpu.MIG.GPUInstance, gpu.MIG.ComputeInstance}) {
 				named[i].UUID = known.UUID
 			}
 		}

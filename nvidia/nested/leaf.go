@@ -16,12 +16,12 @@ const leafName = "init"
 // limitFiles are what runtimes size themselves by, and how an OOM kill spreads.
 var limitFiles = []string{"cpu.max", "memory.max", "memory.high", "memory.swap.max", "memory.oom.group", "pids.max"}
 
-// VacateRoot moves the first process of a created container, which [Confine]
+// MoveToLeafCgroup moves the first process of a created container, which [ConfineCgroups]
 // gave a cgroup namespace, out of that namespace's root. A v2 group that has
 // both processes and controlled children turns threaded: dockerd can then set
 // no memory limit, and runc 1.1 can never again kill or delete the container.
 // With the controllers enabled, runc puts execs in the leaf too.
-func VacateRoot(group cgroup.Group, pid int) error {
+func MoveToLeafCgroup(group cgroup.Group, pid int) error {
 	leaf := filepath.Join(group.Path, leafName)
 	if err := os.Mkdir(leaf, 0o755); err != nil {
 		return err

@@ -28,9 +28,9 @@ func allowsEverything(rule specs.LinuxDeviceCgroup) bool {
 	return rule.Allow && (rule.Type == "" || rule.Type == "a")
 }
 
-// Confine shows a privileged container its own cgroup as the root. Otherwise
+// ConfineCgroups shows a privileged container its own cgroup as the root. Otherwise
 // dockerd makes /docker at the host's root, outside the pod.
-func Confine(spec *specs.Spec, unified bool) error {
+func ConfineCgroups(spec *specs.Spec, unified bool) error {
 	// On v1 runc gets the same effect by binding the container's own directories.
 	if unified {
 		spec.Linux.Namespaces = slices.DeleteFunc(spec.Linux.Namespaces, func(ns specs.LinuxNamespace) bool {

@@ -37,7 +37,7 @@ func TestConfineReplacesTheHostsCgroups(t *testing.T) {
 		"all of /sys":     {[]specs.Mount{own, volume("/sys", "rprivate")}, []string{"bind", "cgroup"}},
 	} {
 		spec := &specs.Spec{Mounts: c.mounts, Linux: &specs.Linux{}}
-		require.NoError(t, Confine(spec, true))
+		require.NoError(t, ConfineCgroups(spec, true))
 		var types []string
 		for _, m := range spec.Mounts {
 			types = append(types, m.Type)
@@ -46,5 +46,5 @@ func TestConfineReplacesTheHostsCgroups(t *testing.T) {
 		assert.Equal(t, []specs.LinuxNamespace{{Type: specs.CgroupNamespace}}, spec.Linux.Namespaces)
 	}
 	shared := &specs.Spec{Mounts: []specs.Mount{own, volume("/sys", "rshared")}, Linux: &specs.Linux{}}
-	require.ErrorContains(t, Confine(shared, false), "the Bidirectional volume on /sys")
+	require.ErrorContains(t, ConfineCgroups(shared, false), "the Bidirectional volume on /sys")
 }

@@ -2,9 +2,9 @@
 
 package nvml
 
-import "github.com/gpuguard/gpuguard/nvidia/scan"
+import "github.com/gpuguard/gpuguard/nvidia/inventory"
 
 // Scan needs cgo. Its lack is no error, which would have pods wait for the driver.
-func Scan(root string) (scan.Report, error) {
-	return scan.Report{DriverRoot: root, Faults: []string{"this gpuguard was built without cgo, and cannot load NVML"}}, nil
+func Scan(root string) (inventory.ScanReport, error) {
+	return inventory.ScanReport{DriverRoot: root, Errors: []string{"this gpuguard was built without cgo, and cannot load NVML"}}, nil
 }

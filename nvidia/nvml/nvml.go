@@ -21,7 +21,7 @@ import (
 // Scan describes the driver whose files are under root. A GPU that has failed
 // is left out, and costs only its own pods.
 func Scan(root string) (inventory.ScanReport, error) {
-	path, err := Library(root)
+	path, err := FindLibrary(root)
 	if err != nil {
 		return inventory.ScanReport{}, err
 	}
@@ -40,12 +40,12 @@ func Scan(root string) (inventory.ScanReport, error) {
 	for index := range count {
 		found, err := identify(library, index)
 		if err != nil {
-			report.Faults = append(report.Faults, fmt.Sprintf("GPU %d: %v", index, err))
+			report.Errors = append(report.Errors, fmt.Sprintf("GPU %d: %v", index, err))
 		}
 		report.GPUs = append(report.GPUs, found...)
 	}
 	if err := describe(library, &report); err != nil {
-		report.Faults = append(report.Faults, "the driver's files: "+err.Error())
+		report.Errors = append(report.Errors, "the driver's files: "+err.Error())
 	}
 	return report, nil
 }
@@ -86,7 +86,7 @@ func identify(library nvml.Interface, index int) ([]inventory.ScannedGPU, error)
 		if err := failure(uuidStatus, giStatus, ciStatus); err != nil {
 			return err
 		}
-		found = append(found, inventory.ScannedGPU{UUID: uuid, BusID: busID, Slice: true, GPUInstance: uint32(gi), ComputeInstance: uint32(ci)})
+		found = append(found, inventory.ScannedGPU{UUID: uuid, BusID: busID, MIG: true, GPUInstance: uint32(gi), ComputeInstance: uint32(ci)})
 		return nil
 	})
 	return found, err

@@ -49,8 +49,8 @@ type attempt struct {
 	err     error
 }
 
-// Follow scans whenever the driver or its GPUs have changed, until ctx ends.
-func (s *Scanner) Follow(ctx context.Context) {
+// Watch scans whenever the driver or its GPUs have changed, until ctx ends.
+func (s *Scanner) Watch(ctx context.Context) {
 	var (
 		scanned string
 		retryAt time.Time
@@ -125,7 +125,7 @@ func (s *Scanner) publish(ctx context.Context) error {
 	var faults error
 	roots := s.Roots()
 	for _, root := range roots {
-		if _, err := Library(root); err != nil {
+		if _, err := FindLibrary(root); err != nil {
 			continue
 		}
 		report, err := s.scanRoot(ctx, root)
@@ -137,8 +137,8 @@ func (s *Scanner) publish(ctx context.Context) error {
 			return err
 		}
 		log.G(ctx).WithFields(log.Fields{"root": root, "driver": report.DriverVersion, "devices": len(report.GPUs)}).Info("scanned the GPUs")
-		if len(report.Faults) > 0 {
-			return errors.New(strings.Join(report.Faults, "; "))
+		if len(report.Errors) > 0 {
+			return errors.New(strings.Join(report.Errors, "; "))
 		}
 		return nil
 	}

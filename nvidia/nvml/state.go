@@ -12,8 +12,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// Library returns the file of NVML under a driver root.
-func Library(root string) (string, error) {
+// FindLibrary returns the file of NVML under a driver root.
+func FindLibrary(root string) (string, error) {
 	// It warns of a root that has no loader cache.
 	quiet := logrus.New()
 	quiet.SetLevel(logrus.ErrorLevel)
@@ -27,7 +27,7 @@ func Library(root string) (string, error) {
 // driverState returns a text that changes with anything that would change a
 // scan. It is cheap, while a scan wakes every GPU.
 func driverState(sources inventory.Sources, roots []string) (state string, loaded bool) {
-	host, err := sources.Survey()
+	host, err := sources.ReadHost()
 	if err == nil && len(host.GPUs) == 0 {
 		return "", false
 	}
@@ -35,7 +35,7 @@ func driverState(sources inventory.Sources, roots []string) (state string, loade
 	version, _ := os.ReadFile(filepath.Join(filepath.Dir(sources.GPUDir), "version"))
 	fmt.Fprintln(&text, host, err, string(version))
 	for _, root := range roots {
-		library, _ := Library(root)
+		library, _ := FindLibrary(root)
 		fmt.Fprintln(&text, library)
 		// These come some time after the driver, and the sockets with their daemons.
 		for _, name := range []string{"dev/nvidia-uvm", "dev/nvidia-modeset", "run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"} {

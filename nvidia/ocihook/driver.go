@@ -58,7 +58,7 @@ func linkDriver(root rootfs.Root, args []string) error {
 		}
 	}
 	for _, link := range links {
-		if err := rootfs.UnlessVolume(root.Symlink(link.target, link.name)); err != nil {
+		if err := rootfs.IgnoreErrVolume(root.Symlink(link.target, link.name)); err != nil {
 			return err
 		}
 	}
@@ -92,10 +92,10 @@ func updateLoader(root rootfs.Root, entries []ldcache.Entry) error {
 			dirs = append(dirs, line)
 		}
 	}
-	if err := rootfs.UnlessVolume(root.WriteFile(loaderConfig, []byte(strings.Join(dirs, "")))); err != nil {
+	if err := rootfs.IgnoreErrVolume(root.WriteFile(loaderConfig, []byte(strings.Join(dirs, "")))); err != nil {
 		return err
 	}
-	return rootfs.UnlessVolume(root.WriteFile(loaderCache, cache.Bytes()))
+	return rootfs.IgnoreErrVolume(root.WriteFile(loaderCache, cache.Bytes()))
 }
 
 // readCache takes a file that the loader would pass over for an empty one.

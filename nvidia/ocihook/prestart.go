@@ -38,7 +38,7 @@ func prestart(c container) error {
 	} else if err := admit(c, edits.DeviceNodes); err != nil {
 		return fmt.Errorf("let the container's cgroup open its GPUs: %w", err)
 	}
-	return rootfs.Enter(c.pid, func(descriptors rootfs.Descriptors) error {
+	return rootfs.InMountNamespace(c.pid, func(descriptors rootfs.Descriptors) error {
 		return furnish(rootfs.Root{Path: c.root.Path, Descriptors: descriptors}, edits)
 	})
 }
@@ -55,7 +55,7 @@ func requestIn(env []string) (list string) {
 
 func furnish(root rootfs.Root, edits cdispecs.ContainerEdits) error {
 	for _, node := range edits.DeviceNodes {
-		if err := rootfs.UnlessVolume(root.Mknod(node.Path, uint32(node.Major), uint32(node.Minor))); err != nil {
+		if err := rootfs.IgnoreErrVolume(root.Mknod(node.Path, uint32(node.Major), uint32(node.Minor))); err != nil {
 			return err
 		}
 	}

@@ -34,9 +34,9 @@ func serveOnOwnThread(work <-chan func(), locked chan<- struct{}) {
 	}
 }
 
-// Enter runs do in the mount namespace of a process. The root is that of the
+// InMountNamespace runs do in the mount namespace of a process. The root is that of the
 // namespace; do must not rely on its working directory.
-func Enter(pid int, do func(Descriptors) error) error {
+func InMountNamespace(pid int, do func(Descriptors) error) error {
 	result := make(chan error)
 	visits() <- func() { result <- visit(pid, do) }
 	return <-result

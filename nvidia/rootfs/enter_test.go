@@ -18,7 +18,7 @@ func TestEnterKillsNoChild(t *testing.T) {
 		require.NoError(t, child.Start())
 		for range 10 {
 			// Only root gets in, but anybody's call takes a thread.
-			if err := Enter(os.Getpid(), func(Descriptors) error { return nil }); err != nil {
+			if err := InMountNamespace(os.Getpid(), func(Descriptors) error { return nil }); err != nil {
 				require.ErrorIs(t, err, os.ErrPermission)
 			}
 		}

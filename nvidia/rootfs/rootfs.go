@@ -20,9 +20,9 @@ import (
 // ErrVolume is a write that would land in a volume, which may be the host's.
 var ErrVolume = errors.New("the path is on a volume")
 
-// UnlessVolume passes over a change that would be made in a volume: what the
+// IgnoreErrVolume passes over a change that would be made in a volume: what the
 // pod has mounted there is the pod's to arrange.
-func UnlessVolume(err error) error {
+func IgnoreErrVolume(err error) error {
 	if errors.Is(err, ErrVolume) {
 		return nil
 	}

@@ -19,48 +19,48 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// Use is the node's devices and pods at one moment.
-type Use struct {
+// Snapshot is the node's devices and pods at one moment.
+type Snapshot struct {
 	Host inventory.Host
 	// Scan is the agent's, and empty if it has made none.
 	Scan inventory.ScanReport
-	Pods []Pod
+	Pods []PodAllocation
 }
 
-// Pod is a running one with what kubelet's files give it.
-type Pod struct {
+// PodAllocation is a running one with what kubelet's files give it.
+type PodAllocation struct {
 	containerd.Sandbox
 
-	Record allocation.Record
-	Share  allocation.Share
-	// Fault is why those are not known.
-	Fault error
+	Record  allocation.Record
+	Devices allocation.DeviceSet
+	// Err is why those are not known.
+	Err error
 }
 
 // Unfenced reports whether the pod has GPUs, and nothing keeps it from opening the others.
-func (p Pod) Unfenced() bool {
-	return p.Privileged && !p.Guarded && (len(p.Share.GPUs) > 0 || p.Record.HasGPUs())
+func (p PodAllocation) Unfenced() bool {
+	return p.Privileged && !p.Guarded && (len(p.Devices.GPUs) > 0 || p.Record.HasGPUs())
 }
 
-// Survey reads the same sources as a shim. If containerd does not answer, the result still has the devices.
-func Survey(ctx context.Context, conn *grpc.ClientConn, settings config.Config) (use Use, err error) {
+// Read reads the same sources as a shim. If containerd does not answer, the result still has the devices.
+func Read(ctx context.Context, conn *grpc.ClientConn, settings config.Config) (use Snapshot, err error) {
 	if use.Host, err = surveyHost(ctx); err != nil {
 		return use, fmt.Errorf("list the GPUs: %w", err)
 	}
 	use.Scan, _ = statefile.Load[inventory.ScanReport](paths.GPUScan)
-	use.Host.GPUs = use.Scan.Name(use.Host.GPUs)
+	use.Host.GPUs = use.Scan.FillUUIDs(use.Host.GPUs)
 	pods, err := containerd.ListSandboxes(ctx, conn)
 	if err != nil {
 		return use, fmt.Errorf("ask containerd for its pods: %w", err)
 	}
-	files := allocation.Kubelet{DevicePluginDir: allocation.DevicePluginDir, RootDir: settings.Kubelet.Root()}
+	files := allocation.Kubelet{DevicePluginDir: allocation.DevicePluginDir, RootDir: settings.Kubelet.LoadRootDir()}
 	resolve := inject.Resolver(settings.Fence.CDISpecDirs)
 	for _, running := range pods {
-		pod := Pod{Sandbox: running}
+		pod := PodAllocation{Sandbox: running}
 		var recordErr error
 		pod.Record, recordErr = files.FileRecord(running.UID)
-		granted, err := allocation.Establish(pod.Record, use.Host, resolve)
-		pod.Share, pod.Fault = granted.PodShare(), errors.Join(recordErr, err)
+		granted, err := allocation.ResolveGrant(pod.Record, use.Host, resolve)
+		pod.Devices, pod.Err = granted.PodDevices(), errors.Join(recordErr, err)
 		use.Pods = append(use.Pods, pod)
 	}
 	return use, nil
@@ -71,7 +71,7 @@ var surveys singleflight.Group
 
 func surveyHost(ctx context.Context) (inventory.Host, error) {
 	select {
-	case result := <-surveys.DoChan("", func() (any, error) { return inventory.System().Survey() }):
+	case result := <-surveys.DoChan("", func() (any, error) { return inventory.System().ReadHost() }):
 		host, _ := result.Val.(inventory.Host)
 		return host, result.Err
 	case <-ctx.Done():
@@ -79,11 +79,11 @@ func surveyHost(ctx context.Context) (inventory.Host, error) {
 	}
 }
 
-// Doubt says which pod's GPUs are not known, if any's are not.
-func (u Use) Doubt() error {
+// Err says which pod's GPUs are not known, if any's are not.
+func (u Snapshot) Err() error {
 	for _, pod := range u.Pods {
-		if pod.Fault != nil {
-			return fmt.Errorf("the GPUs of pod %s are not known: %w", pod, pod.Fault)
+		if pod.Err != nil {
+			return fmt.Errorf("the GPUs of pod %s are not known: %w", pod, pod.Err)
 		}
 	}
 	return nil
@@ -94,17 +94,17 @@ type GPU struct {
 	UUID   string               `json:"uuid"`
 	Device string               `json:"device"`
 	BusID  string               `json:"busID"`
-	Slice  bool                 `json:"slice"`
+	MIG    bool                 `json:"slice"`
 	Pods   []containerd.Sandbox `json:"pods"`
 }
 
 // GPUs lists those that can be given out, in nvidia-smi's order.
-func (u Use) GPUs() []GPU {
+func (u Snapshot) GPUs() []GPU {
 	gpus := []GPU{}
 	for _, device := range inventory.Usable(u.Host.GPUs) {
-		gpu := GPU{UUID: device.UUID, Device: device.DevicePath(), BusID: device.BusID, Slice: device.IsSlice(), Pods: []containerd.Sandbox{}}
+		gpu := GPU{UUID: device.UUID, Device: device.DevicePath(), BusID: device.BusID, MIG: device.IsMIG(), Pods: []containerd.Sandbox{}}
 		for _, pod := range u.Pods {
-			if slices.Contains(pod.Share.GPUs, device) {
+			if slices.Contains(pod.Devices.GPUs, device) {
 				gpu.Pods = append(gpu.Pods, pod.Sandbox)
 			}
 		}

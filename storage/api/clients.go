@@ -27,8 +27,8 @@ func (c Clients) Serves(pid int) (serves, sure bool) {
 	return serves, serves || min(c.Uptime, procfs.Process(pid).Age()) > reconnectTime
 }
 
-// AskServes waits until the gate behind a socket is sure whether a kubelet uses it.
-func AskServes(ctx context.Context, gateSocket string, pid int) (bool, error) {
+// WaitServes waits until the gate behind a socket is sure whether a kubelet uses it.
+func WaitServes(ctx context.Context, gateSocket string, pid int) (bool, error) {
 	for {
 		clients, err := ClientsMethod.Call(ctx, gateSocket, struct{}{})
 		if serves, sure := clients.Serves(pid); sure || err != nil {

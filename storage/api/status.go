@@ -43,24 +43,24 @@ type PodUsage struct {
 // Filesystem is one that pulls write to.
 type Filesystem struct {
 	Path  string `json:"path"`
-	Bytes Room   `json:"bytes"`
+	Bytes Space  `json:"bytes"`
 	// Inodes is all zeros on a filesystem that allocates them on demand.
-	Inodes Room `json:"inodes"`
+	Inodes Space `json:"inodes"`
 }
 
-// Room is a budget of bytes or of inodes.
-type Room struct {
+// Space is a budget of bytes or of inodes.
+type Space struct {
 	Capacity int64 `json:"capacity"`
 	Free     int64 `json:"free"`
 	// Reserved is what the pulls in flight have yet to write.
-	Reserved    int64  `json:"reserved"`
-	Floor       int64  `json:"floor"`
-	FloorSource string `json:"floorSource"`
-	Margin      int64  `json:"margin"`
+	Reserved        int64  `json:"reserved"`
+	Threshold       int64  `json:"floor"`
+	ThresholdSource string `json:"floorSource"`
+	Margin          int64  `json:"margin"`
 }
 
-// Left returns what one more pull can have.
-func (r Room) Left() int64 { return max(r.Free-r.Reserved-r.Floor-r.Margin, 0) }
+// AvailableForPulls returns what one more pull can have.
+func (r Space) AvailableForPulls() int64 { return max(r.Free-r.Reserved-r.Threshold-r.Margin, 0) }
 
 // Pull is one in flight.
 type Pull struct {
@@ -83,8 +83,8 @@ type Pull struct {
 // noticeableIdle is a pause that is worth a word.
 const noticeableIdle = 10
 
-// Sentence puts the progress in words.
-func (p Pull) Sentence() string {
+// DescribeProgress puts the progress in words.
+func (p Pull) DescribeProgress() string {
 	if p.Download == 0 && p.Unpack == 0 {
 		return "it adds nothing, or its size is not known"
 	}

@@ -58,10 +58,10 @@ type Store interface {
 	ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, error)
 }
 
-// Keeper is a [Store] that takes the documents which an estimate has fetched,
+// BlobWriter is a [Store] that takes the documents which an estimate has fetched,
 // so that neither the pull nor the next estimate fetches them again.
-type Keeper interface {
-	KeepBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error
+type BlobWriter interface {
+	WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error
 }
 
 // Local returns the layers, without their unpacked sizes, of an image whose documents the store has.

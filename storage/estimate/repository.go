@@ -100,9 +100,9 @@ func (r *repository) readDocument(ctx context.Context, d descriptor) (doc docume
 		if data, err = r.fetch(ctx, desc); err != nil {
 			return doc, err
 		}
-		if keeper, ok := r.store.(Keeper); ok && d.Size <= usualDocumentSize {
+		if keeper, ok := r.store.(BlobWriter); ok && d.Size <= usualDocumentSize {
 			// At worst containerd fetches it again.
-			_ = keeper.KeepBlob(ctx, desc, data)
+			_ = keeper.WriteBlob(ctx, desc, data)
 		}
 	}
 	err = json.Unmarshal(data, &doc)

@@ -25,14 +25,14 @@ import (
 type Cluster interface {
 	NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod, error)
 	Evict(context.Context, workload.Pod) error
-	Emit(context.Context, kubeapi.Event) error
+	CreateEvent(context.Context, kubeapi.Event) error
 }
 
 // Admission decides which pulls fit, and sees them through.
 type Admission struct {
 	Containerd *grpc.ClientConn
-	Settings   func(context.Context) config.Config
-	Facts      func(context.Context, config.Config) eviction.NodeConfig
+	Config     func(context.Context) config.Config
+	NodeConfig func(context.Context, config.Config) eviction.NodeConfig
 	Record     func(context.Context, journal.Entry)
 
 	// The rest is optional.
@@ -89,7 +89,7 @@ func (a *Admission) Server(ctx context.Context, upstream *grpc.ClientConn) *grpc
 func (a *Admission) Watch(ctx context.Context) {
 	a.prepare(ctx)
 	var tasks sync.WaitGroup
-	for _, task := range []func(context.Context){a.guard, a.survey, a.keepRoom, a.noteImagesInUse, a.History.Keep} {
+	for _, task := range []func(context.Context){a.guard, a.survey, a.keepRoom, a.noteImagesInUse, a.History.SaveLoop} {
 		tasks.Go(func() { task(ctx) })
 	}
 	tasks.Wait()

@@ -41,7 +41,7 @@ func (a *Admission) anyUnfinished(ctx context.Context, p *pull, need ledger.Need
 	maps.DeleteFunc(since, func(key ledger.Key, _ time.Time) bool { _, own := need[key]; return !own })
 	unpacking, _ := p.site.store.Unpacking(ctx, since)
 	stored, _ := p.site.store.Stored(ctx, slices.Collect(maps.Keys(need)))
-	return len(unpacking) > 0 || slices.ContainsFunc(slices.Collect(maps.Values(stored)), func(l imagestore.Landed) bool { return l.Bytes > 0 && !l.Done })
+	return len(unpacking) > 0 || slices.ContainsFunc(slices.Collect(maps.Values(stored)), func(l imagestore.Usage) bool { return l.Bytes > 0 && !l.Complete })
 }
 
 // admitOnceFreed repeats a refused admission while a cancelled pull's room may be on its way back. containerd

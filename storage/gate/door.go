@@ -58,7 +58,7 @@ func (a *Admission) verify(ctx context.Context, request api.VerifyRequest) (api.
 	if err := request.Root.Digest.Validate(); err != nil {
 		return api.VerifyResponse{}, err
 	}
-	p := newDoorPull(request.Image, request.Root, a.Settings(ctx))
+	p := newDoorPull(request.Image, request.Root, a.Config(ctx))
 	if p.settings.Reserve.Mode == config.Off || a.carries(p.image) {
 		return api.VerifyResponse{}, nil
 	}
@@ -134,7 +134,7 @@ func (a *Admission) restoreDoor(ctx context.Context) {
 		return
 	}
 	defer a.saveDoor(ctx)
-	settings := a.Settings(ctx)
+	settings := a.Config(ctx)
 	opening, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
 	site, siteErr := a.openSite(opening, settings)
@@ -145,7 +145,7 @@ func (a *Admission) restoreDoor(ctx context.Context) {
 	for _, entry := range slices.DeleteFunc(entries, doorEntry.damaged) {
 		p := newDoorPull(entry.Image, entry.Root, settings)
 		p.site, p.started, p.plan, p.need = site, entry.Started, entry.Plan, site.need(entry.Plan.Layers, true)
-		p.release = a.ledger.Enter(p.need)
+		p.release = a.ledger.ReserveUnchecked(p.need)
 		a.flight.add(p)
 		a.flight.admit(p)
 		a.flight.watch(p)

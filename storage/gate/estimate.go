@@ -18,7 +18,7 @@ func (a *Admission) Estimate(ctx context.Context, query api.EstimateRequest) (ap
 	if err != nil {
 		return api.EstimateResponse{}, err
 	}
-	p := newPull(&cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}, Auth: &cri.AuthConfig{Username: query.Username, Password: query.Password}}, a.Settings(ctx))
+	p := newPull(&cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}, Auth: &cri.AuthConfig{Username: query.Username, Password: query.Password}}, a.Config(ctx))
 	p.request.Own, p.cancel = min(query.Request, maxRequest), func(error) {}
 	// Among the pulls, its layers count as wanted.
 	a.flight.add(p)
@@ -41,12 +41,12 @@ func (a *Admission) Estimate(ctx context.Context, query api.EstimateRequest) (ap
 	grant, err := a.ledger.Check(ctx, node, a.claimOf(p))
 	shortfall, short := errors.AsType[*ledger.Shortfall](err)
 	if !short {
-		if grant.OnCredit {
+		if grant.NeedsImageGC {
 			quote.Verdict = api.FitsAfterRemoval
 		}
 		return quote, err
 	}
-	if quote.Verdict, quote.Shortfall = api.NotNow, shortfall.Error(); shortfall.Never() {
+	if quote.Verdict, quote.Shortfall = api.NotNow, shortfall.Error(); shortfall.NeverFits() {
 		quote.Verdict = api.Never
 	}
 	if trial, worthIt := trialOf(p, err); worthIt {

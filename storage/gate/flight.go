@@ -20,7 +20,7 @@ type flight struct {
 	// pulls are in the order of their arrival.
 	pulls []*pull
 	// landings is the last that was seen of the admitted pulls' needs.
-	landings imagestore.Landings
+	landings imagestore.UsageByKey
 
 	// Each wakes one task.
 	toGuard, toSurvey, toKeepRoom signal
@@ -28,7 +28,7 @@ type flight struct {
 
 func newFlight() *flight {
 	return &flight{
-		landings: imagestore.Landings{},
+		landings: imagestore.UsageByKey{},
 		toGuard:  make(signal, 1), toSurvey: make(signal, 1), toKeepRoom: make(signal, 1),
 	}
 }
@@ -70,7 +70,7 @@ func (f *flight) setPlan(p *pull, plan estimate.Plan) { f.locked(func() { p.plan
 func (f *flight) admit(p *pull) {
 	f.locked(func() {
 		p.admitted = true
-		for device, left := range p.grant.Spare {
+		for device, left := range p.grant.Headroom {
 			for _, other := range f.pulls {
 				if before, known := other.spare[device]; known {
 					other.spare[device] = ledger.Item{Bytes: min(left.Bytes, before.Bytes), Inodes: min(left.Inodes, before.Inodes)}
@@ -106,7 +106,7 @@ func (f *flight) remove(p *pull) {
 // forget drops what has landed for no pull in flight, since containerd may remove it.
 func (f *flight) forget() {
 	need := f.need()
-	maps.DeleteFunc(f.landings, func(key ledger.Key, _ imagestore.Landed) bool { _, wanted := need[key]; return !wanted })
+	maps.DeleteFunc(f.landings, func(key ledger.Key, _ imagestore.Usage) bool { _, wanted := need[key]; return !wanted })
 }
 
 // where returns the admitted pulls that pass a test. The caller holds the lock.
@@ -126,8 +126,8 @@ func (f *flight) need() ledger.Need { return needOf(f.admitted()) }
 func (f *flight) admitted() []*pull { return f.where(func(*pull) bool { return true }) }
 
 // landingsOf returns a copy of what was last seen of a need. The caller holds the lock.
-func (f *flight) landingsOf(need ledger.Need) imagestore.Landings {
-	landings := imagestore.Landings{}
+func (f *flight) landingsOf(need ledger.Need) imagestore.UsageByKey {
+	landings := imagestore.UsageByKey{}
 	for key := range need {
 		landings[key] = f.landings[key]
 	}
@@ -167,7 +167,7 @@ func (f *flight) wantedLayers() map[ledger.Key]bool {
 	return wanted
 }
 
-func phases(landings imagestore.Landings, need ledger.Need) (download, unpack watchdog.Phase) {
+func phases(landings imagestore.UsageByKey, need ledger.Need) (download, unpack watchdog.Phase) {
 	unwritten := landings.Unwritten(need)
 	for key := range need {
 		phase := &download

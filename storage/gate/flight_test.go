@@ -33,7 +33,7 @@ func TestALaterAdmissionLowersTheSpareRoomForGood(t *testing.T) {
 	f := newFlight()
 	first, later := plannedPull("first"), plannedPull("later")
 	for p, bytes := range map[*pull]int64{first: 500, later: 20} {
-		p.grant.Spare = map[eviction.FilesystemID]ledger.Item{0: {Bytes: bytes}}
+		p.grant.Headroom = map[eviction.FilesystemID]ledger.Item{0: {Bytes: bytes}}
 	}
 	for _, p := range []*pull{first, later} {
 		f.add(p)
@@ -47,8 +47,8 @@ func TestALaterAdmissionLowersTheSpareRoomForGood(t *testing.T) {
 func TestOnlyAnExcessBeyondSmallErrorsIsBlamed(t *testing.T) {
 	key := ledger.Key{Snapshot: true}
 	need, s := ledger.Need{key: {Bytes: 1000}}, &stop{margin: 100}
-	assert.False(t, s.blames(imagestore.Landings{key: {Bytes: 1020}}, need))
-	assert.True(t, s.blames(imagestore.Landings{key: {Bytes: 1050}}, need))
+	assert.False(t, s.blames(imagestore.UsageByKey{key: {Bytes: 1020}}, need))
+	assert.True(t, s.blames(imagestore.UsageByKey{key: {Bytes: 1050}}, need))
 }
 
 func TestALazyLayerIsReservedInFullOrNotAtAll(t *testing.T) {

@@ -37,7 +37,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 		if period > 0 && time.Now().After(next) && len(p.need) > 0 {
 			var progress api.Pull
 			a.flight.locked(func() { progress = describePull(p) })
-			go a.emit(ctx, p, kubeapi.Event{Reason: "PullProgress", Message: fmt.Sprintf("pulling image %q: %s", p.image, progress.Sentence())})
+			go a.emit(ctx, p, kubeapi.Event{Reason: "PullProgress", Message: fmt.Sprintf("pulling image %q: %s", p.image, progress.DescribeProgress())})
 			period = min(2*period, max(period, maxProgressPeriod))
 			next = time.Now().Add(period)
 		}
@@ -51,7 +51,7 @@ func (a *Admission) emit(ctx context.Context, p *pull, event kubeapi.Event) {
 		return
 	}
 	event.Pod, event.Time = p.pod, time.Now()
-	if err := cluster.Emit(ctx, event); err != nil && ctx.Err() == nil {
+	if err := cluster.CreateEvent(ctx, event); err != nil && ctx.Err() == nil {
 		log.G(ctx).WithError(err).Warn("cannot send an Event")
 	}
 }

@@ -37,7 +37,7 @@ func resourcesOf(usage eviction.FilesystemUsage) []resource {
 // guard cancels the pulls that are about to take a filesystem to its floor. It
 // calls nothing but statfs, so it keeps pace when containerd is slow to answer.
 func (a *Admission) guard(ctx context.Context) {
-	gauges := map[resource]*watchdog.Gauge{}
+	gauges := map[resource]*watchdog.FreeSpaceMonitor{}
 	for pause := time.Duration(0); a.flight.toGuard.wait(ctx, pause); {
 		var pulls []*pull
 		a.flight.locked(func() { pulls = a.flight.running() })
@@ -45,7 +45,7 @@ func (a *Admission) guard(ctx context.Context) {
 			clear(gauges)
 			continue
 		}
-		pause = watchdog.MaxPause
+		pause = watchdog.MaxPollInterval
 		measured := map[eviction.FilesystemID]bool{}
 		for _, p := range pulls {
 			for _, budget := range p.budgets {
@@ -62,22 +62,22 @@ func (a *Admission) guard(ctx context.Context) {
 
 func (a *Admission) guardPause() time.Duration { return time.Duration(a.pause.Load()) }
 
-func read(gauges map[resource]*watchdog.Gauge, path string) {
+func read(gauges map[resource]*watchdog.FreeSpaceMonitor, path string) {
 	usage, err := eviction.MeasureFilesystem(path)
 	if err != nil {
 		return
 	}
 	for _, r := range resourcesOf(usage) {
 		if gauges[r] == nil {
-			gauges[r] = &watchdog.Gauge{}
+			gauges[r] = &watchdog.FreeSpaceMonitor{}
 		}
 		gauges[r].Observe(r.free(usage), time.Now())
 	}
 }
 
 // check stops a pull that has reached its line on one filesystem, and otherwise returns when to look again.
-func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, gauges map[resource]*watchdog.Gauge) time.Duration {
-	pause := watchdog.MaxPause
+func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, gauges map[resource]*watchdog.FreeSpaceMonitor) time.Duration {
+	pause := watchdog.MaxPollInterval
 	if p.cancel == nil || !p.blind() && p.need.On(budget.Usage.Device) == (ledger.Item{Device: budget.Usage.Device}) {
 		return pause
 	}
@@ -86,17 +86,17 @@ func (a *Admission) check(ctx context.Context, p *pull, budget ledger.Budget, ga
 		if gauge == nil {
 			continue
 		}
-		limit, level, fastest := watchdog.Limit{Floor: budget.Floor.Bytes.Value, Margin: budget.Margin}, budget.Floor.Bytes, watchdog.BytesPerSecond
+		limit, level, fastest := watchdog.Limit{Threshold: budget.Thresholds.Bytes.Value, Margin: budget.Margin}, budget.Thresholds.Bytes, watchdog.BytesPerSecond
 		if r.inodes {
-			limit, level, fastest = watchdog.Limit{Floor: budget.Floor.Inodes.Value, Margin: budget.InodeMargin()}, budget.Floor.Inodes, watchdog.InodesPerSecond
+			limit, level, fastest = watchdog.Limit{Threshold: budget.Thresholds.Inodes.Value, Margin: budget.InodeMargin()}, budget.Thresholds.Inodes, watchdog.InodesPerSecond
 		}
 		var exposed bool
-		limit.Spare, exposed = a.flight.exposure(p, r)
-		if line := gauge.Line(limit); exposed && gauge.Free < line {
-			a.stop(ctx, p, &stop{why: nearFloor, resource: r, path: budget.Usage.Path, free: gauge.Free, floor: level, margin: limit.Margin, distance: line - limit.Floor})
+		limit.Headroom, exposed = a.flight.exposure(p, r)
+		if line := gauge.CancelLevel(limit); exposed && gauge.Free < line {
+			a.stop(ctx, p, &stop{why: nearFloor, resource: r, path: budget.Usage.Path, free: gauge.Free, floor: level, margin: limit.Margin, distance: line - limit.Threshold})
 			break
 		}
-		pause = min(pause, gauge.Pause(limit, fastest))
+		pause = min(pause, gauge.PollInterval(limit, fastest))
 	}
 	return pause
 }

@@ -32,7 +32,7 @@ func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
 	if !replaced {
 		return
 	}
-	count, allowed := a.History.HandBack(string(controller.UID), limit, time.Now())
+	count, allowed := a.History.CountEviction(string(controller.UID), limit, time.Now())
 	if !allowed {
 		log.G(ctx).Infof("keeping the pod: %s %q has had its %d handed back", controller.Kind, controller.Name, limit)
 		return
@@ -42,7 +42,7 @@ func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
 		return
 	}
 	a.report(ctx, p, journal.Entry{
-		Kind: journal.KindHandedBack, Cause: journal.CauseImageTooLarge,
+		Kind: journal.KindEvictedForReschedule, Cause: journal.CauseImageTooLarge,
 		Message: fmt.Sprintf("evicted the pod for %s %q to make another (%d of %d): %v", controller.Kind, controller.Name, count, limit, refusal),
 	})
 }

@@ -42,12 +42,12 @@ func (a *Admission) admit(ctx context.Context, p *pull) (refusal error) {
 		a.reportAudit(ctx, p, "refuse: %v", refusal)
 	case err != nil:
 		log.G(ctx).WithError(err).Warn("cannot tell whether the image fits: pulling it under the watchdog alone")
-	case p.grant.OnCredit && p.audited():
+	case p.grant.NeedsImageGC && p.audited():
 		a.reportAudit(ctx, p, "remove unused images to make room for %q", p.image)
-		p.grant.OnCredit = false
+		p.grant.NeedsImageGC = false
 	}
 	if p.release == nil {
-		p.release = a.ledger.Enter(p.need)
+		p.release = a.ledger.ReserveUnchecked(p.need)
 	}
 	a.flight.admit(p)
 	return nil

@@ -101,7 +101,7 @@ func (a *Admission) requests(ctx context.Context, p *pull) ledger.Requests {
 }
 
 // podUse measures the node's pods, or only the started ones that have a request.
-func (a *Admission) podUse(ctx context.Context, site *site, requests map[string]int64, onlyRequesting bool) []poduse.Use {
+func (a *Admission) podUse(ctx context.Context, site *site, requests map[string]int64, onlyRequesting bool) []poduse.Usage {
 	ctx, cancel := context.WithTimeout(ctx, walkTimeout)
 	defer cancel()
 	pods, err := containerd.ListPods(ctx, a.Containerd)
@@ -118,15 +118,15 @@ func (a *Admission) podUse(ctx context.Context, site *site, requests map[string]
 	return uses
 }
 
-func (a *Admission) allPodUse(ctx context.Context, site *site) []poduse.Use {
+func (a *Admission) allPodUse(ctx context.Context, site *site) []poduse.Usage {
 	pods, _ := a.nodePods(ctx, site, nil)
 	return a.podUse(ctx, site, storageRequests(pods), false)
 }
 
-func (a *Admission) fillingPod(ctx context.Context, site *site) (poduse.Use, bool) {
+func (a *Admission) fillingPod(ctx context.Context, site *site) (poduse.Usage, bool) {
 	budgets, err := site.Budgets()
 	if err != nil {
-		return poduse.Use{}, false
+		return poduse.Usage{}, false
 	}
 	return poduse.Filling(a.allPodUse(ctx, site), budgets[0].Usage)
 }

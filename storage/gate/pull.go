@@ -49,7 +49,7 @@ type pull struct {
 	plan    estimate.Plan
 	need    ledger.Need
 	request ledger.Requests
-	grant   ledger.Grant
+	grant   ledger.Decision
 	budgets []ledger.Budget
 	release func()
 
@@ -109,7 +109,7 @@ func (p *pull) blind() bool {
 func (a *Admission) carry(ctx context.Context, request *cri.PullImageRequest, send sender) error {
 	var headStart ledger.Need
 	for attempt := 1; ; attempt++ {
-		p := newPull(request, a.Settings(ctx))
+		p := newPull(request, a.Config(ctx))
 		if p.settings.Reserve.Mode == config.Off {
 			return send(ctx)
 		}
@@ -138,7 +138,7 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 		return ownError(refusal)
 	}
 	defer a.leave(p)
-	if p.grant.OnCredit {
+	if p.grant.NeedsImageGC {
 		a.makeRoom(ctx)
 	}
 	a.flight.watch(p)
@@ -162,7 +162,7 @@ func (a *Admission) finish(ctx context.Context, p *pull) {
 	if len(p.need) == 0 {
 		return
 	}
-	if p.grant.OnCredit {
+	if p.grant.NeedsImageGC {
 		// Where containerd discards blobs, their room is about to be free.
 		_ = p.site.store.Collect(ctx)
 		// The pods have written since the admission.

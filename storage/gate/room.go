@@ -113,11 +113,11 @@ func (a *Admission) deficit() (creditor *pull, due, whole reclaim.Deficit) {
 	var claims reclaim.Claims
 	a.flight.locked(func() {
 		f := a.flight
-		claims.Paid = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.OnCredit })))
-		for _, p := range f.where(func(p *pull) bool { return p.grant.OnCredit && p.stopped == nil }) {
+		claims.Reserved = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.NeedsImageGC })))
+		for _, p := range f.where(func(p *pull) bool { return p.grant.NeedsImageGC && p.stopped == nil }) {
 			creditor = p
 			if requests := p.promised; requests == nil {
-				claims.Credits = append(claims.Credits, reclaim.Credit{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, HeadStart: p.headStart})
+				claims.PullsNeedingGC = append(claims.PullsNeedingGC, reclaim.PullNeedingGC{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, InitialAllowance: p.headStart})
 			} else if requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
 				claims.Requests = *requests
 			}

@@ -40,7 +40,7 @@ func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site
 		// A proxy snapshotter need not keep its files where CRI guesses.
 		store.SnapshotRoot, snapshots = store.ContentRoot, blobs
 	}
-	facts := a.Facts(ctx, settings)
+	facts := a.NodeConfig(ctx, settings)
 	// With no kubelet here, there is no nodefs to watch.
 	kubelet, _ := eviction.MeasureFilesystem(facts.KubeletRoot)
 	s := &site{store: store, settings: settings, facts: facts, layout: eviction.Filesystems{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
@@ -76,9 +76,9 @@ func (s *site) Budgets() ([]ledger.Budget, error) {
 		}
 		reserve := s.settings.Reserve
 		budgets = append(budgets, ledger.Budget{
-			Usage:  usage,
-			Floor:  eviction.ThresholdsFor(usage, s.layout, s.facts, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
-			Margin: reserve.Margin.Of(usage.Capacity),
+			Usage:      usage,
+			Thresholds: eviction.ThresholdsFor(usage, s.layout, s.facts, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
+			Margin:     reserve.Margin.Of(usage.Capacity),
 		})
 	}
 	return budgets, nil

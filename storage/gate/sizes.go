@@ -60,10 +60,10 @@ func (a *Admission) learnSizes(ctx context.Context, p *pull) {
 	}
 }
 
-func (a *Admission) learnWhole(p *pull, landings imagestore.Landings) {
+func (a *Admission) learnWhole(p *pull, landings imagestore.UsageByKey) {
 	for _, layer := range p.plan.Layers {
 		// A layer that was mounted lazily has not shown its size.
-		if blob, snapshot := keysOf(layer, p.viaVerifier()); landings[snapshot].Done && (!layer.Lazy || landings[blob].Done) {
+		if blob, snapshot := keysOf(layer, p.viaVerifier()); landings[snapshot].Complete && (!layer.Lazy || landings[blob].Complete) {
 			landed := landings[snapshot]
 			a.History.Measured(p.site.sizeKey(layer), history.Size{
 				Bytes: landed.Bytes + snapshotOverhead.Bytes, Inodes: landed.Inodes + snapshotOverhead.Inodes, Whole: true, Time: time.Now(),
@@ -86,7 +86,7 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 	sinceSurvey := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.Seen), maxExtrapolation).Seconds())
 	written := maps.Clone(s.landings)
 	for key, landed := range last {
-		written[key] = imagestore.Landed{Bytes: max(landed.Bytes, written[key].Bytes), Inodes: max(landed.Inodes, written[key].Inodes)}
+		written[key] = imagestore.Usage{Bytes: max(landed.Bytes, written[key].Bytes), Inodes: max(landed.Inodes, written[key].Inodes)}
 	}
 	s.overran = s.overran || s.blames(written, p.need)
 	for _, layer := range p.plan.Layers {
@@ -96,7 +96,7 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 		_, key := keysOf(layer, false)
 		item, needed := p.need[key]
 		landed := written[key]
-		if !needed || landed.Done || s.resource.of(ledger.Item{Bytes: landed.Bytes, Inodes: landed.Inodes}) <= s.resource.of(item) {
+		if !needed || landed.Complete || s.resource.of(ledger.Item{Bytes: landed.Bytes, Inodes: landed.Inodes}) <= s.resource.of(item) {
 			continue
 		}
 		size := history.Size{Bytes: landed.Bytes, Inodes: landed.Inodes, Time: time.Now()}

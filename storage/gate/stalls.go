@@ -84,7 +84,7 @@ func (a *Admission) podsAreQueued(ctx context.Context, site *site, p *pull) bool
 // cancelBlockers ends the stalled pulls if their room is all that another
 // lacks, and reports whether it did.
 func (a *Admission) cancelBlockers(ctx context.Context, p *pull, shortfall *ledger.Shortfall) bool {
-	if shortfall.Never() || p.audited() {
+	if shortfall.NeverFits() || p.audited() {
 		return false
 	}
 	var stalls []*pull

@@ -37,12 +37,12 @@ func (a *Admission) Status(ctx context.Context) (api.Status, error) {
 
 // Budget is [Admission.Status] without the pods, whose files can take seconds to walk.
 func (a *Admission) Budget(ctx context.Context) (api.Status, error) {
-	return a.status(ctx, func(context.Context, *site) []poduse.Use { return nil })
+	return a.status(ctx, func(context.Context, *site) []poduse.Usage { return nil })
 }
 
-func (a *Admission) status(ctx context.Context, pods func(context.Context, *site) []poduse.Use) (api.Status, error) {
+func (a *Admission) status(ctx context.Context, pods func(context.Context, *site) []poduse.Usage) (api.Status, error) {
 	a.prepare(ctx)
-	site, err := a.openSite(ctx, a.Settings(ctx))
+	site, err := a.openSite(ctx, a.Config(ctx))
 	if err != nil {
 		return api.Status{}, fmt.Errorf("ask containerd: %w", err)
 	}
@@ -79,11 +79,11 @@ func (a *Admission) filesystems(ctx context.Context, site *site) ([]ledger.Budge
 	filesystems := make([]api.Filesystem, len(budgets))
 	for i, b := range budgets {
 		usage, reserved := b.Usage, unwritten.On(b.Usage.Device)
-		filesystems[i] = api.Filesystem{Path: usage.Path, Bytes: api.Room{
-			Capacity: usage.Capacity, Free: usage.Available, Reserved: reserved.Bytes, Floor: b.Floor.Bytes.Value, FloorSource: b.Floor.Bytes.Source, Margin: b.Margin,
+		filesystems[i] = api.Filesystem{Path: usage.Path, Bytes: api.Space{
+			Capacity: usage.Capacity, Free: usage.Available, Reserved: reserved.Bytes, Threshold: b.Thresholds.Bytes.Value, ThresholdSource: b.Thresholds.Bytes.Source, Margin: b.Margin,
 		}}
 		if usage.Inodes > 0 {
-			filesystems[i].Inodes = api.Room{Capacity: usage.Inodes, Free: usage.InodesFree, Reserved: reserved.Inodes, Floor: b.Floor.Inodes.Value, FloorSource: b.Floor.Inodes.Source, Margin: b.InodeMargin()}
+			filesystems[i].Inodes = api.Space{Capacity: usage.Inodes, Free: usage.InodesFree, Reserved: reserved.Inodes, Threshold: b.Thresholds.Inodes.Value, ThresholdSource: b.Thresholds.Inodes.Source, Margin: b.InodeMargin()}
 		}
 	}
 	return budgets, filesystems, err

@@ -37,7 +37,7 @@ type stop struct {
 
 	// These are the pull's state when it was stopped.
 	at       time.Time
-	landings imagestore.Landings
+	landings imagestore.UsageByKey
 	progress watchdog.Progress
 	// overran is set if the lack is down to what the pull itself wrote beyond its estimate.
 	overran bool
@@ -67,7 +67,7 @@ func (s *stop) Error() string {
 
 // forWantOfRemoval reports whether the pull would have gone on had images been removed faster.
 func (s *stop) forWantOfRemoval(p *pull) bool {
-	return s.why == nearFloor && p.grant.OnCredit && !s.overran
+	return s.why == nearFloor && p.grant.NeedsImageGC && !s.overran
 }
 
 // stop cancels a pull, once. In audit mode it only reports that it would have.
@@ -89,12 +89,12 @@ func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
 }
 
 // blames reports whether a pull is over its estimate by a real part of the margin, which is there for small errors.
-func (s *stop) blames(landings imagestore.Landings, need ledger.Need) bool {
+func (s *stop) blames(landings imagestore.UsageByKey, need ledger.Need) bool {
 	return overrun(landings, need, s.resource) > s.margin/4
 }
 
 // overrun returns how much the layers have written beyond their estimates, all together.
-func overrun(landings imagestore.Landings, need ledger.Need, r resource) int64 {
+func overrun(landings imagestore.UsageByKey, need ledger.Need, r resource) int64 {
 	return r.of(landings.Written(need).On(r.device)) + r.of(landings.Unwritten(need).On(r.device)) - r.of(need.On(r.device))
 }
 
@@ -121,21 +121,21 @@ func (a *Admission) explain(ctx context.Context, p *pull, s *stop) error {
 func (a *Admission) cancelOverruns(ctx context.Context) {
 	var (
 		pulls    []*pull
-		landings imagestore.Landings
+		landings imagestore.UsageByKey
 	)
 	a.flight.locked(func() {
 		pulls = a.flight.running()
 		landings = a.flight.landingsOf(needOf(pulls))
 	})
 	// Images are yet to be removed for a pull on credit, so its sum proves nothing.
-	if len(pulls) < 2 || slices.ContainsFunc(pulls, func(p *pull) bool { return p.grant.OnCredit }) {
+	if len(pulls) < 2 || slices.ContainsFunc(pulls, func(p *pull) bool { return p.grant.NeedsImageGC }) {
 		return
 	}
 	budgets, _ := pulls[len(pulls)-1].site.Budgets()
 	unwritten := landings.Unwritten(needOf(pulls))
 	for _, budget := range budgets {
 		r := resource{device: budget.Usage.Device}
-		missing := budget.Floor.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
+		missing := budget.Thresholds.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
 		for _, p := range pulls {
 			excess := overrun(landings, p.need, r)
 			if _, writes := a.flight.exposure(p, r); p.blind() && writes {
@@ -144,7 +144,7 @@ func (a *Admission) cancelOverruns(ctx context.Context) {
 			}
 			// Only one whose own excess accounts for the lack, and whose end helps another.
 			if p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
-				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Floor.Bytes, margin: budget.Margin, distance: budget.Margin})
+				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Thresholds.Bytes, margin: budget.Margin, distance: budget.Margin})
 				return
 			}
 		}

@@ -84,16 +84,16 @@ func covers(need, part ledger.Need) bool {
 }
 
 // measure returns what has landed of a need, and keeps that for the pulls in flight.
-func (a *Admission) measure(ctx context.Context, site *site, need ledger.Need, patience time.Duration) (imagestore.Landings, error) {
+func (a *Admission) measure(ctx context.Context, site *site, need ledger.Need, patience time.Duration) (imagestore.UsageByKey, error) {
 	var (
-		landings imagestore.Landings
+		landings imagestore.UsageByKey
 		since    = map[ledger.Key]time.Time{}
 		open     []ledger.Key
 	)
 	a.flight.locked(func() {
 		landings = a.flight.landingsOf(need)
 		for key, landed := range landings {
-			if !landed.Done {
+			if !landed.Complete {
 				open = append(open, key)
 			}
 		}
@@ -102,7 +102,10 @@ func (a *Admission) measure(ctx context.Context, site *site, need ledger.Need, p
 			maps.Copy(since, p.snapshotsSince())
 		}
 	})
-	maps.DeleteFunc(since, func(key ledger.Key, _ time.Time) bool { landed, asked := landings[key]; return !asked || landed.Done })
+	maps.DeleteFunc(since, func(key ledger.Key, _ time.Time) bool {
+		landed, asked := landings[key]
+		return !asked || landed.Complete
+	})
 	if len(open) == 0 {
 		return landings, nil
 	}
@@ -115,7 +118,7 @@ func (a *Admission) measure(ctx context.Context, site *site, need ledger.Need, p
 		return nil, err
 	}
 	for _, key := range open {
-		if landed, walked := unpacking[key]; !key.Snapshot || stored[key].Done {
+		if landed, walked := unpacking[key]; !key.Snapshot || stored[key].Complete {
 			landings[key] = stored[key]
 		} else if walked || walkErr == nil {
 			landings[key] = landed

@@ -74,8 +74,8 @@ func Open(ctx context.Context, path string) *History {
 	return h
 }
 
-// Keep saves the changes in the background, until ctx ends.
-func (h *History) Keep(ctx context.Context) {
+// SaveLoop saves the changes in the background, until ctx ends.
+func (h *History) SaveLoop(ctx context.Context) {
 	for failing := false; h.path != ""; {
 		if !failing {
 			select {
@@ -160,8 +160,8 @@ func (h *History) LastUsed(imageID string) time.Time {
 	return h.records.Lost
 }
 
-// HandBack counts one more pod of a controller, unless it has had limit of them in a day.
-func (h *History) HandBack(controllerUID string, limit uint, now time.Time) (count uint, allowed bool) {
+// CountEviction counts one more pod of a controller, unless it has had limit of them in a day.
+func (h *History) CountEviction(controllerUID string, limit uint, now time.Time) (count uint, allowed bool) {
 	h.change(func(r *records) {
 		record := r.HandedBack[controllerUID]
 		if now.Sub(record.First) > handBackPeriod {

@@ -20,7 +20,7 @@ func TestFormat1Opens(t *testing.T) {
 	assert.Equal(t, Size{Bytes: 4096, Inodes: 3, Whole: true, Time: now}, size)
 	assert.Equal(t, now, h.LastUsed("sha256:a"))
 	assert.Zero(t, h.LastUsed("sha256:unknown"))
-	_, allowed := h.HandBack("job", 2, now)
+	_, allowed := h.CountEviction("job", 2, now)
 	assert.False(t, allowed)
 }
 
@@ -30,7 +30,7 @@ func TestAStopSaves(t *testing.T) {
 	h.Used("image", now)
 	ctx, stop := context.WithCancel(t.Context())
 	stop()
-	h.Keep(ctx)
+	h.SaveLoop(ctx)
 	assert.Equal(t, now, Open(t.Context(), path).LastUsed("image"))
 }
 
@@ -59,7 +59,7 @@ func TestHandBacksAreBoundedForADay(t *testing.T) {
 	h := Open(t.Context(), "")
 	var got []bool
 	for _, hours := range []time.Duration{0, 1, 2, 23, 25} {
-		_, allowed := h.HandBack("job", 2, now.Add(hours*time.Hour))
+		_, allowed := h.CountEviction("job", 2, now.Add(hours*time.Hour))
 		got = append(got, allowed)
 	}
 	assert.Equal(t, []bool{true, true, false, false, true}, got)

@@ -30,8 +30,8 @@ func (s *Store) ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, 
 	return content.ReadBlob(inCRI(ctx), s.content, desc)
 }
 
-// KeepBlob stores a manifest or a config, where containerd's own pull will find it.
-func (s *Store) KeepBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error {
+// WriteBlob stores a manifest or a config, where containerd's own pull will find it.
+func (s *Store) WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error {
 	// One lease for each hour, which expires by itself. It is flat, or it would
 	// hold the layers too once a pull has linked them to the manifest.
 	id := "gpuguard-" + time.Now().UTC().Format("2006-01-02T15")

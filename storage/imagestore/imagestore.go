@@ -95,7 +95,7 @@ func (s *Store) HasSnapshot(ctx context.Context, chainID digest.Digest) (bool, e
 		return false, err
 	}
 	landed, err := s.committed(ctx, spaces, chainID.String())
-	return landed.Done, err
+	return landed.Complete, err
 }
 
 func (s *Store) namespaces(ctx context.Context, all bool) ([]string, error) {

@@ -17,12 +17,12 @@ import (
 
 // Unpacking measures the snapshots that are being filled, which takes a walk of
 // their files. One that is older than its key's time was left by an earlier pull.
-func (s *Store) Unpacking(ctx context.Context, since map[ledger.Key]time.Time) (Landings, error) {
-	landings := Landings{}
+func (s *Store) Unpacking(ctx context.Context, since map[ledger.Key]time.Time) (UsageByKey, error) {
+	landings := UsageByKey{}
 	err := s.eachExtraction(ctx, since, func(ctx context.Context, key ledger.Key, info snapshots.Info) error {
 		usage, err := s.snapshots.Usage(ctx, info.Name)
 		if err == nil && usage.Size >= landings[key].Bytes {
-			landings[key] = Landed{Bytes: usage.Size, Inodes: usage.Inodes}
+			landings[key] = Usage{Bytes: usage.Size, Inodes: usage.Inodes}
 		}
 		// A snapshot may be committed under the walk.
 		return ctx.Err()

@@ -56,12 +56,12 @@ type Requests struct {
 	Own, Others int64
 }
 
-// Grant is the terms on which a pull fits.
-type Grant struct {
-	// OnCredit is set if images have to be removed for it.
-	OnCredit bool
-	// Spare is what each filesystem will have over its floor when all reservations are written.
-	Spare map[eviction.FilesystemID]Item
+// Decision is the terms on which a pull fits.
+type Decision struct {
+	// NeedsImageGC is set if images have to be removed for it.
+	NeedsImageGC bool
+	// Headroom is what each filesystem will have over its floor when all reservations are written.
+	Headroom map[eviction.FilesystemID]Item
 }
 
 // Ledger holds the reservations of the pulls in flight. The zero value is empty.
@@ -76,10 +76,10 @@ type Ledger struct {
 
 // Admit admits a pull, or returns a [*Shortfall]. The caller calls release
 // when the pull has ended, however it did.
-func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Grant, release func(), err error) {
+func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Decision, release func(), err error) {
 	// A pull that adds nothing does not queue behind the others.
 	if len(claim.Need) == 0 {
-		return Grant{}, func() {}, nil
+		return Decision{}, func() {}, nil
 	}
 	l.admitting.Lock()
 	defer l.admitting.Unlock()
@@ -87,22 +87,22 @@ func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Grant
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	if grant, err = l.Check(ctx, node, claim); err != nil {
-		return Grant{}, nil, err
+		return Decision{}, nil, err
 	}
-	return grant, l.enter(claim.Need, grant.OnCredit), nil
+	return grant, l.enter(claim.Need, grant.NeedsImageGC), nil
 }
 
 // Check judges a pull, and reserves nothing.
-func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Grant, error) {
+func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Decision, error) {
 	reserved := l.Reserved()
 	// Ask before measuring: what lands in between then counts twice, not never.
 	unwritten, err := node.Unwritten(ctx, Union(reserved, claim.Need))
 	if err != nil {
-		return Grant{}, err
+		return Decision{}, err
 	}
 	budgets, err := node.Budgets()
 	if err != nil {
-		return Grant{}, err
+		return Decision{}, err
 	}
 	demand := demand{own: Need{}, others: Need{}, lacking: Need{}, requests: claim.Requests}
 	for key, item := range unwritten {
@@ -118,16 +118,16 @@ func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Grant, erro
 		demand.own[key], demand.others[key] = own, Item{Device: item.Device, Bytes: item.Bytes - own.Bytes, Inodes: item.Inodes - own.Inodes}
 	}
 	grant, shortfall := judge(budgets, demand)
-	if shortfall != nil && !shortfall.Never() && claim.Reclaimable != nil {
+	if shortfall != nil && !shortfall.NeverFits() && claim.Reclaimable != nil {
 		demand.reclaimable = claim.Reclaimable(ctx)
 		grant, shortfall = judge(budgets, demand)
-		grant.OnCredit = true
+		grant.NeedsImageGC = true
 	}
 	if shortfall != nil {
-		return Grant{}, shortfall
+		return Decision{}, shortfall
 	}
 	// A layer that images are yet to be removed for is no surer for a second pull.
-	grant.OnCredit = grant.OnCredit || l.sharesCredit(claim.Need, unwritten)
+	grant.NeedsImageGC = grant.NeedsImageGC || l.sharesCredit(claim.Need, unwritten)
 	return grant, nil
 }
 
@@ -144,8 +144,8 @@ func (l *Ledger) sharesCredit(need, unwritten Need) bool {
 	return false
 }
 
-// Enter records a pull that goes ahead whether it fits or not.
-func (l *Ledger) Enter(need Need) (release func()) { return l.enter(need, false) }
+// ReserveUnchecked records a pull that goes ahead whether it fits or not.
+func (l *Ledger) ReserveUnchecked(need Need) (release func()) { return l.enter(need, false) }
 
 func (l *Ledger) enter(need Need, onCredit bool) (release func()) {
 	l.mu.Lock()

@@ -120,7 +120,7 @@ func TestClaims(t *testing.T) {
 		"never":              {claim: Claim{Need: blob("x", 841), Reclaimable: unused(1000)}, want: "needed 841 B" + figures + "; it can never fit on this node, where /a holds 1 kB in all"},
 	} {
 		grant, _, err := new(Ledger).Admit(t.Context(), sizedNode{}, c.claim)
-		if assert.Equal(t, c.credit, grant.OnCredit, name); c.want == "" {
+		if assert.Equal(t, c.credit, grant.NeedsImageGC, name); c.want == "" {
 			assert.NoError(t, err, name)
 		} else {
 			assert.EqualError(t, err, c.want, name)
@@ -144,7 +144,7 @@ func TestCreditGoesWithASharedLayer(t *testing.T) {
 	require.NoError(t, err)
 	twin, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 400)})
 	require.NoError(t, err)
-	assert.True(t, twin.OnCredit)
+	assert.True(t, twin.NeedsImageGC)
 }
 
 func TestARequestCountsBesideAnImageThatIsOnItsWay(t *testing.T) {

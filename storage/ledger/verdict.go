@@ -9,8 +9,8 @@ import (
 
 // Budget is one filesystem's room for pulls.
 type Budget struct {
-	Usage eviction.FilesystemUsage
-	Floor eviction.FilesystemThresholds
+	Usage      eviction.FilesystemUsage
+	Thresholds eviction.FilesystemThresholds
 	// Margin is the bytes kept above the floor, against errors of the estimate.
 	Margin int64
 }
@@ -31,9 +31,9 @@ type Shortfall struct {
 	Needed int64
 	Free   int64
 	// Reserved is what other pulls have yet to write.
-	Reserved int64
-	Floor    eviction.Level
-	Margin   int64
+	Reserved  int64
+	Threshold eviction.Level
+	Margin    int64
 	// Request is what the pull's pod has asked for and not yet written, and
 	// OtherRequests the same of the other pods.
 	Request, OtherRequests int64
@@ -48,7 +48,7 @@ func (s *Shortfall) Error() string {
 	if s.Inodes {
 		format = units.Inodes
 	}
-	text := fmt.Sprintf("needed %s, free %s, eviction threshold %s (%s)", format(s.Needed), format(s.Free), format(s.Floor.Value), s.Floor.Source)
+	text := fmt.Sprintf("needed %s, free %s, eviction threshold %s (%s)", format(s.Needed), format(s.Free), format(s.Threshold.Value), s.Threshold.Source)
 	for _, term := range []struct {
 		name  string
 		value int64
@@ -62,7 +62,7 @@ func (s *Shortfall) Error() string {
 			text += ", " + term.name + " " + format(term.value)
 		}
 	}
-	if s.Never() {
+	if s.NeverFits() {
 		return fmt.Sprintf("%s; it can never fit on this node, where %s holds %s in all", text, s.Path, format(s.Capacity))
 	}
 	text = fmt.Sprintf("%s; %s must be freed on %s", text, format(s.Missing()), s.Path)
@@ -74,12 +74,12 @@ func (s *Shortfall) Error() string {
 
 // Missing returns how much has to be freed.
 func (s *Shortfall) Missing() int64 {
-	return s.Floor.Value + s.Margin + s.Reserved + s.Needed + s.Request + s.OtherRequests - s.Free
+	return s.Threshold.Value + s.Margin + s.Reserved + s.Needed + s.Request + s.OtherRequests - s.Free
 }
 
-// Never reports whether the pull would not fit even on an empty filesystem.
-func (s *Shortfall) Never() bool {
-	return s.Capacity > 0 && s.Floor.Value+s.Margin+s.Needed+s.Request > s.Capacity
+// NeverFits reports whether the pull would not fit even on an empty filesystem.
+func (s *Shortfall) NeverFits() bool {
+	return s.Capacity > 0 && s.Threshold.Value+s.Margin+s.Needed+s.Request > s.Capacity
 }
 
 // demand is all that is yet to be written, and what can be removed for it.
@@ -96,34 +96,34 @@ type demand struct {
 //
 // A pull that adds nothing always passes, however full the disk: kubelet pulls
 // images that it has, to check a tag or a credential.
-func judge(budgets []Budget, d demand) (Grant, *Shortfall) {
-	grant := Grant{Spare: map[eviction.FilesystemID]Item{}}
+func judge(budgets []Budget, d demand) (Decision, *Shortfall) {
+	grant := Decision{Headroom: map[eviction.FilesystemID]Item{}}
 	var first *Shortfall
 	for _, budget := range budgets {
 		usage := budget.Usage
 		needed, reserved, reclaimable := d.own.On(usage.Device), d.others.On(usage.Device), d.reclaimable.On(usage.Device)
 		bytes := &Shortfall{
-			Path: usage.Path, Device: usage.Device, Capacity: usage.Capacity, Free: usage.Available, Floor: budget.Floor.Bytes, Margin: budget.Margin,
+			Path: usage.Path, Device: usage.Device, Capacity: usage.Capacity, Free: usage.Available, Threshold: budget.Thresholds.Bytes, Margin: budget.Margin,
 			Needed: needed.Bytes, Reserved: reserved.Bytes, Reclaimable: reclaimable.Bytes,
 		}
 		if d.requests.Device == usage.Device {
 			bytes.Request, bytes.OtherRequests = d.requests.Own, d.requests.Others
 		}
 		inodes := &Shortfall{
-			Path: usage.Path, Device: usage.Device, Inodes: true, Capacity: usage.Inodes, Free: usage.InodesFree, Floor: budget.Floor.Inodes, Margin: budget.InodeMargin(),
+			Path: usage.Path, Device: usage.Device, Inodes: true, Capacity: usage.Inodes, Free: usage.InodesFree, Threshold: budget.Thresholds.Inodes, Margin: budget.InodeMargin(),
 			Needed: needed.Inodes, Reserved: reserved.Inodes, Reclaimable: reclaimable.Inodes,
 		}
 		if usage.Inodes == 0 {
 			inodes.Needed = 0
 		}
 		for _, s := range []*Shortfall{bytes, inodes} {
-			if (s.Needed > 0 || s.Request > 0 && d.lacking.On(s.Device).Bytes > 0) && s.Missing() > s.Reclaimable && (first == nil || s.Never() && !first.Never()) {
+			if (s.Needed > 0 || s.Request > 0 && d.lacking.On(s.Device).Bytes > 0) && s.Missing() > s.Reclaimable && (first == nil || s.NeverFits() && !first.NeverFits()) {
 				first = s
 			}
 		}
-		grant.Spare[usage.Device] = Item{Device: usage.Device, Bytes: bytes.spare(), Inodes: inodes.spare()}
+		grant.Headroom[usage.Device] = Item{Device: usage.Device, Bytes: bytes.spare(), Inodes: inodes.spare()}
 	}
 	return grant, first
 }
 
-func (s *Shortfall) spare() int64 { return max(s.Free-s.Reserved-s.Needed-s.Floor.Value, s.Margin) }
+func (s *Shortfall) spare() int64 { return max(s.Free-s.Reserved-s.Needed-s.Threshold.Value, s.Margin) }

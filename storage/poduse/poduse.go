@@ -25,8 +25,8 @@ const (
 	fillingShare = 0.05
 )
 
-// Use is one pod's.
-type Use struct {
+// Usage is one pod's.
+type Usage struct {
 	Pod     workload.Pod `json:"pod"`
 	Written int64        `json:"written"`
 	// Request is its ephemeral-storage request.
@@ -37,7 +37,7 @@ type Use struct {
 
 // Unwritten returns what is known to be left of the request. A pod with too
 // many files to count may have written all of it.
-func (u Use) Unwritten() int64 {
+func (u Usage) Unwritten() int64 {
 	if u.Partial {
 		return 0
 	}
@@ -52,8 +52,8 @@ type Meter struct {
 
 // Measure adds up the writable layers, emptyDirs, image volumes and logs of
 // each pod. It returns the largest first.
-func (m Meter) Measure(ctx context.Context, pods []containerd.Pod) []Use {
-	uses := make([]Use, len(pods))
+func (m Meter) Measure(ctx context.Context, pods []containerd.Pod) []Usage {
+	uses := make([]Usage, len(pods))
 	var group errgroup.Group
 	group.SetLimit(parallelPods)
 	for i, pod := range pods {
@@ -63,14 +63,14 @@ func (m Meter) Measure(ctx context.Context, pods []containerd.Pod) []Use {
 		})
 	}
 	_ = group.Wait()
-	slices.SortFunc(uses, func(a, b Use) int {
+	slices.SortFunc(uses, func(a, b Usage) int {
 		return cmp.Or(cmp.Compare(b.Written, a.Written), cmp.Compare(a.Pod.String(), b.Pod.String()))
 	})
 	return uses
 }
 
-func (m Meter) measure(ctx context.Context, pod containerd.Pod) Use {
-	use := Use{Pod: pod.Pod}
+func (m Meter) measure(ctx context.Context, pod containerd.Pod) Usage {
+	use := Usage{Pod: pod.Pod}
 	dirs := []string{filepath.Join(podLogs, pod.Namespace+"_"+pod.Name+"_"+pod.UID)}
 	for _, container := range pod.Containers {
 		dirs = append(dirs, m.Store.VolumesDir(container))
@@ -87,11 +87,11 @@ func (m Meter) measure(ctx context.Context, pod containerd.Pod) Use {
 }
 
 // Filling returns the pod that has written the most beyond its request, if that is a real part of the disk.
-func Filling(uses []Use, usage eviction.FilesystemUsage) (Use, bool) {
+func Filling(uses []Usage, usage eviction.FilesystemUsage) (Usage, bool) {
 	if len(uses) == 0 {
-		return Use{}, false
+		return Usage{}, false
 	}
-	worst := slices.MaxFunc(uses, func(a, b Use) int { return cmp.Compare(a.Written-a.Request, b.Written-b.Request) })
+	worst := slices.MaxFunc(uses, func(a, b Usage) int { return cmp.Compare(a.Written-a.Request, b.Written-b.Request) })
 	return worst, worst.Written > worst.Request && float64(worst.Written) >= fillingShare*float64(usage.Capacity)
 }
 

@@ -32,16 +32,16 @@ func TestTreeSize(t *testing.T) {
 }
 
 func TestUnwritten(t *testing.T) {
-	assert.EqualValues(t, 30, Use{Request: 50, Written: 20}.Unwritten())
-	assert.Zero(t, Use{Request: 50, Written: 70}.Unwritten())
-	assert.Zero(t, Use{Request: 50, Written: 20, Partial: true}.Unwritten())
+	assert.EqualValues(t, 30, Usage{Request: 50, Written: 20}.Unwritten())
+	assert.Zero(t, Usage{Request: 50, Written: 70}.Unwritten())
+	assert.Zero(t, Usage{Request: 50, Written: 20, Partial: true}.Unwritten())
 }
 
 func TestFilling(t *testing.T) {
-	usage, entitled := eviction.FilesystemUsage{Capacity: 1000}, Use{Written: 400, Request: 500}
-	worst, found := Filling([]Use{entitled, {Written: 200, Request: 10}, {Written: 60}}, usage)
+	usage, entitled := eviction.FilesystemUsage{Capacity: 1000}, Usage{Written: 400, Request: 500}
+	worst, found := Filling([]Usage{entitled, {Written: 200, Request: 10}, {Written: 60}}, usage)
 	assert.True(t, found)
 	assert.EqualValues(t, 200, worst.Written)
-	_, found = Filling([]Use{entitled, {Written: 49}}, usage)
+	_, found = Filling([]Usage{entitled, {Written: 49}}, usage)
 	assert.False(t, found)
 }

@@ -15,19 +15,19 @@ const (
 	bytesPerEarnedInode = 4 << 10
 )
 
-// Credit is a pull that fits only if images are removed.
-type Credit struct {
+// PullNeedingGC is a pull that fits only if images are removed.
+type PullNeedingGC struct {
 	Unwritten, Written ledger.Need
-	// HeadStart is room that it gets before it has written anything.
-	HeadStart ledger.Need
+	// InitialAllowance is room that it gets before it has written anything.
+	InitialAllowance ledger.Need
 }
 
 // Claims is all that is yet to be written.
 type Claims struct {
-	// Paid is that of the pulls which fit as the disk is.
-	Paid     ledger.Need
-	Credits  []Credit
-	Requests ledger.Requests
+	// Reserved is that of the pulls which fit as the disk is.
+	Reserved       ledger.Need
+	PullsNeedingGC []PullNeedingGC
+	Requests       ledger.Requests
 }
 
 // Deficits returns what has to be freed now, and in all. A pull earns its room
@@ -36,16 +36,16 @@ func (c Claims) Deficits(budgets []ledger.Budget) (due, whole Deficit) {
 	due, whole = Deficit{}, Deficit{}
 	for _, budget := range budgets {
 		usage := budget.Usage
-		paid := c.Paid.On(usage.Device)
+		paid := c.Reserved.On(usage.Device)
 		now := ledger.Item{
-			Bytes:  budget.Floor.Bytes.Value + budget.Margin + paid.Bytes - usage.Available,
-			Inodes: budget.Floor.Inodes.Value + budget.InodeMargin() + paid.Inodes - usage.InodesFree,
+			Bytes:  budget.Thresholds.Bytes.Value + budget.Margin + paid.Bytes - usage.Available,
+			Inodes: budget.Thresholds.Inodes.Value + budget.InodeMargin() + paid.Inodes - usage.InodesFree,
 		}
 		if c.Requests.Device == usage.Device {
 			now.Bytes += c.Requests.Own + c.Requests.Others
 		}
-		all, counted := now, ledger.Union(c.Paid)
-		for _, credit := range c.Credits {
+		all, counted := now, ledger.Union(c.Reserved)
+		for _, credit := range c.PullsNeedingGC {
 			own := maps.Clone(credit.Unwritten)
 			maps.DeleteFunc(own, func(key ledger.Key, _ ledger.Item) bool { _, shared := counted[key]; return shared })
 			maps.Copy(counted, own)
@@ -61,8 +61,8 @@ func (c Claims) Deficits(budgets []ledger.Budget) (due, whole Deficit) {
 	return due, whole
 }
 
-func (c Credit) earned(device eviction.FilesystemID) ledger.Item {
-	written, headStart := c.Written.On(device), c.HeadStart.On(device)
+func (c PullNeedingGC) earned(device eviction.FilesystemID) ledger.Item {
+	written, headStart := c.Written.On(device), c.InitialAllowance.On(device)
 	return ledger.Item{
 		Bytes:  max(written.Bytes/leadShare, headStart.Bytes-written.Bytes),
 		Inodes: max((written.Inodes+written.Bytes/bytesPerEarnedInode)/leadShare, headStart.Inodes-written.Inodes),

@@ -11,8 +11,8 @@ const (
 	speedMemory = 2 * time.Second
 
 	minPause = 2 * time.Millisecond
-	// MaxPause is the longest time between two looks at the disk.
-	MaxPause = 250 * time.Millisecond
+	// MaxPollInterval is the longest time between two looks at the disk.
+	MaxPollInterval = 250 * time.Millisecond
 )
 
 // What a node's disks are taken to be capable of, in a second, before any speed is seen.
@@ -21,8 +21,8 @@ const (
 	InodesPerSecond = 200e3
 )
 
-// Gauge follows one resource of one filesystem: its free bytes, or its free inodes.
-type Gauge struct {
+// FreeSpaceMonitor follows one resource of one filesystem: its free bytes, or its free inodes.
+type FreeSpaceMonitor struct {
 	// Free is the last reading.
 	Free int64
 
@@ -34,7 +34,7 @@ type Gauge struct {
 }
 
 // Observe takes a reading.
-func (g *Gauge) Observe(free int64, now time.Time) {
+func (g *FreeSpaceMonitor) Observe(free int64, now time.Time) {
 	g.Free = free
 	elapsed := now.Sub(g.markTime)
 	if elapsed < speedWindow {
@@ -53,21 +53,21 @@ func (g *Gauge) Observe(free int64, now time.Time) {
 
 // Limit is the terms on which a pull was admitted, for one resource.
 type Limit struct {
-	Floor, Margin int64
-	// Spare is what was to be left over the floor when all was written.
-	Spare int64
+	Threshold, Margin int64
+	// Headroom is what was to be left over the floor when all was written.
+	Headroom int64
 }
 
-// Line returns the level at which the pull is cancelled: far enough above the
+// CancelLevel returns the level at which the pull is cancelled: far enough above the
 // floor to stop at the present speed, but never so far that a pull which keeps
 // to its reservation reaches it.
-func (g *Gauge) Line(limit Limit) int64 {
+func (g *FreeSpaceMonitor) CancelLevel(limit Limit) int64 {
 	stopping := int64(g.peak * reaction.Seconds())
-	return limit.Floor + max(limit.Margin/2, min(stopping, limit.Spare/2))
+	return limit.Threshold + max(limit.Margin/2, min(stopping, limit.Headroom/2))
 }
 
-// Pause returns how long the line cannot be reached, at twice the present speed or at fastest.
-func (g *Gauge) Pause(limit Limit, fastest float64) time.Duration {
-	seconds := float64(g.Free-g.Line(limit)) / max(fastest, 2*g.peak)
-	return max(time.Duration(min(seconds, MaxPause.Seconds())*float64(time.Second)), minPause)
+// PollInterval returns how long the line cannot be reached, at twice the present speed or at fastest.
+func (g *FreeSpaceMonitor) PollInterval(limit Limit, fastest float64) time.Duration {
+	seconds := float64(g.Free-g.CancelLevel(limit)) / max(fastest, 2*g.peak)
+	return max(time.Duration(min(seconds, MaxPollInterval.Seconds())*float64(time.Second)), minPause)
 }

@@ -15,10 +15,10 @@ var start = time.Unix(1e9, 0)
 // fill writes at a speed until the gauge says stop and a reaction's time longer, or until
 // the writer has had its fill. It returns what is then free.
 func fill(limit Limit, free, total int64, speed float64) (left int64, cancelled bool) {
-	var gauge Gauge
+	var gauge FreeSpaceMonitor
 	level := func(at time.Duration) int64 { return free - min(int64(speed*at.Seconds()), total) }
-	for at := time.Duration(0); level(at) > free-total; at += gauge.Pause(limit, BytesPerSecond) {
-		if gauge.Observe(level(at), start.Add(at)); gauge.Free < gauge.Line(limit) {
+	for at := time.Duration(0); level(at) > free-total; at += gauge.PollInterval(limit, BytesPerSecond) {
+		if gauge.Observe(level(at), start.Add(at)); gauge.Free < gauge.CancelLevel(limit) {
 			return level(at + reaction/2), true
 		}
 	}
@@ -26,17 +26,17 @@ func fill(limit Limit, free, total int64, speed float64) (left int64, cancelled 
 }
 
 func TestARunawayIsStoppedAboveTheFloorAtAnySpeed(t *testing.T) {
-	limit := Limit{Floor: 15 * gb, Margin: gb / 10, Spare: 10 * gb}
+	limit := Limit{Threshold: 15 * gb, Margin: gb / 10, Headroom: 10 * gb}
 	for _, speed := range []float64{50e6, 500e6, 3e9, 12e9} {
 		left, cancelled := fill(limit, 40*gb, 40*gb, speed)
 		require.True(t, cancelled)
-		assert.Greater(t, left, limit.Floor, "at %g", speed)
-		assert.Less(t, left, limit.Floor+gb, "at %g", speed)
+		assert.Greater(t, left, limit.Threshold, "at %g", speed)
+		assert.Less(t, left, limit.Threshold+gb, "at %g", speed)
 	}
 }
 
 func TestAPullThatKeepsToItsReservationIsNeverStopped(t *testing.T) {
-	limit := Limit{Floor: 15 * gb, Margin: gb / 10, Spare: gb / 10}
+	limit := Limit{Threshold: 15 * gb, Margin: gb / 10, Headroom: gb / 10}
 	for _, speed := range []float64{50e6, 12e9} {
 		_, cancelled := fill(limit, 40*gb, 25*gb-limit.Margin, speed)
 		assert.False(t, cancelled, "at %g", speed)
@@ -44,10 +44,10 @@ func TestAPullThatKeepsToItsReservationIsNeverStopped(t *testing.T) {
 }
 
 func TestOneLargeAllocationIsNoSpeed(t *testing.T) {
-	var gauge Gauge
+	var gauge FreeSpaceMonitor
 	for i, free := range []int64{50 * gb, 50 * gb, 20 * gb, 20 * gb} {
 		gauge.Observe(free, start.Add(time.Duration(i)*speedWindow))
-		assert.EqualValues(t, 15*gb, gauge.Line(Limit{Floor: 15 * gb, Spare: 30 * gb}))
+		assert.EqualValues(t, 15*gb, gauge.CancelLevel(Limit{Threshold: 15 * gb, Headroom: 30 * gb}))
 	}
 }
 

@@ -32,7 +32,7 @@ type agent struct {
 	settings *config.Source
 	scanner  *nvml.Scanner
 	clients  kubelet.APIClientCache
-	learner  kubelet.Learner
+	learner  kubelet.ConfigReader
 	records  *journal.Queue
 	metrics  *metrics.Metrics
 	// backlog has the Events from before the agent's start, so that they delay no new one.
@@ -61,7 +61,7 @@ func Run(stop context.Context, settings *config.Source) error {
 	}
 	tasks, ctx := errgroup.WithContext(ctx)
 	a := &agent{ctx: ctx, settings: settings, scanner: newScanner(ctx, settings), records: journal.NodeQueue(), metrics: metrics.New(settings), claimed: map[string]time.Time{}}
-	a.kubelet.Facts = eviction.LoadNodeConfig(paths.NodeFacts)
+	a.kubelet.NodeConfig = eviction.LoadNodeConfig(paths.NodeConfig)
 	a.outbox, a.backlog = newOutbox(a.emit), newOutbox(a.emit)
 	context.AfterFunc(stop, func() {
 		a.seeOutShutdown(ctx)
@@ -70,7 +70,7 @@ func Run(stop context.Context, settings *config.Source) error {
 	api.RegisterAgentService(server, a)
 
 	// Not among the tasks: reading the files of a hung driver can block for good.
-	go a.scanner.Follow(ctx)
+	go a.scanner.Watch(ctx)
 	go followDevices(ctx)
 	go keepSweeping(ctx)
 	// First of all: learning can take seconds that a notice does not have.

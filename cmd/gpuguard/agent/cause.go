@@ -67,7 +67,7 @@ func statusReasonOf(pod *corev1.Pod) (statusReason, bool) {
 	}
 	// An evicted pod whose containers exit 0 has the condition, but no status.reason.
 	for _, condition := range pod.Status.Conditions {
-		if kubeapi.IsOthersDisruption(condition) {
+		if kubeapi.IsKubernetesDisruption(condition) {
 			return statusReason{condition.Reason, condition.Message}, true
 		}
 	}

@@ -29,7 +29,7 @@ func (a *agent) keepCordon(ctx context.Context) error {
 	failing := false
 	for {
 		// A shim logs a notice that cannot be read.
-		notices, _ := notice.Board(paths.Notices).List()
+		notices, _ := notice.Store(paths.Notices).List()
 		wanted := slices.ContainsFunc(notices, func(n notice.Notice) bool { return n.Imminent(time.Now()) }) &&
 			a.settings.Current(ctx).Checkpoint.Mode == config.Enforce
 		if inForce == nil || *inForce != wanted {

@@ -62,7 +62,7 @@ func (a *agent) emit(ctx context.Context, event kubeapi.Event) error {
 	if err != nil {
 		return err
 	}
-	return client.Emit(ctx, event)
+	return client.CreateEvent(ctx, event)
 }
 
 // refusalPause is the least time between two Events of a pod's pull, which kubelet keeps retrying.
@@ -112,7 +112,7 @@ func eventFor(entry journal.Entry) (kubeapi.Event, bool) {
 		event.Reason, event.Warning = "PullRefused", true
 	case journal.KindPullCancelled:
 		event.Reason, event.Warning = "PullCancelled", true
-	case journal.KindHandedBack:
+	case journal.KindEvictedForReschedule:
 		event.Reason, event.Warning = "HandedBack", true
 	case journal.KindAudit:
 		event.Reason, event.Warning = "Audit", true

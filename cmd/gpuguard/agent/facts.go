@@ -37,26 +37,26 @@ func (a *agent) keepLearning(ctx context.Context, complete bool) error {
 // learn publishes kubelet's set-up for the shims, and reports whether it found all of it.
 func (a *agent) learn(ctx context.Context) bool {
 	settings := a.settings.Current(ctx)
-	found, kubeletErr := a.learner.Learn(ctx, settings.Kubelet)
+	found, kubeletErr := a.learner.Read(ctx, settings.Kubelet)
 	imageRoot, containerdErr := askImageRoot(ctx, settings.Containerd.Address)
 	err := errors.Join(kubeletErr, containerdErr)
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if found.Facts.ImageRoot = imageRoot; containerdErr != nil {
-		found.Facts.ImageRoot = eviction.LoadNodeConfig(paths.NodeFacts).ImageRoot
+	if found.NodeConfig.ImageRoot = imageRoot; containerdErr != nil {
+		found.NodeConfig.ImageRoot = eviction.LoadNodeConfig(paths.NodeConfig).ImageRoot
 	}
 	if reflect.DeepEqual(found, a.kubelet) {
 		return err == nil
 	}
-	logger := log.G(ctx).WithFields(log.Fields{"node": found.NodeName, "thresholds": found.Facts.Thresholds})
+	logger := log.G(ctx).WithFields(log.Fields{"node": found.NodeName, "thresholds": found.NodeConfig.Thresholds})
 	if err != nil {
 		logger.WithError(err).Warn("assuming upstream's defaults for what is not known of the node")
 	} else {
 		logger.Info("read kubelet's settings")
 	}
 	a.kubelet = found
-	if err := statefile.Save(paths.NodeFacts, found.Facts); err != nil {
+	if err := statefile.Save(paths.NodeConfig, found.NodeConfig); err != nil {
 		logger.WithError(err).Error("the shims will assume upstream's defaults")
 	}
 	return err == nil

@@ -51,7 +51,7 @@ func (a *agent) ScanGPUs(ctx context.Context, _ *api.ScanGPUsRequest) (*api.Scan
 func followDevices(ctx context.Context) {
 	var told *inventory.Host
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		host, err := inventory.System().Survey()
+		host, err := inventory.System().ReadHost()
 		if err == nil && !reflect.DeepEqual(&host, told) {
 			if err = tellShims(ctx); err == nil {
 				told = &host

@@ -20,7 +20,7 @@ func (a *agent) publishNotices(ctx context.Context) error {
 	var known []notice.Notice
 	for {
 		// A shim logs a notice that cannot be read.
-		standing, _ := notice.Board(paths.Notices).Standing(time.Now())
+		standing, _ := notice.Store(paths.Notices).ListActive(time.Now())
 		for _, event := range noticeEvents(known, standing, time.Now()) {
 			a.outbox.add(ctx, event)
 		}

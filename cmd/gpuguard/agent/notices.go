@@ -25,7 +25,7 @@ const (
 	lastWordTime = 3 * time.Second
 )
 
-var herald = source.Herald{Board: paths.Notices, ShimSockets: paths.ShimSockets}
+var herald = source.Publisher{Store: paths.Notices, ShimSockets: paths.ShimSockets}
 
 // listen runs the sources of notices, and starts them anew when their settings change.
 func (a *agent) listen(ctx context.Context) error {
@@ -35,9 +35,9 @@ func (a *agent) listen(ctx context.Context) error {
 		settings := a.noticeSettings(ctx)
 		round, end := context.WithCancel(ctx)
 		var sources sync.WaitGroup
-		sources.Go(func() { herald.Follow(round, settings, a.facts) })
+		sources.Go(func() { herald.Watch(round, settings, a.facts) })
 		if settings.Shutdown {
-			sources.Go(func() { herald.FollowLogind(round, stopTime(settings)) })
+			sources.Go(func() { herald.WatchLogind(round, stopTime(settings)) })
 		}
 		for ctx.Err() == nil && a.noticeSettings(ctx) == settings {
 			clock.Sleep(ctx, settingsPeriod)
@@ -59,7 +59,7 @@ func (a *agent) noticeSettings(ctx context.Context) config.Notices {
 func (a *agent) facts() eviction.NodeConfig {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.kubelet.Facts
+	return a.kubelet.NodeConfig
 }
 
 // stopTime is how long the agent can hold up a shutdown by not stopping. It
@@ -80,7 +80,7 @@ func (a *agent) seeOutShutdown(ctx context.Context) {
 		return
 	}
 	_, notifyErr := daemon.SdNotify(false, fmt.Sprintf("EXTEND_TIMEOUT_USEC=%d", (left+2*lastWordTime).Microseconds()))
-	if err := errors.Join(notifyErr, herald.SeeOut(ctx, left)); err != nil {
+	if err := errors.Join(notifyErr, herald.WaitForShutdown(ctx, left)); err != nil {
 		log.G(ctx).WithError(err).Error("jobs may get less time than the shutdown has")
 	}
 	ctx, cancel := context.WithTimeout(ctx, lastWordTime)

@@ -33,7 +33,7 @@ const (
 // a forced deletion look like an eviction.
 func (a *agent) PodStopping(ctx context.Context, request *api.Pod) (*api.PodStoppingResponse, error) {
 	pod := request.Workload()
-	return kubeapi.Within(ctx, func() (*api.PodStoppingResponse, error) {
+	return kubeapi.CallWithContext(ctx, func() (*api.PodStoppingResponse, error) {
 		// The cause is still wanted when the shim can wait no longer.
 		current, v, err := a.examine(a.ctx, pod)
 		if err != nil {
@@ -50,7 +50,7 @@ func (a *agent) PodStopping(ctx context.Context, request *api.Pod) (*api.PodStop
 
 // PodInterrupted gives the pod the condition that a Job's podFailurePolicy looks for.
 func (a *agent) PodInterrupted(ctx context.Context, request *api.PodInterruptedRequest) (*api.PodInterruptedResponse, error) {
-	return kubeapi.Within(ctx, func() (*api.PodInterruptedResponse, error) {
+	return kubeapi.CallWithContext(ctx, func() (*api.PodInterruptedResponse, error) {
 		client, err := a.kube()
 		if err == nil {
 			err = client.MarkDisrupted(a.ctx, request.GetPod().Workload(), request.GetMessage())

@@ -26,23 +26,23 @@ func (a *agent) PodWrites(ctx context.Context, request *api.Pod) (*api.PodWrites
 	return reply.(*api.PodWritesResponse), err
 }
 
-func (a *agent) measure(ctx context.Context, uid string) (poduse.Use, error) {
+func (a *agent) measure(ctx context.Context, uid string) (poduse.Usage, error) {
 	conn, err := containerd.Dial(a.settings.Current(ctx).Containerd.Address)
 	if err != nil {
-		return poduse.Use{}, err
+		return poduse.Usage{}, err
 	}
 	defer conn.Close()
 	store, err := imagestore.Open(ctx, conn)
 	if err != nil {
-		return poduse.Use{}, err
+		return poduse.Usage{}, err
 	}
 	pods, err := containerd.ListPods(ctx, conn)
 	if err != nil {
-		return poduse.Use{}, err
+		return poduse.Usage{}, err
 	}
 	pod, found := pods[uid]
 	if !found {
-		return poduse.Use{}, fmt.Errorf("containerd has no pod with the UID %s", uid)
+		return poduse.Usage{}, fmt.Errorf("containerd has no pod with the UID %s", uid)
 	}
 	return poduse.Meter{Store: store, KubeletRoot: a.facts().KubeletRoot}.Measure(ctx, []containerd.Pod{pod})[0], nil
 }

@@ -71,7 +71,7 @@ func (s reserveStatus) print(table io.Writer, paint palette) {
 		if pull.Pod != nil {
 			pod = pull.Pod.String()
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", printable.String(pull.Image), printable.String(pod), time.Since(pull.Started).Round(time.Second), pull.Sentence())
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", printable.String(pull.Image), printable.String(pod), time.Since(pull.Started).Round(time.Second), pull.DescribeProgress())
 	}
 	if len(s.Pods) > 0 {
 		fmt.Fprintln(table, "\nPOD\tWRITTEN\tREQUEST")
@@ -96,13 +96,13 @@ func printFilesystems(table io.Writer, filesystems []api.Filesystem) {
 	for _, filesystem := range filesystems {
 		room := filesystem.Bytes
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s (%s)\t%s\t%s\t%s\n", units.Bytes(room.Capacity), units.Bytes(room.Free), units.Bytes(room.Reserved),
-			units.Bytes(room.Floor), room.FloorSource, units.Bytes(room.Margin), units.Bytes(room.Left()), printable.String(filesystem.Path))
+			units.Bytes(room.Threshold), room.ThresholdSource, units.Bytes(room.Margin), units.Bytes(room.AvailableForPulls()), printable.String(filesystem.Path))
 	}
 }
 
 // bar draws a filesystem from empty to full.
-func bar(room api.Room, paint palette) string {
-	used, limit := room.Capacity-room.Free, room.Capacity-room.Floor-room.Margin
+func bar(room api.Space, paint palette) string {
+	used, limit := room.Capacity-room.Free, room.Capacity-room.Threshold-room.Margin
 	// Each stretch reaches up to a number of bytes, unless an earlier one has passed that.
 	stretches := []struct {
 		mark  string

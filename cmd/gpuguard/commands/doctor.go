@@ -24,7 +24,7 @@ func doctorCommand(at places) *cli.Command {
 			if err := needRoot(command); err != nil {
 				return err
 			}
-			findings, err := doctor.Examine(ctx, at.settings)
+			findings, err := doctor.Run(ctx, at.settings)
 			if err != nil {
 				return err
 			}
@@ -51,8 +51,8 @@ func printFindings(out io.Writer, findings []doctor.Finding) error {
 	for _, f := range findings {
 		shade := map[doctor.Status]colour{doctor.OK: green, doctor.Warn: yellow, doctor.Fail: red}[f.Status]
 		fmt.Fprintf(&text, "%s  %-*s  %s\n", paint.in(shade, fmt.Sprintf("%-4s", f.Status)), width, f.Check, printable.String(f.Detail))
-		if f.Mend != "" {
-			fmt.Fprintf(&text, "      %*s  To mend: %s\n", width, "", f.Mend)
+		if f.Fix != "" {
+			fmt.Fprintf(&text, "      %*s  To mend: %s\n", width, "", f.Fix)
 		}
 	}
 	_, err := io.WriteString(out, text.String())

@@ -64,7 +64,7 @@ func uninstallCommand() *cli.Command {
 		Flags:        append(setupFlags(), &cli.BoolFlag{Name: "check", Usage: "change nothing, and fail unless the binaries can be removed"}),
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			return setUp(ctx, command, install.Wish{Remove: true})
+			return setUp(ctx, command, install.Options{Remove: true})
 		},
 	}
 }
@@ -84,43 +84,43 @@ func setupFlags() []cli.Flag {
 	}
 }
 
-func wishOf(command *cli.Command) (install.Wish, error) {
-	wish := install.Wish{Mode: config.Mode(command.String("mode")), Settings: command.StringSlice("set"), FromHandler: command.String("from-handler"), Reset: command.Bool("reset")}
+func wishOf(command *cli.Command) (install.Options, error) {
+	wish := install.Options{Mode: config.Mode(command.String("mode")), Settings: command.StringSlice("set"), FromHandler: command.String("from-handler"), Reset: command.Bool("reset")}
 	if command.IsSet("without") {
-		wish.Without = []install.Job{}
+		wish.Without = []install.Feature{}
 	}
 	if !slices.Contains([]config.Mode{"", config.Audit, config.Enforce}, wish.Mode) {
 		return wish, fmt.Errorf("--mode: %q is neither audit nor enforce", wish.Mode)
 	}
 	for name := range strings.FieldsSeq(strings.ReplaceAll(strings.Join(command.StringSlice("without"), " "), ",", " ")) {
-		if !slices.Contains(install.Jobs, install.Job(name)) {
-			return wish, fmt.Errorf("--without: %q is not one of %q", name, install.Jobs)
+		if !slices.Contains(install.Features, install.Feature(name)) {
+			return wish, fmt.Errorf("--without: %q is not one of %q", name, install.Features)
 		}
-		wish.Without = append(wish.Without, install.Job(name))
+		wish.Without = append(wish.Without, install.Feature(name))
 	}
-	if len(slices.Compact(slices.Sorted(slices.Values(wish.Without)))) == len(install.Jobs) {
+	if len(slices.Compact(slices.Sorted(slices.Values(wish.Without)))) == len(install.Features) {
 		return wish, errors.New("--without leaves no job; see gpuguard uninstall")
 	}
 	return wish, nil
 }
 
-func findSite(ctx context.Context, command *cli.Command) (install.Site, error) {
+func findSite(ctx context.Context, command *cli.Command) (install.NodeLayout, error) {
 	distribution, err := install.ParseDistribution(command.String("distribution"))
 	if err != nil {
-		return install.Site{}, fmt.Errorf("--distribution: %w", err)
+		return install.NodeLayout{}, fmt.Errorf("--distribution: %w", err)
 	}
 	hints := install.Hints{Distribution: distribution, Offline: command.Bool("offline"), ContainerdSocket: command.String("containerd-address")}
 	for flag, path := range map[string]*string{"containerd-config": &hints.ContainerdConfig, "containerd-binary": &hints.ContainerdProgram, "kubelet-config": &hints.KubeletConfig} {
 		if command.String(flag) != "" {
 			if *path, err = filepath.Abs(command.String(flag)); err != nil {
-				return install.Site{}, err
+				return install.NodeLayout{}, err
 			}
 		}
 	}
-	return install.Find(ctx, hints)
+	return install.FindNodeLayout(ctx, hints)
 }
 
-func setUp(ctx context.Context, command *cli.Command, wish install.Wish) error {
+func setUp(ctx context.Context, command *cli.Command, wish install.Options) error {
 	patience, err := units.ParseDuration(command.String("timeout"))
 	readOnly := command.Bool("dry-run") || command.Bool("check")
 	switch {
@@ -148,13 +148,13 @@ func setUp(ctx context.Context, command *cli.Command, wish install.Wish) error {
 	case err != nil:
 		return err
 	case command.Bool("check"):
-		return plan.CheckGone(ctx)
+		return plan.CheckRemoved(ctx)
 	case !readOnly:
-		if err := plan.Apply(ctx, install.Manner{Restart: command.Bool("restart"), Patience: patience}); err != nil {
+		if err := plan.Apply(ctx, install.ApplyOptions{Restart: command.Bool("restart"), Timeout: patience}); err != nil {
 			return err
 		}
 	}
-	if command.Bool("strict") && !plan.InForce() {
+	if command.Bool("strict") && !plan.AllFeaturesActive() {
 		err = errors.New("not every job is in force before the steps above are taken")
 	}
 	return errors.Join(report(command, plan.Report, func(out io.Writer) error { return printSetUp(out, plan.Report, readOnly) }), err)

@@ -36,7 +36,7 @@ func notifyCommand(at places) *cli.Command {
 		},
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			result, err := updateBoard(notice.Board(at.notices), command)
+			result, err := updateBoard(notice.Store(at.notices), command)
 			if err != nil {
 				return err
 			}
@@ -47,7 +47,7 @@ func notifyCommand(at places) *cli.Command {
 	}
 }
 
-func updateBoard(board notice.Board, command *cli.Command) (result notifyResult, err error) {
+func updateBoard(board notice.Store, command *cli.Command) (result notifyResult, err error) {
 	reason, warning := strings.TrimSpace(command.String("reason")), command.Bool("warning")
 	if command.Bool("cancel") {
 		if command.IsSet("in") || warning {
@@ -67,7 +67,7 @@ func updateBoard(board notice.Board, command *cli.Command) (result notifyResult,
 		}
 		n.Deadline = n.Raised.Add(left)
 	}
-	return notifyResult{Notice: &n}, board.Post(n)
+	return notifyResult{Notice: &n}, board.Put(n)
 }
 
 func (r notifyResult) print(out io.Writer) error {

@@ -62,7 +62,7 @@ func TestWhy(t *testing.T) {
 func TestNotify(t *testing.T) {
 	at := scratch(t)
 	assert.Contains(t, succeed(t, at, "notify", "--reason", "spot", "--in", "60", "-o", "json"), `"signalled": 0`)
-	notices, err := notice.Board(at.notices).List()
+	notices, err := notice.Store(at.notices).List()
 	require.NoError(t, err)
 	require.Len(t, notices, 1)
 	assert.Equal(t, time.Minute, notices[0].Deadline.Sub(notices[0].Raised))
@@ -115,11 +115,11 @@ func TestBadUsageChangesNothing(t *testing.T) {
 var long = strings.Repeat("x", notice.MaxReasonLength+1)
 
 func TestTheBarKeepsItsWidth(t *testing.T) {
-	for want, room := range map[[5]int]api.Room{
-		{30, 0, 6, 12, 12}: {Capacity: 100, Free: 50, Reserved: 10, Floor: 15, Margin: 5},
-		{48, 6, 0, 0, 6}:   {Capacity: 100, Free: 10, Floor: 20},
-		{30, 0, 30, 0, 0}:  {Capacity: 100, Free: 50, Reserved: 500, Floor: 20},
-		{0, 30, 0, 0, 30}:  {Capacity: 100, Free: 50, Floor: 500},
+	for want, room := range map[[5]int]api.Space{
+		{30, 0, 6, 12, 12}: {Capacity: 100, Free: 50, Reserved: 10, Threshold: 15, Margin: 5},
+		{48, 6, 0, 0, 6}:   {Capacity: 100, Free: 10, Threshold: 20},
+		{30, 0, 30, 0, 0}:  {Capacity: 100, Free: 50, Reserved: 500, Threshold: 20},
+		{0, 30, 0, 0, 30}:  {Capacity: 100, Free: 50, Threshold: 500},
 	} {
 		var drawn strings.Builder
 		for i, mark := range []string{"#", "!", "+", ".", "_"} {

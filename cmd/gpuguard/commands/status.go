@@ -72,21 +72,21 @@ func measure(ctx context.Context, at places) (result statusResult, err error) {
 		return a.Status(ctx)
 	})
 	// A notice that cannot be read reaches no job either.
-	notices, _ := notice.Board(at.notices).Standing(time.Now())
+	notices, _ := notice.Store(at.notices).ListActive(time.Now())
 	result.Checkpoint = checkpointStatus{settings.Checkpoint.Mode, append([]notice.Notice{}, notices...)}
 	surveying.Wait()
 	return result, err
 }
 
 func surveyFence(ctx context.Context, settings config.Config) fenceStatus {
-	var use usage.Use
+	var use usage.Snapshot
 	conn, err := containerd.Dial(settings.Containerd.Address)
 	if err == nil {
 		defer conn.Close()
-		use, err = usage.Survey(ctx, conn, settings)
+		use, err = usage.Read(ctx, conn, settings)
 	}
 	status := fenceStatus{Mode: settings.Fence.Mode, Driver: use.Scan.DriverVersion, GPUs: use.GPUs()}
-	if err := cmp.Or(err, use.Doubt()); err != nil {
+	if err := cmp.Or(err, use.Err()); err != nil {
 		status.Fault = err.Error()
 	}
 	return status

@@ -68,7 +68,7 @@ func (p *patient) checkAnnotations(context.Context) Finding {
 	if !registered {
 		return found(Skip, "there is no handler")
 	}
-	if withheld := h.Withheld(); len(withheld) > 0 {
+	if withheld := h.MissingAnnotationConfig(); len(withheld) > 0 {
 		return found(Fail, "the handler keeps annotations from the shim, so checkpoints or grace periods are lost").
 			mend("give it %s, and restart containerd", strings.Join(withheld, " and "))
 	}

@@ -39,7 +39,7 @@ type Finding struct {
 	Check  string `json:"check"`
 	Status Status `json:"status"`
 	Detail string `json:"detail"`
-	Mend   string `json:"mend,omitempty"`
+	Fix    string `json:"mend,omitempty"`
 }
 
 func found(status Status, format string, args ...any) Finding {
@@ -47,7 +47,7 @@ func found(status Status, format string, args ...any) Finding {
 }
 
 func (f Finding) mend(format string, args ...any) Finding {
-	f.Mend = fmt.Sprintf(format, args...)
+	f.Fix = fmt.Sprintf(format, args...)
 	return f
 }
 
@@ -57,13 +57,13 @@ type patient struct {
 	settingsErr error
 	handlers    containerd.Handlers
 	handlersErr error
-	use         usage.Use
+	use         usage.Snapshot
 	useErr      error
 	kubelet     kubelet.Kubelet
 }
 
-// Examine runs every check. It changes nothing but cgroups of its own.
-func Examine(ctx context.Context, source *config.Source) ([]Finding, error) {
+// Run runs every check. It changes nothing but cgroups of its own.
+func Run(ctx context.Context, source *config.Source) ([]Finding, error) {
 	p := &patient{}
 	p.settings, p.settingsErr = source.Peek()
 	conn, err := containerd.Dial(p.settings.Containerd.Address)
@@ -110,7 +110,7 @@ func (p *patient) learn(ctx context.Context, conn *grpc.ClientConn) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
 	p.handlers, p.handlersErr = containerd.ListHandlers(ctx, conn)
-	p.use, p.useErr = usage.Survey(ctx, conn, p.settings)
+	p.use, p.useErr = usage.Read(ctx, conn, p.settings)
 	// Files that cannot be read show in the floor's check.
 	p.kubelet, _ = kubelet.Find(ctx)
 }

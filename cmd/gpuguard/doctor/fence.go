@@ -64,9 +64,9 @@ func tryFence(ctx context.Context) error {
 	return err
 }
 
-func (p *patient) leaks(ctx context.Context, pod usage.Pod) (bool, error) {
+func (p *patient) leaks(ctx context.Context, pod usage.PodAllocation) (bool, error) {
 	group, err := cgroup.Of(pod.PID)
-	if err := cmp.Or(pod.Unasked, err); err != nil {
+	if err := cmp.Or(pod.InspectErr, err); err != nil {
 		return false, err
 	}
 	if parent, ofPod := group.PodParent(pod.UID); ofPod {
@@ -76,7 +76,7 @@ func (p *patient) leaks(ctx context.Context, pod usage.Pod) (bool, error) {
 	foreign := []uint32{inventory.LastGPUMinor}
 	for _, gpu := range p.use.Host.GPUs {
 		// A shim keeps its grant when kubelet has forgotten the pod, so an empty share proves nothing.
-		if len(pod.Share.GPUs) > 0 && !slices.ContainsFunc(pod.Share.GPUs, func(own inventory.GPU) bool { return own.Minor == gpu.Minor }) {
+		if len(pod.Devices.GPUs) > 0 && !slices.ContainsFunc(pod.Devices.GPUs, func(own inventory.GPU) bool { return own.Minor == gpu.Minor }) {
 			foreign = append(foreign, gpu.Minor)
 		}
 	}

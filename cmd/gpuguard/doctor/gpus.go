@@ -28,7 +28,7 @@ func (p *patient) checkDriver(context.Context) Finding {
 	scanned := inject.ScannedDriver(p.use.Scan.Spec, "/proc/self/exe")
 	scanErr := scanned.Check(gpus)
 	if !scanned.Found() {
-		scanErr = fmt.Errorf("the agent has made none (%s)", cmp.Or(strings.Join(p.use.Scan.Faults, "; "), "it has not found the driver's libraries"))
+		scanErr = fmt.Errorf("the agent has made none (%s)", cmp.Or(strings.Join(p.use.Scan.Errors, "; "), "it has not found the driver's libraries"))
 	}
 	driver := fmt.Sprintf("%d GPUs, driver %s", len(gpus), cmp.Or(p.use.Scan.DriverVersion, "of unknown version"))
 	switch {
@@ -46,11 +46,11 @@ func (p *patient) checkAllocations(ctx context.Context) Finding {
 	if p.useErr != nil || p.kubelet.Startup.Process == 0 {
 		return found(Skip, "that takes a running kubelet, and the lists of GPUs and pods")
 	}
-	listing, err := podresources.List(ctx, p.settings.Kubelet.Root())
+	listing, err := podresources.List(ctx, p.settings.Kubelet.LoadRootDir())
 	if err != nil {
 		return found(Fail, "%v", err).mend("start the agent, which finds kubelet's directory, or set kubelet.root_dir")
 	}
-	if err := p.use.Doubt(); err != nil {
+	if err := p.use.Err(); err != nil {
 		return found(Fail, "%v", err).mend("see that the driver lists the device plugin's GPUs; if kubelet's file is at fault, restart kubelet, or upgrade gpuguard")
 	}
 	withGPUs := 0
@@ -61,7 +61,7 @@ func (p *patient) checkAllocations(ctx context.Context) Finding {
 			return found(Fail, "PodResources gives pod %s %s, and kubelet's files do not", pod, some(missing)).
 				mend("restart kubelet, which writes them anew; if they still differ, upgrade gpuguard for this kubelet")
 		}
-		if len(pod.Share.GPUs) > 0 {
+		if len(pod.Devices.GPUs) > 0 {
 			withGPUs++
 		}
 	}
@@ -78,7 +78,7 @@ func (p *patient) checkPrivilegedPods(context.Context) Finding {
 		case slices.Contains(p.settings.Fence.ExemptNamespaces, pod.Namespace):
 		case pod.Unfenced():
 			unfenced = append(unfenced, pod.String())
-		case !pod.Guarded && (pod.Unasked != nil || pod.Privileged && pod.Fault != nil):
+		case !pod.Guarded && (pod.InspectErr != nil || pod.Privileged && pod.Err != nil):
 			unknown = append(unknown, pod.String())
 		case pod.Privileged && !pod.Guarded:
 			others = append(others, pod.String())

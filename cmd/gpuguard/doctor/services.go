@@ -48,7 +48,7 @@ func (p *patient) checkGate(ctx context.Context) Finding {
 	if k.Process == 0 {
 		return found(Fail, "no kubelet is running").mend(`start it, or set reserve.mode = "off"`)
 	}
-	switch uses, err := api.AskServes(ctx, paths.GateSocket, int(k.Process)); {
+	switch uses, err := api.WaitServes(ctx, paths.GateSocket, int(k.Process)); {
 	case err != nil:
 		return found(Fail, "%v", err).mend(`run "systemctl restart gpuguard-gate"`)
 	case !uses && filed:
@@ -69,33 +69,33 @@ func (p *patient) checkFloor(ctx context.Context) Finding {
 	if err != nil {
 		return found(Fail, "%v", err).mend(`see "journalctl -u gpuguard-gate", and restart the gate`)
 	}
-	return judgeFloor(status, eviction.LoadNodeConfig(paths.NodeFacts), p.settings.Reserve.Floor != nil)
+	return judgeFloor(status, eviction.LoadNodeConfig(paths.NodeConfig), p.settings.Reserve.Floor != nil)
 }
 
 func judgeFloor(status api.Status, kubelets eviction.NodeConfig, overridden bool) Finding {
 	for _, filesystem := range status.Filesystems {
-		if room := filesystem.Bytes; room.Free <= room.Floor+room.Margin {
+		if room := filesystem.Bytes; room.Free <= room.Threshold+room.Margin {
 			return found(Fail, "%s has %s free, which leaves no pull any room above the floor of %s (%s)",
-				filesystem.Path, units.Bytes(room.Free), units.Bytes(room.Floor), room.FloorSource).mend(`free some space; "gpuguard status" shows which pods use it`)
+				filesystem.Path, units.Bytes(room.Free), units.Bytes(room.Threshold), room.ThresholdSource).mend(`free some space; "gpuguard status" shows which pods use it`)
 		}
 	}
 	images := status.Filesystems[0].Bytes
-	evicts, threshold := kubelets.Highest(images.Capacity, eviction.ImageFSAvailable)
+	evicts, threshold := kubelets.HighestThreshold(images.Capacity, eviction.ImageFSAvailable)
 	switch {
-	case overridden && images.Floor < evicts && kubelets.Source != "":
-		return found(Fail, "%s is below kubelet's %s, so a pull can cause evictions", images.FloorSource, threshold).mend("raise reserve.floor, or remove it")
+	case overridden && images.Threshold < evicts && kubelets.Source != "":
+		return found(Fail, "%s is below kubelet's %s, so a pull can cause evictions", images.ThresholdSource, threshold).mend("raise reserve.floor, or remove it")
 	case !overridden && status.Thresholds == api.AssumedThresholds:
-		return found(Warn, "kubelet's thresholds are not known, so %s is assumed", images.FloorSource).mend("set reserve.floor to kubelet's highest threshold for images")
-	case images.Floor == 0:
+		return found(Warn, "kubelet's thresholds are not known, so %s is assumed", images.ThresholdSource).mend("set reserve.floor to kubelet's highest threshold for images")
+	case images.Threshold == 0:
 		return found(Warn, "kubelet has no threshold for images, so pulls may fill the disk up to the margin").mend("set reserve.floor")
 	}
-	return found(OK, "%s (%s), with thresholds from %s; pulls can have %s", units.Bytes(images.Floor), images.FloorSource, status.Thresholds, units.Bytes(images.Left()))
+	return found(OK, "%s (%s), with thresholds from %s; pulls can have %s", units.Bytes(images.Threshold), images.ThresholdSource, status.Thresholds, units.Bytes(images.AvailableForPulls()))
 }
 
 func (p *patient) checkShutdown(ctx context.Context) Finding {
 	wanted := p.settings.Notices.ShutdownTime.Duration
-	others, _ := install.OthersDelay()
-	switch logind, err := source.AskLogind(ctx); {
+	others, _ := install.LogindDelayWithoutInstaller()
+	switch logind, err := source.QueryLogind(ctx); {
 	case err != nil:
 		return found(Warn, "logind does not answer, so the power button may do nothing: %v", err).mend("install D-Bus and start systemd-logind")
 	case logind.Delay < wanted:

@@ -14,23 +14,23 @@ import (
 
 // kubernetes is the gate's own way to kubelet and the API server, so that it needs no agent.
 type kubernetes struct {
-	learner  kubelet.Learner
+	learner  kubelet.ConfigReader
 	warnOnce sync.Once
 	clients  kubelet.APIClientCache
 }
 
 func (k *kubernetes) facts(ctx context.Context, settings config.Config) eviction.NodeConfig {
-	found, err := k.learner.Learn(ctx, settings.Kubelet)
-	if err != nil && found.Facts.Source == "" && settings.Reserve.Floor == nil {
+	found, err := k.learner.Read(ctx, settings.Kubelet)
+	if err != nil && found.NodeConfig.Source == "" && settings.Reserve.Floor == nil {
 		k.warnOnce.Do(func() {
 			log.G(ctx).WithError(err).Warn("assuming upstream's eviction thresholds; set reserve.floor if they differ")
 		})
 	}
-	return found.Facts
+	return found.NodeConfig
 }
 
 func (k *kubernetes) cluster(ctx context.Context, settings config.Config) gate.Cluster {
-	found, _ := k.learner.Learn(ctx, settings.Kubelet)
+	found, _ := k.learner.Read(ctx, settings.Kubelet)
 	client, err := k.clients.Get(found)
 	if err != nil {
 		log.G(ctx).WithError(err).Debug("cannot reach the API server")

@@ -83,8 +83,8 @@ func NewAdmission(ctx context.Context, containerdConn *grpc.ClientConn, settings
 	kubernetes := &kubernetes{}
 	return &gate.Admission{
 		Containerd: containerdConn,
-		Settings:   settings,
-		Facts:      kubernetes.facts,
+		Config:     settings,
+		NodeConfig: kubernetes.facts,
 		Cluster:    kubernetes.cluster,
 		Record:     func(context.Context, journal.Entry) {},
 		History:    history.Open(ctx, paths.PullHistory),

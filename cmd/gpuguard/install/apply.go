@@ -10,18 +10,18 @@ import (
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
-// Manner is how a plan is carried out.
-type Manner struct {
+// ApplyOptions is how a plan is carried out.
+type ApplyOptions struct {
 	// Restart allows restarts of containerd, kubelet and gpuguard's services.
 	Restart bool
-	// Patience is how long each daemon has to come back.
-	Patience time.Duration
+	// Timeout is how long each daemon has to come back.
+	Timeout time.Duration
 }
 
 // run is one execution of a plan.
 type run struct {
 	*Plan
-	Manner
+	ApplyOptions
 
 	// booted is set where systemd runs, and so units can be started and not only enabled.
 	booted bool
@@ -35,8 +35,8 @@ type run struct {
 
 // Apply carries out the plan, and takes it back if a step fails. Kubelet is the
 // last to learn of the gate and the first to forget it, since it stops without it.
-func (p *Plan) Apply(ctx context.Context, manner Manner) error {
-	r := &run{Plan: p, Manner: manner, booted: systemdRuns(ctx), stale: map[Part]bool{}}
+func (p *Plan) Apply(ctx context.Context, manner ApplyOptions) error {
+	r := &run{Plan: p, ApplyOptions: manner, booted: systemdRuns(ctx), stale: map[Part]bool{}}
 	if err := r.findUnits(ctx); err != nil {
 		return err
 	}

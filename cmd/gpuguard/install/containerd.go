@@ -90,7 +90,7 @@ func (p *Plan) withoutHandler(ctx context.Context) ([]source, dump, error) {
 
 // keepHandler accepts one that is not in a block of the installer's, if it will do.
 func (p *Plan) keepHandler(h containerd.Handler) error {
-	faults := h.Withheld()
+	faults := h.MissingAnnotationConfig()
 	if !h.IsGuarded() || h.Path != "" && checkPrograms(h.Path) != nil {
 		faults = append(faults, fmt.Sprintf("runtime_path = %q", p.site.Shim))
 	}
@@ -119,7 +119,7 @@ func (p *Plan) tryHandler(ctx context.Context, at spot, before dump, model strin
 		return err
 	}
 	h := after.handlers.ByName[containerd.HandlerName]
-	if !h.IsGuarded() || len(h.Withheld()) > 0 {
+	if !h.IsGuarded() || len(h.MissingAnnotationConfig()) > 0 {
 		return errors.New("containerd would not take it from there, as when an import overrides it")
 	}
 	if others := before.differences(after); len(others) > 0 {

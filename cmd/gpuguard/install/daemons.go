@@ -100,7 +100,7 @@ func (r *run) update(ctx context.Context, daemons ...Part) error {
 // undoUntried takes out the lines of an earlier run without --restart, which the daemons have never run with.
 func (r *run) undoUntried(daemons []Part) (err error) {
 	for _, path := range r.bare.changed(daemons...) {
-		if e := r.draft[path]; e.before == e.after && (e.part != PartContainerd || len(containerd.Shims()) == 0) {
+		if e := r.draft[path]; e.before == e.after && (e.part != PartContainerd || len(containerd.RunningShimIDs()) == 0) {
 			err = cmp.Or(err, replace(path, e.before, r.bare[path].after))
 		}
 	}
@@ -146,11 +146,11 @@ func (r *run) answer(ctx context.Context, daemons []Part) error {
 func (r *run) restart(ctx context.Context, unit string, check func(context.Context) error) error {
 	// A service that has failed too often refuses to start.
 	_ = tellSystemd(ctx, "reset-failed", unit)
-	restarting, cancel := context.WithTimeout(ctx, r.Patience)
+	restarting, cancel := context.WithTimeout(ctx, r.Timeout)
 	defer cancel()
 	err := tellSystemd(restarting, "restart", unit)
 	if err == nil {
-		err = await(ctx, r.Patience, check)
+		err = await(ctx, r.Timeout, check)
 	}
 	if err != nil {
 		return fmt.Errorf("restart %s (see journalctl -u %[1]s): %w", unit, err)
@@ -159,8 +159,8 @@ func (r *run) restart(ctx context.Context, unit string, check func(context.Conte
 	return nil
 }
 
-// CheckGone returns nil if a plan of removal finds nothing that still needs gpuguard's binaries.
-func (p *Plan) CheckGone(ctx context.Context) error {
+// CheckRemoved returns nil if a plan of removal finds nothing that still needs gpuguard's binaries.
+func (p *Plan) CheckRemoved(ctx context.Context) error {
 	left := p.draft.changed(PartContainerd, PartKubelet, PartLogind)
 	for _, daemon := range []Part{PartContainerd, PartKubelet} {
 		if behind, err := p.isBehind(ctx, daemon); err != nil {

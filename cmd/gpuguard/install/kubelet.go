@@ -29,14 +29,14 @@ const (
 )
 
 // The drop-ins' names come last, and so win.
-func (s Site) kubeletDropIn() string {
+func (s NodeLayout) kubeletDropIn() string {
 	if s.Kubelet.DropInDir == "" {
 		return ""
 	}
 	return filepath.Join(s.Kubelet.DropInDir, "zz-gpuguard.conf")
 }
 
-func (s Site) rancherDropIn() string {
+func (s NodeLayout) rancherDropIn() string {
 	file := s.Kubelet.K3sFile
 	if file == "" && s.Distribution.isRancher() {
 		file = s.Distribution.rancherConfig()

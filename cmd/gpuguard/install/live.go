@@ -83,7 +83,7 @@ func (p *Plan) kubeletFollows(ctx context.Context, justStarted bool) error {
 	clients, err := api.ClientsMethod.Call(ctx, paths.GateSocket, struct{}{})
 	uses, sure := clients.Serves(int(k.Startup.Process))
 	if err == nil && !sure && !justStarted {
-		uses, err = api.AskServes(ctx, paths.GateSocket, int(k.Startup.Process))
+		uses, err = api.WaitServes(ctx, paths.GateSocket, int(k.Startup.Process))
 	}
 	switch {
 	case err != nil && (p.gateFiled || !errors.Is(err, api.ErrNoGate)):

@@ -23,9 +23,9 @@ const (
 
 var systemdDirs = []string{"/etc/systemd", "/run/systemd", "/usr/local/lib/systemd", "/usr/lib/systemd"}
 
-// OthersDelay returns the delay that logind's files would give without the installer's.
-func OthersDelay() (time.Duration, error) {
-	p := &Plan{site: Site{SystemdDirs: systemdDirs}, draft: draft{}}
+// LogindDelayWithoutInstaller returns the delay that logind's files would give without the installer's.
+func LogindDelayWithoutInstaller() (time.Duration, error) {
+	p := &Plan{site: NodeLayout{SystemdDirs: systemdDirs}, draft: draft{}}
 	for _, path := range p.logindFiles() {
 		if _, err := p.draft.undo(PartLogind, path); err != nil {
 			return 0, err

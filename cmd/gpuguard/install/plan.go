@@ -14,12 +14,12 @@ import (
 	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
-// Plan is what it takes to grant a [Wish].
+// Plan is what it takes to grant a [Options].
 type Plan struct {
 	Report
 
-	site Site
-	wish Wish
+	site NodeLayout
+	wish Options
 	// bare is the files with no line of the installer's, and draft as they are to be.
 	bare, draft draft
 	record      record
@@ -60,7 +60,7 @@ func (r *Report) note(format string, args ...any) {
 }
 
 // NewPlan reads the node's files and has containerd judge the edit. It changes nothing.
-func NewPlan(ctx context.Context, site Site, wish Wish) (*Plan, error) {
+func NewPlan(ctx context.Context, site NodeLayout, wish Options) (*Plan, error) {
 	p := &Plan{site: site, wish: wish, draft: draft{}}
 	p.Report = Report{Distribution: site.Distribution, Files: []FileChange{}, Done: []string{}, ToDo: []string{}, Notes: []string{}}
 	var err error
@@ -93,8 +93,8 @@ func NewPlan(ctx context.Context, site Site, wish Wish) (*Plan, error) {
 	return p, nil
 }
 
-// InForce reports whether nothing that is left to the operator keeps a job from working.
-func (p *Plan) InForce() bool {
+// AllFeaturesActive reports whether nothing that is left to the operator keeps a job from working.
+func (p *Plan) AllFeaturesActive() bool {
 	return p.gateFiled == p.wish.has(Reserve) && (p.handler != nil || !p.wish.needsHandler())
 }
 

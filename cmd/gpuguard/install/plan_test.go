@@ -17,7 +17,7 @@ import (
 )
 
 // onlyReserve needs no containerd, whose files the end-to-end tests cover.
-var onlyReserve = Wish{Without: []Job{Fence, Checkpoint}}
+var onlyReserve = Options{Without: []Feature{Fence, Checkpoint}}
 
 type scratch struct {
 	t   *testing.T
@@ -40,8 +40,8 @@ func (s scratch) read(name string) string {
 	return string(text)
 }
 
-func (s scratch) site() Site {
-	site := Site{
+func (s scratch) site() NodeLayout {
+	site := NodeLayout{
 		Distribution: Stock, Offline: true, Containerd: Containerd{Config: s.path("containerd.toml"), Socket: stockSocket},
 		Settings: s.path("settings.toml"), Record: s.path("record.json"), SystemdDirs: []string{s.path("etc"), s.path("lib")},
 	}
@@ -53,7 +53,7 @@ func (s scratch) site() Site {
 }
 
 // grant writes a plan's files, and touches no service.
-func (s scratch) grant(wish Wish) (*Plan, error) {
+func (s scratch) grant(wish Options) (*Plan, error) {
 	plan, err := NewPlan(s.t.Context(), s.site(), wish)
 	if err != nil {
 		return nil, err
@@ -88,7 +88,7 @@ func TestKubeletsFileIsEditedAndRestored(t *testing.T) {
 			again, err := s.grant(onlyReserve)
 			require.NoError(t, err)
 			assert.Empty(t, again.Files)
-			_, err = s.grant(Wish{Remove: true})
+			_, err = s.grant(Options{Remove: true})
 			require.NoError(t, err)
 			assert.Equal(t, c.text, s.read("kubelet"))
 			assert.NoFileExists(t, s.path("settings.toml"))
@@ -116,7 +116,7 @@ func TestSettingsAsPeopleSaveThem(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, []any{"2%", "10Gi", []string{"a", "b"}, 90 * time.Second, false, config.Off, "a\"\n[b]"},
 		[]any{got.Reserve.Margin.String(), got.Reserve.Floor.String(), got.Fence.ExemptNamespaces, got.Reserve.KeepRecent.Duration, got.Reserve.RemoveImages, got.Checkpoint.Mode, got.Kubelet.NodeName})
-	_, err = s.grant(Wish{Remove: true})
+	_, err = s.grant(Options{Remove: true})
 	require.NoError(t, err)
 	assert.Equal(t, own, s.read("settings.toml"))
 
@@ -174,11 +174,11 @@ func TestConfigOfAHiddenCommandLine(t *testing.T) {
 }
 
 func TestAWishKeepsEarlierChoicesThatItLeavesOut(t *testing.T) {
-	earlier := Wish{Without: []Job{Reserve}, Mode: config.Audit, Settings: []string{"fence.mode=enforce", "a.b=1"}}
-	for want, wish := range map[string]Wish{
+	earlier := Options{Without: []Feature{Reserve}, Mode: config.Audit, Settings: []string{"fence.mode=enforce", "a.b=1"}}
+	for want, wish := range map[string]Options{
 		`--without reserve --mode audit --set "fence.mode=enforce" --set "a.b=1"`: {},
 		`--without reserve --mode enforce --set "a.b=1"`:                          {Mode: config.Enforce},
-		`--mode audit --set "fence.mode=enforce" --set "a.b = 2"`:                 {Without: []Job{}, Settings: []string{"a.b = 2"}},
+		`--mode audit --set "fence.mode=enforce" --set "a.b = 2"`:                 {Without: []Feature{}, Settings: []string{"a.b = 2"}},
 		``: {Reset: true},
 	} {
 		assert.Equal(t, want, wish.over(earlier).flags())
@@ -193,6 +193,6 @@ func TestAnEndpointInAnotherFileIsNamed(t *testing.T) {
 	require.NoError(t, statefile.Write(s.path("dir/40-nodeadm.conf"), []byte(endpointLine)))
 	site := s.site()
 	site.Kubelet.DropInDir = s.path("dir")
-	_, err = NewPlan(t.Context(), site, Wish{Remove: true})
+	_, err = NewPlan(t.Context(), site, Options{Remove: true})
 	assert.ErrorContains(t, err, "40-nodeadm.conf")
 }

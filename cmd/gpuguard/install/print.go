@@ -15,7 +15,7 @@ import (
 
 // Print returns what to give a tool that writes the node's files itself. For k3s
 // and RKE2, and for EKS with a hint of its distribution, it needs no node.
-func Print(ctx context.Context, site Site, wish Wish) (string, error) {
+func Print(ctx context.Context, site NodeLayout, wish Options) (string, error) {
 	p := &Plan{site: site, wish: wish, draft: draft{}, record: record{Files: map[string]Part{}}}
 	var handler string
 	var err error

@@ -37,7 +37,7 @@ func (r *run) startServices(ctx context.Context) error {
 	if r.site.Offline || !r.wish.has(Reserve) {
 		return nil
 	}
-	return await(ctx, r.Patience, gateServes)
+	return await(ctx, r.Timeout, gateServes)
 }
 
 func (r *run) startService(ctx context.Context, unit string) error {

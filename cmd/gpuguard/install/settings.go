@@ -52,7 +52,7 @@ func (p *Plan) planSettings() error {
 
 // assignments lists what the wish and the node call for, beside the operator's own settings.
 func (p *Plan) assignments(own config.Config) (assignments []string, _ error) {
-	for _, job := range Jobs {
+	for _, job := range Features {
 		if !p.wish.has(job) {
 			assignments = append(assignments, fmt.Sprintf("%s.mode=%s", job, config.Off))
 		} else if p.wish.Mode != "" {

@@ -132,7 +132,7 @@ func scheduledEvent(body string, booted, now time.Time) (earliest *event, err er
 			continue
 		}
 		// A reboot stays active for a while after it has happened. One that has lapsed would hide the next.
-		if strings.HasSuffix(s.Code, "-reboot") && start.Before(booted) || now.After(notice.Notice{Deadline: start, Lasting: true}.Ends()) {
+		if strings.HasSuffix(s.Code, "-reboot") && start.Before(booted) || now.After(notice.Notice{Deadline: start, Lasting: true}.ExpiresAt()) {
 			continue
 		}
 		earliest = earlierEvent(earliest, &event{

@@ -29,7 +29,7 @@ const patience = time.Minute
 
 // listener is a herald that follows a simulated cloud.
 type listener struct {
-	Herald
+	Publisher
 
 	t        *testing.T
 	server   *cloud.Server
@@ -39,7 +39,7 @@ type listener struct {
 
 func listen(t *testing.T, kind config.Cloud, server *cloud.Server) *listener {
 	t.Helper()
-	l := &listener{Herald: Herald{Board: notice.Board(t.TempDir()), ShimSockets: t.TempDir()}, t: t, server: server, settings: config.Default().Notices}
+	l := &listener{Publisher: Publisher{Store: notice.Store(t.TempDir()), ShimSockets: t.TempDir()}, t: t, server: server, settings: config.Default().Notices}
 	l.settings.Cloud, l.settings.Endpoint, l.settings.Pressure = kind, server.URL+"/", false
 	l.start()
 	t.Cleanup(func() { l.stop() })
@@ -49,19 +49,19 @@ func listen(t *testing.T, kind config.Cloud, server *cloud.Server) *listener {
 func (l *listener) start() {
 	ctx, cancel := context.WithCancel(l.t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { l.Follow(ctx, l.settings, eviction.DefaultNodeConfig) })
+	running.Go(func() { l.Watch(ctx, l.settings, eviction.DefaultNodeConfig) })
 	l.stop = func() { cancel(); running.Wait() }
 }
 
 func (l *listener) raised(source string) (n notice.Notice) {
 	l.t.Helper()
-	require.Eventually(l.t, func() (found bool) { n, found = l.Board.Get(source); return found }, patience, time.Millisecond, source)
+	require.Eventually(l.t, func() (found bool) { n, found = l.Store.Get(source); return found }, patience, time.Millisecond, source)
 	return n
 }
 
 func (l *listener) withdrawn(source string) {
 	l.t.Helper()
-	require.Eventually(l.t, func() bool { _, found := l.Board.Get(source); return !found }, patience, time.Millisecond, source)
+	require.Eventually(l.t, func() bool { _, found := l.Store.Get(source); return !found }, patience, time.Millisecond, source)
 }
 
 // asks waits for two more requests of a key, so that the first has been dealt with.
@@ -77,7 +77,7 @@ func count(server *cloud.Server, key string) int {
 
 func (l *listener) assertSilent() {
 	l.t.Helper()
-	notices, err := l.Board.List()
+	notices, err := l.Store.List()
 	require.NoError(l.t, err)
 	assert.Empty(l.t, notices)
 }
@@ -143,7 +143,7 @@ func TestAWS(t *testing.T) {
 	for _, trouble := range []func(){func() { server.Set(cloud.AWSSpot, "<html>") }, func() { server.Fail(http.StatusTooManyRequests) }} {
 		trouble()
 		l.asks(cloud.AWSSpot)
-		standing, _ := l.Board.Get("aws-spot")
+		standing, _ := l.Store.Get("aws-spot")
 		assert.Equal(t, spot, standing, "a fault withdraws nothing")
 	}
 	server.Fail(0)
@@ -215,7 +215,7 @@ func TestANoticeThatCannotBePostedIsTriedAgain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		board := filepath.Join(t.TempDir(), "board")
 		require.NoError(t, os.WriteFile(board, nil, 0o600))
-		h, heard := Herald{Board: notice.Board(board), ShimSockets: t.TempDir()}, false
+		h, heard := Publisher{Store: notice.Store(board), ShimSockets: t.TempDir()}, false
 		go h.follow(t.Context(), feed{"once", gcpPeriod, func(ctx context.Context) (*event, error) {
 			if heard {
 				<-ctx.Done()
@@ -226,7 +226,7 @@ func TestANoticeThatCannotBePostedIsTriedAgain(t *testing.T) {
 		synctest.Wait()
 		require.NoError(t, os.Remove(board))
 		time.Sleep(2 * faultPause)
-		_, posted := h.Board.Get("once")
+		_, posted := h.Store.Get("once")
 		assert.True(t, posted)
 	})
 }

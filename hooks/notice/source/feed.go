@@ -32,9 +32,9 @@ type feed struct {
 	read func(context.Context) (*event, error)
 }
 
-// Follow listens to the cloud and to the node's own gauges until ctx ends. It
+// Watch listens to the cloud and to the node's own gauges until ctx ends. It
 // first withdraws the notices of the sources that the settings leave out.
-func (h Herald) Follow(ctx context.Context, settings config.Notices, facts func() eviction.NodeConfig) {
+func (h Publisher) Watch(ctx context.Context, settings config.Notices, facts func() eviction.NodeConfig) {
 	var feeds []feed
 	if settings.Pressure {
 		feeds = pressureFeeds(facts)
@@ -62,7 +62,7 @@ func (h Herald) Follow(ctx context.Context, settings config.Notices, facts func(
 }
 
 // follow keeps a notice standing through any fault: silence is no withdrawal.
-func (h Herald) follow(ctx context.Context, f feed) {
+func (h Publisher) follow(ctx context.Context, f feed) {
 	logger := log.G(ctx).WithField("source", f.name)
 	// The usual answer, the same as the last, costs no I/O.
 	var (

@@ -33,9 +33,9 @@ const (
 	MaxDelay = 24 * time.Hour
 )
 
-// FollowLogind delays each shutdown until every job is done, until ctx ends.
+// WatchLogind delays each shutdown until every job is done, until ctx ends.
 // stopTime is how long the agent can keep systemd from the containers in any case.
-func (h Herald) FollowLogind(ctx context.Context, stopTime time.Duration) {
+func (h Publisher) WatchLogind(ctx context.Context, stopTime time.Duration) {
 	reported := false
 	for pause := faultPause; ctx.Err() == nil; pause = min(2*pause, maxBusPause) {
 		began := time.Now()
@@ -52,7 +52,7 @@ func (h Herald) FollowLogind(ctx context.Context, stopTime time.Duration) {
 }
 
 // followBus returns when the connection has failed.
-func (h Herald) followBus(ctx context.Context, stopTime time.Duration) error {
+func (h Publisher) followBus(ctx context.Context, stopTime time.Duration) error {
 	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
 	if err != nil {
 		return fmt.Errorf("connect to the system bus: %w", err)
@@ -75,7 +75,7 @@ func (h Herald) followBus(ctx context.Context, stopTime time.Duration) error {
 		}
 		if preparing {
 			delay, _ := delayOf(ctx, manager)
-			err = h.SeeOut(ctx, max(delay, stopTime, time.Millisecond))
+			err = h.WaitForShutdown(ctx, max(delay, stopTime, time.Millisecond))
 			_, lock = lock.Close(), nil
 		} else if err = h.callOff(ctx); err == nil && lock == nil {
 			lock, err = inhibit(ctx, manager)
@@ -90,8 +90,8 @@ func (h Herald) followBus(ctx context.Context, stopTime time.Duration) error {
 }
 
 // callOff withdraws the notice, unless systemd is shutting down without logind.
-func (h Herald) callOff(ctx context.Context) error {
-	if _, standing := h.Board.Get(shutdownSource); !standing || SystemStopping(ctx) {
+func (h Publisher) callOff(ctx context.Context) error {
+	if _, standing := h.Store.Get(shutdownSource); !standing || SystemStopping(ctx) {
 		return nil
 	}
 	return h.announce(ctx, shutdownSource, nil)
@@ -116,15 +116,15 @@ func delayOf(ctx context.Context, manager dbus.BusObject) (time.Duration, error)
 	return time.Duration(min(delay, uint64(MaxDelay.Microseconds()))) * time.Microsecond, err
 }
 
-// Logind is what the running one would do in a shutdown.
-type Logind struct {
+// LogindStatus is what the running one would do in a shutdown.
+type LogindStatus struct {
 	// Delay is the longest that it waits, and Locked whether it waits for the agent.
 	Delay  time.Duration
 	Locked bool
 }
 
-// AskLogind asks over the system bus.
-func AskLogind(ctx context.Context) (l Logind, err error) {
+// QueryLogind asks over the system bus.
+func QueryLogind(ctx context.Context) (l LogindStatus, err error) {
 	ctx, cancel := context.WithTimeout(ctx, busTimeout)
 	defer cancel()
 	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
@@ -170,8 +170,8 @@ func SystemStopping(ctx context.Context) bool {
 	return state == "stopping"
 }
 
-// SeeOut announces a shutdown, unless it is known, and returns once every job is done or its time is up.
-func (h Herald) SeeOut(ctx context.Context, left time.Duration) error {
+// WaitForShutdown announces a shutdown, unless it is known, and returns once every job is done or its time is up.
+func (h Publisher) WaitForShutdown(ctx context.Context, left time.Duration) error {
 	n, told, err := h.post(ctx, shutdownSource, &event{id: "shutdown", reason: "the node is shutting down", detail: journal.DetailNodeShutdown, left: left})
 	if err != nil {
 		return err
@@ -183,7 +183,7 @@ func (h Herald) SeeOut(ctx context.Context, left time.Duration) error {
 	case <-told:
 	case <-time.After(time.Second):
 	}
-	if err := notice.AwaitJobs(ctx, h.ShimSockets); err != nil {
+	if err := notice.WaitForWorkloads(ctx, h.ShimSockets); err != nil {
 		log.G(ctx).WithError(err).Warn("not every job was done in the shutdown's time")
 	} else {
 		log.G(ctx).Info("no job delays the shutdown any longer")

@@ -46,7 +46,7 @@ func (t *trend) observe(gauges []eviction.Observation, now time.Time) (*event, e
 	}
 	for i, g := range gauges {
 		reason := ""
-		if left, falling := t.timeLeft(i); g.Low() {
+		if left, falling := t.timeLeft(i); g.BelowThreshold() {
 			reason = g.String()
 		} else if falling && left < horizon {
 			reason = g.String() + ", which at this speed is " + units.Seconds(left.Round(time.Second)) + " away"
@@ -70,14 +70,14 @@ func (t *trend) observe(gauges []eviction.Observation, now time.Time) (*event, e
 // large allocation, is no trend.
 func (t *trend) timeLeft(i int) (left time.Duration, falling bool) {
 	first, last := t.samples[0], t.samples[len(t.samples)-1]
-	fall, largest := first.gauges[i].Left-last.gauges[i].Left, int64(0)
+	fall, largest := first.gauges[i].Available-last.gauges[i].Available, int64(0)
 	for step := range len(t.samples) - 1 {
-		largest = max(largest, t.samples[step].gauges[i].Left-t.samples[step+1].gauges[i].Left)
+		largest = max(largest, t.samples[step].gauges[i].Available-t.samples[step+1].gauges[i].Available)
 	}
 	g := last.gauges[i]
 	if g.Level == 0 || fall <= 0 || largest > fall*9/10 {
 		return 0, false
 	}
-	windows := min(float64(g.Left-g.Level)/float64(fall), 1000)
+	windows := min(float64(g.Available-g.Level)/float64(fall), 1000)
 	return time.Duration(windows * float64(last.at.Sub(first.at))), true
 }

@@ -48,7 +48,7 @@ func noticeOf(name string, e event, standing notice.Notice, now time.Time) notic
 	if repeat {
 		n.Raised = standing.Raised
 	}
-	if !n.IsWarning() && n.Deadline.Before(now) && now.Before(n.Ends()) {
+	if !n.IsWarning() && n.Deadline.Before(now) && now.Before(n.ExpiresAt()) {
 		e.left = lateTime
 	}
 	if e.left > 0 {
@@ -65,19 +65,19 @@ func clip(text string) string {
 	return strings.ToValidUTF8(text[:min(len(text), notice.MaxReasonLength)], "")
 }
 
-// Herald puts what the sources hear on the board, and tells the shims.
-type Herald struct {
-	Board       notice.Board
+// Publisher puts what the sources hear on the board, and tells the shims.
+type Publisher struct {
+	Store       notice.Store
 	ShimSockets string
 }
 
 // announce makes the event the named source's notice, or withdraws that for nil.
-func (h Herald) announce(ctx context.Context, name string, e *event) error {
+func (h Publisher) announce(ctx context.Context, name string, e *event) error {
 	if e != nil {
 		_, _, err := h.post(ctx, name, e)
 		return err
 	}
-	withdrawn, err := h.Board.Withdraw(name)
+	withdrawn, err := h.Store.Withdraw(name)
 	if withdrawn {
 		h.Broadcast(ctx)
 		log.G(ctx).WithField("source", name).Info("the notice has been withdrawn")
@@ -85,10 +85,10 @@ func (h Herald) announce(ctx context.Context, name string, e *event) error {
 	return err
 }
 
-func (h Herald) post(ctx context.Context, name string, e *event) (n notice.Notice, told <-chan struct{}, err error) {
-	standing, _ := h.Board.Get(name)
+func (h Publisher) post(ctx context.Context, name string, e *event) (n notice.Notice, told <-chan struct{}, err error) {
+	standing, _ := h.Store.Get(name)
 	if n = noticeOf(name, *e, standing, time.Now()); n != standing {
-		if err := h.Board.Post(n); err != nil {
+		if err := h.Store.Put(n); err != nil {
 			return n, nil, err
 		}
 		logger := log.G(ctx).WithFields(log.Fields{"source": name, "reason": n.Reason})
@@ -102,7 +102,7 @@ func (h Herald) post(ctx context.Context, name string, e *event) (n notice.Notic
 
 // Broadcast returns at once, so that a stuck shim keeps no source from its next
 // notice. The result is closed when every shim has answered.
-func (h Herald) Broadcast(ctx context.Context) <-chan struct{} {
+func (h Publisher) Broadcast(ctx context.Context) <-chan struct{} {
 	told := make(chan struct{})
 	go func() {
 		defer close(told)

@@ -40,7 +40,7 @@ func TestACloudsTextStaysTextAndFits(t *testing.T) {
 	n := noticeOf("s", event{reason: "a\n\x1b[2J" + strings.Repeat("€", 1000)}, notice.Notice{}, epoch)
 	assert.True(t, strings.HasPrefix(n.Reason, "a  [2J€"))
 	assert.True(t, utf8.ValidString(n.Reason))
-	assert.NoError(t, notice.Board(t.TempDir()).Post(n))
+	assert.NoError(t, notice.Store(t.TempDir()).Put(n))
 }
 
 func TestTrend(t *testing.T) {
@@ -65,7 +65,7 @@ func TestTrend(t *testing.T) {
 	} {
 		tr, got := &trend{alarmed: epoch}, ""
 		for i, left := range c.left {
-			e, err := tr.observe([]eviction.Observation{{Left: left, Total: 10_000, Level: 100}}, epoch.Add(time.Duration(i)*pressurePeriod))
+			e, err := tr.observe([]eviction.Observation{{Available: left, Capacity: 10_000, Level: 100}}, epoch.Add(time.Duration(i)*pressurePeriod))
 			switch {
 			case errors.Is(err, errNoNews):
 				got += "."

@@ -29,7 +29,7 @@ func assertFinding(t *testing.T, check string, status doctor.Status, pattern str
 	t.Helper()
 	finding := installtest.Doctor(t, installtest.Program)[check]
 	assert.Equal(t, status, finding.Status, finding.Detail)
-	assert.Regexp(t, pattern, finding.Detail+" | "+finding.Mend)
+	assert.Regexp(t, pattern, finding.Detail+" | "+finding.Fix)
 }
 
 func TestTheDoctorFindsEachFault(t *testing.T) {

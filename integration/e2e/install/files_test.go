@@ -109,7 +109,7 @@ func TestSettingsFilesOnEachContainerd(t *testing.T) {
 				handler := after.ByName["gpuguard"]
 				assert.Equal(t, containerd.RuncType, handler.Type)
 				assert.Equal(t, "/usr/bin/containerd-shim-gpuguard-v2", handler.Path)
-				assert.Empty(t, handler.Withheld())
+				assert.Empty(t, handler.MissingAnnotationConfig())
 				if assert.Equal(t, c.binary != "", handler.SystemdCgroup()) && c.binary != "" {
 					assert.Equal(t, c.binary, handler.Options["BinaryName"])
 				}

@@ -27,7 +27,7 @@ const pastLogind = 25 * time.Second
 func TestPower(t *testing.T) {
 	n := suite.Node(t)
 	node.KeepOffTheMachine(t, incident.TraceDir)
-	notices, err := notice.Board(paths.Notices).List()
+	notices, err := notice.Store(paths.Notices).List()
 	require.NoError(t, err)
 	require.Empty(t, notices, "no notice survives a reboot")
 

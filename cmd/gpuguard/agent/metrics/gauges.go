@@ -100,8 +100,8 @@ func (s *scrape) runtime(ctx context.Context) {
 	if handlers, err := containerd.ListHandlers(ctx, conn); err == nil && (s.settings.Fence.Mode != config.Off || s.settings.Checkpoint.Mode != config.Off) {
 		s.set("handler_registered", "0 if containerd has no handler gpuguard that runs the shim.", truth(handlers.ByName[containerd.HandlerName].IsGuarded()))
 	}
-	use, err := usage.Survey(ctx, conn, s.settings)
-	s.set("gpu_owners_known", "0 if the driver or containerd does not answer, or a pod's GPUs are not known.", truth(err == nil && use.Doubt() == nil))
+	use, err := usage.Read(ctx, conn, s.settings)
+	s.set("gpu_owners_known", "0 if the driver or containerd does not answer, or a pod's GPUs are not known.", truth(err == nil && use.Err() == nil))
 	if err != nil {
 		return
 	}
@@ -139,8 +139,8 @@ func (s *scrape) gate(ctx context.Context) {
 		s.set("filesystem_size_bytes", "The size of a filesystem that pulls write to.", float64(room.Capacity), "path", path)
 		s.set("filesystem_free_bytes", "Its free space.", float64(room.Free), "path", path)
 		s.set("filesystem_reserved_bytes", "What the pulls in flight have yet to write to it.", float64(room.Reserved), "path", path)
-		s.set("filesystem_floor_bytes", "The free space below which kubelet evicts.", float64(room.Floor), "path", path)
-		s.set("filesystem_headroom_bytes", "What one more pull can have, without removing an image.", float64(room.Left()), "path", path)
+		s.set("filesystem_floor_bytes", "The free space below which kubelet evicts.", float64(room.Threshold), "path", path)
+		s.set("filesystem_headroom_bytes", "What one more pull can have, without removing an image.", float64(room.AvailableForPulls()), "path", path)
 	}
 	clients, err := api.ClientsMethod.Call(ctx, paths.GateSocket, struct{}{})
 	if serves, sure := clients.Serves(int(k.Startup.Process)); sure && err == nil && k.Startup.Process != 0 {
@@ -149,7 +149,7 @@ func (s *scrape) gate(ctx context.Context) {
 }
 
 func (s *scrape) notices(context.Context) {
-	standing, _ := notice.Board(paths.Notices).Standing(time.Now())
+	standing, _ := notice.Store(paths.Notices).ListActive(time.Now())
 	for _, n := range standing {
 		s.set("notice_info", "Always 1, for each notice or warning that stands.", 1, "source", n.Source)
 		if !n.IsWarning() {

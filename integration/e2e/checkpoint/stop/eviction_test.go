@@ -102,7 +102,7 @@ func TestAMemoryEvictionIsHeldLessLong(t *testing.T) {
 	assert.Equal(t, journal.CauseMemoryPressure, report.Cause)
 	assert.Contains(t, report.Timeline[0].Message, "free of the memory for pods")
 	assert.Regexp(t, `evicted: the node ran low on memory; .* the pod was using 3\d\d(\.\d+)? MB of memory`, node.Must(t, node.Run, "gpuguard", "why", pod.Name))
-	warning, _ := notice.Board(paths.Notices).Get("memory")
+	warning, _ := notice.Store(paths.Notices).Get("memory")
 	assert.Contains(t, warning.Reason, "memory.available<100Mi")
 	assert.InDelta(t, 15, report.Timeline[slices.Index(incident.Kinds(report), journal.KindHold)].GivenSeconds, 0.1)
 }

@@ -60,7 +60,7 @@ func TestDRAClaims(t *testing.T) {
 		node.Claim{Name: "imex", Driver: "compute-domain.nvidia.com", Devices: []string{"channel-0"}})
 
 	assert.Equal(t, fencetest.Listing(first.UUID, second.UUID), node.Must(t, node.Run, "kubectl", "logs", pod.Name, "-c", "setup"))
-	for name, wanted := range map[string][]inventory.Node{
+	for name, wanted := range map[string][]inventory.DeviceNode{
 		"one-request": fencetest.Nodes(second),
 		"slice":       append(slice.Nodes(), channel),
 		"none":        nil,

@@ -39,7 +39,7 @@ func TestAPodsOwnRequestsGainNothingFromNVIDIAsRuntime(t *testing.T) {
 	}
 	in := run(node.GuardedNVIDIA)
 	own := fencetest.Nodes(fencetest.Allocated(t, in["more"])...)
-	for name, wanted := range map[string][]inventory.Node{"more": own, "privileged": own, "variable": nil, "old-image": nil, "mount": nil} {
+	for name, wanted := range map[string][]inventory.DeviceNode{"more": own, "privileged": own, "variable": nil, "old-image": nil, "mount": nil} {
 		t.Run(name, func(t *testing.T) { fencetest.AssertExactly(t, in[name], fencetest.Guarded(), wanted) })
 	}
 }

@@ -64,7 +64,7 @@ func TestAPodDoesNotInheritFromItsNamesake(t *testing.T) {
 func TestOtherDevicesOfAPrivilegedPodKeepWorking(t *testing.T) {
 	n := suite.Node(t)
 	in := n.RunPod(t, node.Pod("others", node.Guarded, node.Privileged(node.Container("main")))).In["main"]
-	others := []inventory.Node{node.OtherVendorsCard, {Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}, {Path: "/dev/kmsg", Major: 1, Minor: 11}}
+	others := []inventory.DeviceNode{node.OtherVendorsCard, {Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}, {Path: "/dev/kmsg", Major: 1, Minor: 11}}
 	fencetest.AssertExactly(t, in, append(fencetest.Guarded(), others...), others)
 }
 

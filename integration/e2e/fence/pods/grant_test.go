@@ -86,7 +86,7 @@ func TestTheViewAgreesWithTheGrant(t *testing.T) {
 	assert.Equal(t, fencetest.Listing(uuids...), node.Must(t, in, "nvidia-smi", "-L"))
 	node.Must(t, in, "test", "-c", "/dev/nvidiactl")
 
-	host, err := inventory.Read(inventory.ProcDir)
+	host, err := inventory.ReadGPUs(inventory.ProcDir)
 	require.NoError(t, err)
 	assert.Equal(t, node.GPUs, host, "the host's own view")
 }

@@ -33,7 +33,7 @@ func pushBomb(t *testing.T, g gatetest.Gate, name string, size int64) registry.L
 
 func awaitRoom(t *testing.T, g gatetest.Gate, bytes int64) {
 	t.Helper()
-	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s api.Status) bool { return s.Filesystems[0].Bytes.Left() > bytes })
+	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s api.Status) bool { return s.Filesystems[0].Bytes.AvailableForPulls() > bytes })
 }
 
 func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {

@@ -40,12 +40,12 @@ func TestTheFloorIsKubeletsOwn(t *testing.T) {
 			// An edit is not in force before a restart.
 			require.NoError(t, os.WriteFile(node.KubeletConfigFile, []byte(header+"evictionHard: {imagefs.available: 60%}"), 0o600))
 			filesystem := g.Status(t).Filesystems[0]
-			assert.Equal(t, c.bytes, filesystem.Bytes.FloorSource, source)
-			assert.Contains(t, filesystem.Inodes.FloorSource, c.inodes, source)
+			assert.Equal(t, c.bytes, filesystem.Bytes.ThresholdSource, source)
+			assert.Contains(t, filesystem.Inodes.ThresholdSource, c.inodes, source)
 		}
 	}
 	node.Configure(t, "[reserve]\nfloor = '10MB'")
-	assert.EqualValues(t, 10*mb, g.Status(t).Filesystems[0].Bytes.Floor)
+	assert.EqualValues(t, 10*mb, g.Status(t).Filesystems[0].Bytes.Threshold)
 }
 
 func TestConfigzNeedsARole(t *testing.T) {

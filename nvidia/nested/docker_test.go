@@ -19,8 +19,8 @@ func equip(spec *specs.Spec, mounts ...*cdispecs.Mount) *cdispecs.Spec {
 		Devices:        []cdispecs.Device{{ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: []*cdispecs.DeviceNode{{Path: "/dev/nvidia5"}}}}},
 		ContainerEdits: cdispecs.ContainerEdits{Mounts: mounts},
 	}
-	share := allocation.Share{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
-	return Equip(spec, Equipment{Share: share, Driver: inject.ScannedDriver(driver, "/hook")})
+	share := allocation.DeviceSet{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
+	return AddDockerSupport(spec, DockerSupport{Devices: share, Driver: inject.ScannedDriver(driver, "/hook")})
 }
 
 func TestThePodsGPUsAreNumberedFromZero(t *testing.T) {

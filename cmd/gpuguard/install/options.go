@@ -9,26 +9,26 @@ import (
 	"github.com/gpuguard/gpuguard/internal/config"
 )
 
-// Job is one of gpuguard's three, by its table in the settings.
-type Job string
+// Feature is one of gpuguard's three, by its table in the settings.
+type Feature string
 
 // The jobs.
 const (
-	Fence      Job = "fence"
-	Reserve    Job = "reserve"
-	Checkpoint Job = "checkpoint"
+	Fence      Feature = "fence"
+	Reserve    Feature = "reserve"
+	Checkpoint Feature = "checkpoint"
 )
 
-// Jobs are all of them.
-var Jobs = []Job{Fence, Reserve, Checkpoint}
+// Features are all of them.
+var Features = []Feature{Fence, Reserve, Checkpoint}
 
-// Wish is what the node is to have. What it leaves out stays as the last run had it.
-type Wish struct {
+// Options is what the node is to have. What it leaves out stays as the last run had it.
+type Options struct {
 	// Remove asks for nothing at all, and Reset leaves out the last run.
 	Remove, Reset bool `json:"-"`
 
 	// Without is nil if it is left out.
-	Without []Job `json:"without,omitempty"`
+	Without []Feature `json:"without,omitempty"`
 	// Mode is that of the other jobs. When empty, the settings file decides.
 	Mode config.Mode `json:"mode,omitempty"`
 	// Settings are further ones, as "table.key=value".
@@ -37,12 +37,12 @@ type Wish struct {
 	FromHandler string `json:"fromHandler,omitempty"`
 }
 
-func (w Wish) has(job Job) bool { return !w.Remove && !slices.Contains(w.Without, job) }
+func (w Options) has(job Feature) bool { return !w.Remove && !slices.Contains(w.Without, job) }
 
-func (w Wish) needsHandler() bool { return w.has(Fence) || w.has(Checkpoint) }
+func (w Options) needsHandler() bool { return w.has(Fence) || w.has(Checkpoint) }
 
 // over lays the wish over an earlier one, so that a bare run mends the node and changes no choice.
-func (w Wish) over(earlier Wish) Wish {
+func (w Options) over(earlier Options) Options {
 	if w.Reset {
 		return w
 	}
@@ -50,7 +50,7 @@ func (w Wish) over(earlier Wish) Wish {
 	for _, setting := range w.Settings {
 		replaced = append(replaced, settingName(setting))
 	}
-	for _, job := range Jobs {
+	for _, job := range Features {
 		if w.Mode != "" || !w.has(job) {
 			replaced = append(replaced, string(job)+".mode")
 		}
@@ -69,7 +69,7 @@ func settingName(setting string) string {
 }
 
 // flags spells the wish as a command line would.
-func (w Wish) flags() string {
+func (w Options) flags() string {
 	var flags []string
 	for _, job := range w.Without {
 		flags = append(flags, "--without "+string(job))

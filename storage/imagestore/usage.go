@@ -14,20 +14,20 @@ import (
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
-// Landed is how much of a blob or a snapshot is on disk.
-type Landed struct {
+// Usage is how much of a blob or a snapshot is on disk.
+type Usage struct {
 	Bytes, Inodes int64
-	Done          bool
+	Complete      bool
 }
 
-// Landings is the state of some blobs and snapshots.
-type Landings map[ledger.Key]Landed
+// UsageByKey is the state of some blobs and snapshots.
+type UsageByKey map[ledger.Key]Usage
 
 // Unwritten returns what is left of a need.
-func (l Landings) Unwritten(need ledger.Need) ledger.Need {
+func (l UsageByKey) Unwritten(need ledger.Need) ledger.Need {
 	left := ledger.Need{}
 	for key, item := range need {
-		if landed := l[key]; !landed.Done {
+		if landed := l[key]; !landed.Complete {
 			left[key] = ledger.Item{Device: item.Device, Bytes: max(item.Bytes-landed.Bytes, 0), Inodes: max(item.Inodes-landed.Inodes, 0)}
 		}
 	}
@@ -35,7 +35,7 @@ func (l Landings) Unwritten(need ledger.Need) ledger.Need {
 }
 
 // Written returns what has landed of a need, which can be more than the need.
-func (l Landings) Written(need ledger.Need) ledger.Need {
+func (l UsageByKey) Written(need ledger.Need) ledger.Need {
 	written := ledger.Need{}
 	for key, item := range need {
 		written[key] = ledger.Item{Device: item.Device, Bytes: l[key].Bytes, Inodes: l[key].Inodes}
@@ -44,7 +44,7 @@ func (l Landings) Written(need ledger.Need) ledger.Need {
 }
 
 // Stored finds the blobs, whole or in part, and the finished snapshots among some keys.
-func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error) {
+func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (UsageByKey, error) {
 	spaces, err := s.namespaces(ctx, true)
 	if err != nil {
 		return nil, err
@@ -60,12 +60,12 @@ func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error)
 			downloads[blobOf(status)] = max(downloads[blobOf(status)], status.Offset)
 		}
 	}
-	landings := Landings{}
+	landings := UsageByKey{}
 	for _, key := range keys {
 		switch {
 		case !key.Snapshot:
-			if landings[key] = s.blob(digest.Digest(key.Digest)); !landings[key].Done {
-				landings[key] = Landed{Bytes: downloads[key.Digest]}
+			if landings[key] = s.blob(digest.Digest(key.Digest)); !landings[key].Complete {
+				landings[key] = Usage{Bytes: downloads[key.Digest]}
 			}
 		case key.Anywhere:
 			landings[key], err = s.committed(ctx, spaces, key.Digest)
@@ -80,25 +80,25 @@ func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (Landings, error)
 }
 
 // blob looks at the file, which containerd's namespaces share.
-func (s *Store) blob(blob digest.Digest) Landed {
+func (s *Store) blob(blob digest.Digest) Usage {
 	if blob.Validate() != nil {
-		return Landed{}
+		return Usage{}
 	}
 	info, err := os.Stat(filepath.Join(s.ContentRoot, "blobs", blob.Algorithm().String(), blob.Encoded()))
 	if err != nil {
-		return Landed{}
+		return Usage{}
 	}
-	return Landed{Bytes: info.Size(), Inodes: 1, Done: true}
+	return Usage{Bytes: info.Size(), Inodes: 1, Complete: true}
 }
 
-func (s *Store) committed(ctx context.Context, spaces []string, chainID string) (Landed, error) {
+func (s *Store) committed(ctx context.Context, spaces []string, chainID string) (Usage, error) {
 	for _, space := range spaces {
 		usage, err := s.snapshots.Usage(namespaces.WithNamespace(ctx, space), chainID)
 		if !errdefs.IsNotFound(err) {
-			return Landed{Bytes: usage.Size, Inodes: usage.Inodes, Done: err == nil}, err
+			return Usage{Bytes: usage.Size, Inodes: usage.Inodes, Complete: err == nil}, err
 		}
 	}
-	return Landed{}, nil
+	return Usage{}, nil
 }
 
 func blobOf(status content.Status) string {

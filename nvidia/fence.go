@@ -15,8 +15,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 )
 
-// Host is where a [Guard] gets its facts.
-type Host struct {
+// HostConfig is where a [Fence] gets its facts.
+type HostConfig struct {
 	// GPUDir is inventory.ProcDir on a real host.
 	GPUDir  string
 	Kubelet allocation.Kubelet
@@ -33,10 +33,10 @@ type Host struct {
 	Record   func(journal.Entry)
 }
 
-// Guard fences one pod, or one standalone container. It keeps the settings it
+// Fence fences one pod, or one standalone container. It keeps the settings it
 // was made with, so that all of a pod's containers are treated alike.
-type Guard struct {
-	host     Host
+type Fence struct {
+	host     HostConfig
 	settings config.Fence
 	// first is the sandbox or the standalone container, which asked for requested.
 	first     workload.Container
@@ -49,11 +49,11 @@ type Guard struct {
 	fenced []fencedGroup
 }
 
-// NewGuard establishes the grant of a sandbox or a standalone container, which
+// NewFence establishes the grant of a sandbox or a standalone container, which
 // asks for the GPUs in requested. All that can be checked is checked here:
 // kubelet retries a failed sandbox, but may give up on a failed container.
-func NewGuard(ctx context.Context, host Host, settings config.Fence, first workload.Container, requested []string) (*Guard, error) {
-	g := &Guard{host: host, settings: settings, first: first, requested: requested}
+func NewFence(ctx context.Context, host HostConfig, settings config.Fence, first workload.Container, requested []string) (*Fence, error) {
+	g := &Fence{host: host, settings: settings, first: first, requested: requested}
 	if first.Role != workload.Standalone && slices.Contains(settings.ExemptNamespaces, first.Pod.Namespace) {
 		g.settings.Mode = config.Off
 	}
@@ -72,6 +72,6 @@ func NewGuard(ctx context.Context, host Host, settings config.Fence, first workl
 	return g, err
 }
 
-func (g *Guard) policyFor(share allocation.Share) devicefilter.Policy {
+func (g *Fence) policyFor(share allocation.DeviceSet) devicefilter.Policy {
 	return devicefilter.For(g.devices, share.GPUs, share.Nodes)
 }

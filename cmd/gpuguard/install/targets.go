@@ -70,7 +70,7 @@ func rancherTemplate(dir string, version int) string {
 }
 
 // isGenerated reports whether the distribution makes a file that containerd loads from others.
-func (s Site) isGenerated(path string) bool {
+func (s NodeLayout) isGenerated(path string) bool {
 	return s.Distribution != Stock && s.Distribution != EKS && (path == s.Containerd.Config || filepath.Base(path) == "containerd-cri.toml")
 }
 

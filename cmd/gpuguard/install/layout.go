@@ -37,8 +37,8 @@ type Hints struct {
 	KubeletConfig string
 }
 
-// Site is where a node has what the installer reads and edits.
-type Site struct {
+// NodeLayout is where a node has what the installer reads and edits.
+type NodeLayout struct {
 	Distribution Distribution
 	Offline      bool
 	Containerd   Containerd
@@ -64,15 +64,15 @@ type Containerd struct {
 	Program, Config, Socket string
 }
 
-// Find looks at the node. What does not run is taken to be where its distribution keeps it.
-func Find(ctx context.Context, hints Hints) (Site, error) {
+// FindNodeLayout looks at the node. What does not run is taken to be where its distribution keeps it.
+func FindNodeLayout(ctx context.Context, hints Hints) (NodeLayout, error) {
 	self, err := os.Executable()
 	if err != nil {
-		return Site{}, err
+		return NodeLayout{}, err
 	}
-	s := Site{
+	s := NodeLayout{
 		Offline: hints.Offline, Shim: filepath.Join(filepath.Dir(self), paths.ShimBinary), Settings: paths.Config, Record: paths.InstallRecord,
-		SystemdDirs: systemdDirs, Served: containerd.Shims(),
+		SystemdDirs: systemdDirs, Served: containerd.RunningShimIDs(),
 	}
 	var running kubelet.Kubelet
 	// In cloud-init, containerd often runs already. In a chroot, what runs is the build machine's.
@@ -98,7 +98,7 @@ func Find(ctx context.Context, hints Hints) (Site, error) {
 	} else if hints.KubeletConfig != "" {
 		return s, errors.New("--kubelet-config is for a kubelet that does not run; this one names its own files")
 	}
-	s.Kubelet, s.KubeletRoot = running.Startup, running.Facts.KubeletRoot
+	s.Kubelet, s.KubeletRoot = running.Startup, running.NodeConfig.KubeletRoot
 	return s, nil
 }
 
@@ -125,7 +125,7 @@ func findContainerd(ctx context.Context, address string) (Containerd, error) {
 }
 
 // idleKubelet reads the files that a kubelet would start with.
-func (s Site) idleKubelet(named string) (kubelet.Kubelet, error) {
+func (s NodeLayout) idleKubelet(named string) (kubelet.Kubelet, error) {
 	if named != "" {
 		info, err := os.Stat(named)
 		switch {

@@ -12,9 +12,9 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// Answer is what a device plugin had kubelet add to a container. In the spec
+// AllocateResponse is what a device plugin had kubelet add to a container. In the spec
 // the same things may come from the pod itself, and so prove nothing.
-type Answer struct {
+type AllocateResponse struct {
 	Env, Annotations map[string]string
 	// Mounts maps paths in the container to paths on the host.
 	Mounts     map[string]string
@@ -32,7 +32,7 @@ const (
 
 // merge adds a ContainerAllocateResponse. Each field of interest is a message
 // whose first two fields are strings.
-func (a *Answer) merge(response []byte) error {
+func (a *AllocateResponse) merge(response []byte) error {
 	if a.Env == nil {
 		a.Env, a.Annotations, a.Mounts = map[string]string{}, map[string]string{}, map[string]string{}
 	}
@@ -79,9 +79,9 @@ func bytesFields(message []byte) (map[protowire.Number][][]byte, error) {
 	return fields, nil
 }
 
-// AnswerIn takes the variables and mounts of a spec whose maker is trusted.
-func AnswerIn(spec *specs.Spec) Answer {
-	answer := Answer{Env: map[string]string{}, Mounts: map[string]string{}}
+// AllocateResponseFromSpec takes the variables and mounts of a spec whose maker is trusted.
+func AllocateResponseFromSpec(spec *specs.Spec) AllocateResponse {
+	answer := AllocateResponse{Env: map[string]string{}, Mounts: map[string]string{}}
 	for _, entry := range spec.Process.Env {
 		name, value, _ := strings.Cut(entry, "=")
 		answer.Env[name] = value
@@ -97,7 +97,7 @@ var channelRequest = regexp.MustCompile(`(?:/imex-channel=|^/var/run/nvidia-cont
 
 // channels returns the IMEX channels that NVIDIA's plugin adds to every
 // allocation where it is set up to, in the form of any list strategy.
-func (a Answer) channels() (ids []uint32) {
+func (a AllocateResponse) channels() (ids []uint32) {
 	texts := strings.Split(a.Env["NVIDIA_IMEX_CHANNELS"], ",")
 	for _, request := range slices.Concat(a.CDIDevices, slices.Collect(maps.Keys(a.Mounts)), slices.Collect(maps.Values(a.Annotations))) {
 		for _, match := range channelRequest.FindAllStringSubmatch(request, -1) {
@@ -123,7 +123,7 @@ const (
 	DefaultMPSPipeDir = "/tmp/nvidia-mps"
 )
 
-func (a Answer) mps() MPS {
+func (a AllocateResponse) mps() MPS {
 	if pipes := a.Mounts[cmp.Or(a.Env[mpsVariable], DefaultMPSPipeDir)]; pipes != "" {
 		return MPS{PipeDir: pipes, SharedMemoryDir: a.Mounts["/dev/shm"]}
 	}

@@ -18,33 +18,33 @@ import (
 // cdiVersion is the first with names that begin with a digit.
 const cdiVersion = "0.5.0"
 
-// Equipment is what a privileged container's Docker daemon is to hand on.
-type Equipment struct {
-	Share  allocation.Share
-	Host   inventory.Host
-	Driver inject.Driver
+// DockerSupport is what a privileged container's Docker daemon is to hand on.
+type DockerSupport struct {
+	Devices allocation.DeviceSet
+	Host    inventory.Host
+	Driver  inject.Driver
 	// HookPath and SpecPath are the host's files for the [kit].
 	HookPath, SpecPath string
 	// Chained is set if NVIDIA's runtime is beneath the shim.
 	Chained bool
 }
 
-// HasRoomForKit reports whether the kit's mount points would stay out of the
+// CanAddDockerSupport reports whether the kit's mount points would stay out of the
 // pod's volumes, which may be read-only or the host's.
-func HasRoomForKit(spec *specs.Spec) bool {
+func CanAddDockerSupport(spec *specs.Spec) bool {
 	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return within(dockergpu.Dir, m.Destination) })
 }
 
-// Equip adds the kit to a spec that already has its GPUs, and returns the CDI
+// AddDockerSupport adds the kit to a spec that already has its GPUs, and returns the CDI
 // spec that the caller must write to SpecPath. Its host is the container.
-func Equip(spec *specs.Spec, e Equipment) *cdispecs.Spec {
+func AddDockerSupport(spec *specs.Spec, e DockerSupport) *cdispecs.Spec {
 	spec.Mounts = append(spec.Mounts, inject.BindMount(e.HookPath, dockergpu.HookPath, "ro"), inject.BindMount(e.SpecPath, dockergpu.SpecPath, "ro"))
 
-	driver := inject.WithOwnHook(e.Driver.Common(e.Share.GPUs), dockergpu.HookPath)
-	common := cdispecs.ContainerEdits{Hooks: driver.Hooks, DeviceNodes: cdiNodes(e.Share.Nodes)}
+	driver := inject.WithOwnHook(e.Driver.Common(e.Devices.GPUs), dockergpu.HookPath)
+	common := cdispecs.ContainerEdits{Hooks: driver.Hooks, DeviceNodes: cdiNodes(e.Devices.Nodes)}
 	for _, device := range spec.Linux.Devices {
 		if inject.IsShared(device.Path) {
-			common.DeviceNodes = append(common.DeviceNodes, inject.CDINode(inventory.Node{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}))
+			common.DeviceNodes = append(common.DeviceNodes, inject.CDINode(inventory.DeviceNode{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}))
 		}
 	}
 	handOn := func(source, destination string, options []string) {
@@ -56,7 +56,7 @@ func Equip(spec *specs.Spec, e Equipment) *cdispecs.Spec {
 			handOn(mount.HostPath, mount.ContainerPath, mount.Options)
 		}
 	}
-	for _, mount := range inject.MPSMounts(e.Share.MPS) {
+	for _, mount := range inject.MPSMounts(e.Devices.MPS) {
 		handOn(mount.Source, mount.Destination, mount.Options)
 	}
 	return &cdispecs.Spec{Version: cdiVersion, Kind: inject.Kind, ContainerEdits: common, Devices: devices(e)}
@@ -81,20 +81,20 @@ func reach(spec *specs.Spec, source string, options []string) string {
 
 // devices names the GPUs as the toolkit would on a host that had no others. A
 // slice also gets a plain number, which is what "--gpus 1" asks for.
-func devices(e Equipment) (named []cdispecs.Device) {
-	gpus := e.Share.GPUs
-	add := func(name string, nodes []inventory.Node) {
+func devices(e DockerSupport) (named []cdispecs.Device) {
+	gpus := e.Devices.GPUs
+	add := func(name string, nodes []inventory.DeviceNode) {
 		if name != "" {
 			named = append(named, cdispecs.Device{Name: name, ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: cdiNodes(nodes)}})
 		}
 	}
-	var all []inventory.Node
+	var all []inventory.DeviceNode
 	slicesSeen := map[string]int{}
 	for index, gpu := range gpus {
 		nodes := append(gpu.Nodes(), e.Host.DRMOf(gpu)...)
 		add(strconv.Itoa(index), nodes)
 		add(gpu.UUID, nodes)
-		if gpu.IsSlice() {
+		if gpu.IsMIG() {
 			add(fmt.Sprintf("%d:%d", slices.Index(inventory.BusIDs(gpus), gpu.BusID), slicesSeen[gpu.BusID]), nodes)
 			slicesSeen[gpu.BusID]++
 		}
@@ -108,7 +108,7 @@ func devices(e Equipment) (named []cdispecs.Device) {
 	return named
 }
 
-func cdiNodes(nodes []inventory.Node) (described []*cdispecs.DeviceNode) {
+func cdiNodes(nodes []inventory.DeviceNode) (described []*cdispecs.DeviceNode) {
 	for _, node := range nodes {
 		described = append(described, inject.CDINode(node))
 	}
