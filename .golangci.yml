@@ -35,6 +35,68 @@ linters:
       default-signifies-exhaustive: true
     depguard:
       rules:
+        # Imports go one way: cmd -> shim -> hooks, nvidia, storage -> internal.
+        internal:
+          files: ["${base-path}/internal/**"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/cmd
+              desc: internal/ imports only internal/
+            - pkg: github.com/gpuguard/gpuguard/shim
+              desc: internal/ imports only internal/
+            - pkg: github.com/gpuguard/gpuguard/hooks
+              desc: internal/ imports only internal/
+            - pkg: github.com/gpuguard/gpuguard/nvidia
+              desc: internal/ imports only internal/
+            - pkg: github.com/gpuguard/gpuguard/storage
+              desc: internal/ imports only internal/
+        hooks:
+          files: ["${base-path}/hooks/**"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/cmd
+              desc: hooks/ imports only hooks/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/shim
+              desc: hooks/ imports only hooks/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/nvidia
+              desc: hooks/ imports only hooks/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/storage
+              desc: hooks/ imports only hooks/ and internal/
+        nvidia:
+          files: ["${base-path}/nvidia/**"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/cmd
+              desc: nvidia/ imports only nvidia/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/shim
+              desc: nvidia/ imports only nvidia/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/hooks
+              desc: nvidia/ imports only nvidia/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/storage
+              desc: nvidia/ imports only nvidia/ and internal/
+        storage:
+          files: ["${base-path}/storage/**"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/cmd
+              desc: storage/ imports only storage/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/shim
+              desc: storage/ imports only storage/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/hooks
+              desc: storage/ imports only storage/ and internal/
+            - pkg: github.com/gpuguard/gpuguard/nvidia
+              desc: storage/ imports only storage/ and internal/
+        shim:
+          files: ["${base-path}/shim/**"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/cmd
+              desc: shim/ imports no program's packages
+        other-programs:
+          files: ["${base-path}/cmd/**", "!${base-path}/cmd/gpuguard/**"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/cmd/gpuguard/
+              desc: the packages under cmd/gpuguard/ belong to that program
+        test-harness:
+          files: ["!${base-path}/integration/**", "!$test"]
+          deny:
+            - pkg: github.com/gpuguard/gpuguard/integration
+              desc: only tests import integration/
         unstable-containerd:
           files: ["!**/shim/run.go"]
           deny:

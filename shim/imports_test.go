@@ -11,19 +11,18 @@ import (
 
 const module = "github.com/gpuguard/gpuguard/"
 
-func TestImportBoundaries(t *testing.T) {
+// The small binaries must stay small. depguard checks the direction of imports, but it sees
+// only direct imports. This test sees everything that a binary links.
+func TestBinariesLinkNoHeavyPackages(t *testing.T) {
 	for packages, banned := range map[string][]string{
 		// The shim runs once for each pod.
 		"cmd/containerd-shim-gpuguard-v2": {
-			"k8s.io/", "google.golang.org/grpc\n", "github.com/NVIDIA/", "github.com/prometheus/client_golang",
+			"k8s.io/", "google.golang.org/grpc\n", "github.com/NVIDIA/", "github.com/prometheus/",
 			"github.com/containerd/containerd/v2/client", module + "storage/",
 		},
 		"cmd/gpuguard-hook":     {"github.com/containerd/", "google.golang.org/", "github.com/NVIDIA/", "net\n"},
 		"cmd/gpuguard-verifier": {"k8s.io/", "github.com/containerd/", "github.com/NVIDIA/"},
 		"cmd/gpuguard":          {module + "shim", module + "integration/"},
-		"nvidia/...":            {module + "shim", module + "storage/"},
-		"storage/...":           {module + "shim", module + "nvidia"},
-		"hooks/...":             {module + "shim"},
 	} {
 		listing, err := exec.CommandContext(t.Context(), "go", "list", "-tags=no_grpc", "-deps", module+packages).Output()
 		require.NoError(t, err)
