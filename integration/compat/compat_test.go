@@ -24,7 +24,7 @@ import (
 
 var suite node.Suite
 
-func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.Kubernetes}) }
 
 func TestTheDaemonIsTheOneAskedFor(t *testing.T) {
 	reply, err := suite.Node(t).Runtime.Version(t.Context(), &cri.VersionRequest{})
@@ -52,7 +52,7 @@ func survivesARestart(t *testing.T, n *node.Node, restart func(context.Context) 
 
 	require.NoError(t, restart(t.Context()))
 	assert.Equal(t, shims, node.Processes(node.ShimPath()))
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "kubelet to reconnect", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "kubelet to reconnect", func() error {
 		_, err := node.In(trainer, "main")(t.Context(), "true")
 		return err
 	}))

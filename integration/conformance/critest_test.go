@@ -28,7 +28,7 @@ var (
 	focus = flag.String("focus", "", "run only the specs that match this")
 )
 
-func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.Kubernetes}) }
 
 const (
 	passed = "passed"

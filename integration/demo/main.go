@@ -21,7 +21,7 @@ func main() {
 	if node.Outside() {
 		fmt.Println("Building gpuguard and starting a throwaway node (real containerd, runc and kubelet; 4 simulated GPUs)")
 	}
-	status, err := node.Main(node.Kubernetes, func(ctx context.Context, n *node.Node) int {
+	status, err := node.Main(node.Options{Kind: node.Kubernetes}, func(ctx context.Context, n *node.Node) int {
 		if err := run(ctx, n); err != nil {
 			fmt.Fprintln(os.Stderr, "\ndemo:", err)
 			return 1
@@ -80,7 +80,7 @@ func run(ctx context.Context, n *node.Node) error {
 		fence.row("GPUs that a nested container opens", func(r incident.FenceResult) string { return strconv.Itoa(len(r.Opened)) }),
 		fence.row("the same after mknod", func(r incident.FenceResult) string { return strconv.Itoa(len(r.OpenedAfterMknod)) }),
 		fence.row("it stays in the pod's cgroup", func(r incident.FenceResult) string { return yesNo(r.InPodCgroup) }),
-		fmt.Sprintf("2. A %s image meets a %s disk\t\t", units.Bytes(incident.HugeImageSize), units.Bytes(node.DiskSize)),
+		fmt.Sprintf("2. A %s image meets a %s disk\t\t", units.Bytes(incident.HugeImageSize), units.Bytes(node.DefaultDiskSize)),
 		reserve.row("read from the registry", func(r incident.ReserveResult) string { return units.Bytes(r.Downloaded) }),
 		reserve.row("DiskPressure", func(r incident.ReserveResult) string { return yesNo(r.DiskPressure) }),
 		reserve.row("neighbours evicted", func(r incident.ReserveResult) string { return fmt.Sprintf("%d of %d", r.Evicted, r.Neighbours) }),

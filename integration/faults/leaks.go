@@ -27,7 +27,7 @@ func ForbidLeaks(t *testing.T, g gatetest.Gate) (check func()) {
 	before := holdings(t)
 	return func() {
 		t.Helper()
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, "nothing to be left", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "nothing to be left", func() error {
 			if left := slices.DeleteFunc(holdings(t), func(held string) bool { return slices.Contains(before, held) }); len(left) > 0 {
 				return errors.New(strings.Join(left, "\n"))
 			}

@@ -86,7 +86,7 @@ func (d DockerPod) Pod(t *testing.T, n *node.Node, name string) *corev1.Pod {
 // function that gives an Exec for "docker run" with some flags.
 func Docker(t *testing.T, client node.Exec) func(flags ...string) node.Exec {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "dockerd", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "dockerd", func() error {
 		_, err := client(t.Context(), "sh", "-c", "test -S /run/docker.sock && docker import /nested.tar nested")
 		return err
 	}))
@@ -224,7 +224,7 @@ func podCgroups(uid string) (dirs []string) {
 
 func requireNoCgroups(t *testing.T, podUID string, hasKubelet bool) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the pod's cgroups to go", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the pod's cgroups to go", func() error {
 		// The pod's own cgroup is kubelet's to remove.
 		if left := podCgroups(podUID); len(left) > 1 || len(left) == 1 && hasKubelet {
 			return errors.New(strings.Join(left, "\n"))

@@ -24,7 +24,7 @@ func FollowsALateDriver(t *testing.T, n *node.Node, start func() node.Exec) {
 
 	require.NoError(t, n.Agent.Start(t.Context()))
 	require.NoError(t, load())
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the fence to follow", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the fence to follow", func() error {
 		if opened := Opened(t, in, Guarded()); len(opened) > 0 {
 			return fmt.Errorf("%q open", opened)
 		}

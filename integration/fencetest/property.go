@@ -48,7 +48,7 @@ func KernelAgreesWithTheGrant(t *testing.T) {
 			guarded, unguarded := probes(random, host)
 			require.Equal(t, Paths(byNumber(slices.Concat(allowed, unguarded))), Opened(t, in, byNumber(slices.Concat(guarded, unguarded))),
 				"seed %d, round %d: %+v on %+v", seed, round, record, host)
-			require.NoError(t, node.Eventually(t.Context(), node.Patience, "the cgroup to empty", func() error { return os.Remove(child) }))
+			require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the cgroup to empty", func() error { return os.Remove(child) }))
 		}
 		require.NoError(t, os.Remove(pod.Path))
 	}

@@ -62,7 +62,7 @@ func New(t *testing.T, n *node.Node) Gate {
 // AwaitContainerd waits until a pull goes through the gate, as after a restart of containerd.
 func (g Gate) AwaitContainerd(t *testing.T) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
 }
 
 // LeaveRoom fills the disk until so many bytes are left over the floor and the margin.
@@ -113,7 +113,7 @@ func (Gate) Status(t *testing.T) api.Status {
 // AwaitStatus waits for a status that passes a check.
 func (g Gate) AwaitStatus(t *testing.T, what string, check func(api.Status) bool) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, what, func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), what, func() error {
 		if status := g.Status(t); !check(status) {
 			return fmt.Errorf("the status is %+v", status)
 		}
@@ -199,7 +199,7 @@ func (p *Pulling) Wait() error {
 	select {
 	case <-p.ended:
 		return p.err
-	case <-time.After(node.Patience):
+	case <-time.After(node.Timeout()):
 		return errors.New("the pull has not ended")
 	}
 }

@@ -70,7 +70,7 @@ func await(t *testing.T, event <-chan struct{}, what string) {
 	t.Helper()
 	select {
 	case <-event:
-	case <-time.After(node.Patience):
+	case <-time.After(node.Timeout()):
 		require.Fail(t, "gave up waiting for "+what)
 	}
 }

@@ -53,7 +53,7 @@ type Nested struct {
 
 // ProbeNested runs containers through the Docker client that in reaches.
 func ProbeNested(ctx context.Context, in node.Exec, podUID string) (result Nested, err error) {
-	err = node.Eventually(ctx, node.Patience, "dockerd", func() error {
+	err = node.Eventually(ctx, node.Timeout(), "dockerd", func() error {
 		_, err := in(ctx, "docker", "import", "/nested.tar", "nested")
 		return err
 	})
@@ -70,7 +70,7 @@ func ProbeNested(ctx context.Context, in node.Exec, podUID string) (result Neste
 	if _, err := in(ctx, append(run, "--detach", "nested", "/workload", "pause", marker)...); err != nil {
 		return result, err
 	}
-	err = node.Eventually(ctx, node.Patience, "the nested container", func() error {
+	err = node.Eventually(ctx, node.Timeout(), "the nested container", func() error {
 		pids := node.Processes(marker)
 		if len(pids) != 1 {
 			return fmt.Errorf("%d processes have its marker", len(pids))

@@ -93,7 +93,7 @@ func (j Job) Marks(word string) (marks []Mark) {
 
 // Wait waits for a line with the word.
 func (j Job) Wait(ctx context.Context, word string) error {
-	return node.Eventually(ctx, node.Patience, "job "+string(j)+" to be "+word, func() error {
+	return node.Eventually(ctx, node.Timeout(), "job "+string(j)+" to be "+word, func() error {
 		if len(j.Marks(word)) == 0 {
 			return errors.New("its trace does not say so")
 		}

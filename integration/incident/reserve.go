@@ -110,7 +110,7 @@ func awaitPull(ctx context.Context, n *node.Node, pod *corev1.Pod) (failure stri
 // looked at the disk and found no pressure.
 func watchEvictions(ctx context.Context, n *node.Node, pods []*corev1.Pod) (pressure bool, evicted int, err error) {
 	start := time.Now()
-	err = node.Eventually(ctx, node.Patience, "kubelet's verdict on the disk", func() error {
+	err = node.Eventually(ctx, node.Timeout(), "kubelet's verdict on the disk", func() error {
 		current, err := n.API.Nodes().Get(ctx, node.Name, metav1.GetOptions{})
 		if err != nil {
 			return err

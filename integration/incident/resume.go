@@ -48,7 +48,7 @@ func PreemptAndResume(t *testing.T, n *node.Node, name string, makePod func(name
 	preempted := makePod(name, dir, "1000000")
 	n.RunPods(t, preempted)
 	log := node.FollowLog(t, preempted, preempted.Spec.Containers[0].Name)
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the job to train", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the job to train", func() error {
 		if _, last := steps(log()); last < 5 {
 			return fmt.Errorf("its log is:\n%s", log())
 		}

@@ -17,7 +17,7 @@ import (
 // WaitReport returns what "gpuguard why" says of a pod, once its timeline has
 // an entry of each given kind.
 func WaitReport(ctx context.Context, pod string, kinds ...journal.Kind) (report journal.Report, err error) {
-	err = node.Eventually(ctx, node.Patience, "the journal to cover pod "+pod, func() error {
+	err = node.Eventually(ctx, node.Timeout(), "the journal to cover pod "+pod, func() error {
 		output, err := node.Run(ctx, "gpuguard", "why", "--output", "json", "default/"+pod)
 		if err != nil {
 			return err

@@ -100,7 +100,7 @@ func Doctor(t *testing.T, program string) map[string]doctor.Finding {
 func RequireHealthy(t *testing.T, program string) {
 	t.Helper()
 	var report string
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the doctor's approval", func() (err error) {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the doctor's approval", func() (err error) {
 		if report, err = node.Run(t.Context(), program, "doctor"); err != nil {
 			return errors.Join(err, errors.New(report))
 		}
@@ -152,7 +152,7 @@ func AssertKubeletsPullIsRefused(t *testing.T, n *node.Node, program, name strin
 	container.Image = node.Image(name)
 	pod := node.Pod(name, node.Guarded, container)
 	remove := n.Submit(t, pod)
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the refusal", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the refusal", func() error {
 		why, err := node.Run(t.Context(), program, "why")
 		if err == nil && !slices.ContainsFunc(strings.Split(why, "\n"), func(line string) bool {
 			return strings.Contains(line, "default/"+name) && strings.Contains(line, "did not fit")

@@ -48,12 +48,12 @@ func (d *Daemon) Start(ctx context.Context) error {
 		return err
 	}
 	d.command = command
-	return Eventually(ctx, Patience, d.name+" to answer", func() error { return d.ready(ctx) })
+	return Eventually(ctx, Timeout(), d.name+" to answer", func() error { return d.ready(ctx) })
 }
 
 // Supervise starts the daemon, and again as long as it exits, as systemd would.
 func (d *Daemon) Supervise(ctx context.Context) error {
-	return Eventually(ctx, Patience, d.name+" to stay up", func() error {
+	return Eventually(ctx, Timeout(), d.name+" to stay up", func() error {
 		if d.command != nil && !slices.Contains(Processes(d.args[0]), d.PID()) {
 			d.Stop(syscall.SIGKILL)
 		}
@@ -110,7 +110,7 @@ type Exec func(ctx context.Context, command ...string) (string, error)
 
 // Run is the [Exec] of the node itself.
 func Run(ctx context.Context, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, Patience)
+	ctx, cancel := context.WithTimeout(ctx, Timeout())
 	defer cancel()
 	var stderr bytes.Buffer
 	command := exec.CommandContext(ctx, args[0], args[1:]...)
@@ -122,11 +122,21 @@ func Run(ctx context.Context, args ...string) (string, error) {
 	return string(output), err
 }
 
-// Patience is how long anything may take on a busy machine. It bounds a
-// failure, and is no target.
-var Patience = 2 * time.Minute
+// Timeout returns how long any step may take on a busy machine. It only limits how long
+// a failing test runs, and is not a performance target. The VM's emulated CPU is slower.
+func Timeout() time.Duration {
+	if inVM() {
+		return 10 * time.Minute
+	}
+	return 2 * time.Minute
+}
 
-var pollPeriod = 150 * time.Millisecond
+func pollInterval() time.Duration {
+	if inVM() {
+		return time.Second
+	}
+	return 150 * time.Millisecond
+}
 
 // Eventually calls check until it succeeds, and otherwise returns its last error.
 func Eventually(ctx context.Context, limit time.Duration, what string, check func() error) error {
@@ -140,7 +150,7 @@ func Eventually(ctx context.Context, limit time.Duration, what string, check fun
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("gave up waiting for %s: %w", what, err)
-		case <-time.After(pollPeriod):
+		case <-time.After(pollInterval()):
 		}
 	}
 }

@@ -84,7 +84,7 @@ func (p Plugin) start(ctx context.Context) (*pluginServer, error) {
 	if _, err := pluginapi.NewRegistrationClient(conn).Register(ctx, request); err != nil {
 		return plugin, err
 	}
-	return plugin, Eventually(ctx, Patience, "kubelet to have "+p.Resource, func() error { return p.checkAllocatable(ctx) })
+	return plugin, Eventually(ctx, Timeout(), "kubelet to have "+p.Resource, func() error { return p.checkAllocatable(ctx) })
 }
 
 // checkAllocatable asks kubelet itself: the Node object may be its predecessor's.

@@ -18,12 +18,9 @@ const (
 	ballastPath = diskMount + "/ballast"
 )
 
-// DiskSize is a hundredth of a 100 GB disk, unless a program sets it before [Main].
-var DiskSize int64 = 1_000_000_000
-
 // mountDisk puts containerd, kubelet and the journal on one small filesystem.
 // Its image has no name and its loop device clears itself, so neither can leak.
-func mountDisk() error {
+func mountDisk(size int64) error {
 	// A file open for writing on the root mount would keep that from becoming read-only.
 	const writable = workDir + "/cache"
 	if err := mkdirAndMount(cacheDir(), writable, "", unix.MS_BIND, ""); err != nil {
@@ -34,7 +31,7 @@ func mountDisk() error {
 		return err
 	}
 	defer image.Close()
-	if err := image.Truncate(DiskSize); err != nil {
+	if err := image.Truncate(size); err != nil {
 		return err
 	}
 	loop, err := ctrmount.SetupLoop(fmt.Sprintf("/proc/self/fd/%d", image.Fd()), ctrmount.LoopParams{Autoclear: true})

@@ -50,7 +50,7 @@ func (n *Node) RunDRADriver(t *testing.T, driver DRADriver) {
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 
-	ctx, cancel := context.WithTimeout(t.Context(), Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), Timeout())
 	defer cancel()
 	select {
 	case status := <-plugin.registered:

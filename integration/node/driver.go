@@ -53,7 +53,7 @@ func RestoreDriverLater(t *testing.T) {
 
 // WaitScan waits until the agent has published a scan that passes a check.
 func WaitScan(ctx context.Context, check func(inventory.ScanReport) bool) error {
-	return Eventually(ctx, Patience, "the agent's scan of the GPUs", func() error {
+	return Eventually(ctx, Timeout(), "the agent's scan of the GPUs", func() error {
 		report, err := statefile.Load[inventory.ScanReport](paths.GPUScan)
 		if err == nil && !check(report) {
 			return errors.New("it is not yet the one expected")

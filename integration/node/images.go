@@ -107,7 +107,7 @@ func (n *Node) RemoveImages(ctx context.Context) error {
 		}
 	}
 	// An image's snapshots stay until kubelet has removed its dead containers.
-	return Eventually(ctx, Patience, "the images' space to be freed", func() error {
+	return Eventually(ctx, Timeout(), "the images' space to be freed", func() error {
 		usage, err := n.Disk()
 		if ballast, statErr := os.Stat(ballastPath); statErr == nil {
 			usage.Available += ballast.Size()

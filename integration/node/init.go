@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -22,7 +23,7 @@ const (
 
 // runInit is PID 1: it furnishes the namespaces, starts the program again and
 // reaps orphans, which that process could not do and also wait for its children.
-func runInit(kind Kind) (int, error) {
+func runInit(opts Options) (int, error) {
 	if os.Getpid() != 1 {
 		return 1, errors.New("refusing to change mounts outside a new namespace; unset " + stageVariable)
 	}
@@ -36,9 +37,9 @@ func runInit(kind Kind) (int, error) {
 		// First of all, so that no mount reaches the machine.
 		func() error { return mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, "") },
 		func() error { return mount("proc", "/proc", "proc", 0, "") },
-		func() error { return mountCgroups(kind) },
+		func() error { return mountCgroups(opts.Kind) },
 		mountScratch,
-		mountDisk,
+		func() error { return mountDisk(cmp.Or(opts.DiskSize, DefaultDiskSize)) },
 		mountDev,
 		maskSysctls,
 		func() error { return mount("", "/", "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, "") },

@@ -185,7 +185,7 @@ func (n *Node) AwaitKubelet(ctx context.Context) error {
 	if n.plugin != nil {
 		n.plugin.server.Stop()
 	}
-	if err := Eventually(ctx, Patience, "kubelet", func() error { return kubeletServes(ctx) }); err != nil {
+	if err := Eventually(ctx, Timeout(), "kubelet", func() error { return kubeletServes(ctx) }); err != nil {
 		return err
 	}
 	if err := n.startGPUPlugin(ctx); err != nil || n.API == nil {
@@ -203,7 +203,7 @@ func (n *Node) waitAllocatable(ctx context.Context, resource string, count int) 
 
 // WaitNode waits until the Node object passes a check.
 func (n *Node) WaitNode(ctx context.Context, what string, check func(*corev1.Node) bool) error {
-	return Eventually(ctx, Patience, "the node to "+what, func() error {
+	return Eventually(ctx, Timeout(), "the node to "+what, func() error {
 		node, err := n.API.Nodes().Get(ctx, Name, metav1.GetOptions{})
 		if err == nil && !check(node) {
 			return fmt.Errorf("its conditions are %v", node.Status.Conditions)

@@ -13,21 +13,21 @@ import (
 
 // launch starts the node's PID 1 and cleans up after it. The mounts, the
 // network and the disk go with the namespaces; only the cgroups need removing.
-func launch(kind Kind) (status int, err error) {
-	if err := checkPrerequisites(kind); err != nil {
+func launch(opts Options) (status int, err error) {
+	if err := checkPrerequisites(opts.Kind); err != nil {
 		return 1, err
 	}
-	if err := enterDelegatedScope(kind); err != nil {
+	if err := enterDelegatedScope(opts.Kind); err != nil {
 		return 1, err
 	}
-	if err := build(); err != nil {
+	if err := build(opts); err != nil {
 		return 1, err
 	}
 	interrupts := make(chan os.Signal, 1)
 	signal.Notify(interrupts, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT)
 	defer signal.Stop(interrupts)
 
-	groups, err := makeCgroups(kind)
+	groups, err := makeCgroups(opts.Kind)
 	defer func() {
 		if err = errors.Join(err, groups.remove()); err != nil {
 			status = 1

@@ -62,7 +62,7 @@ func (l Logind) call(ctx context.Context, method string, args ...any) *dbus.Call
 
 // WaitLock waits until the agent delays a shutdown.
 func (l Logind) WaitLock(ctx context.Context) error {
-	return Eventually(ctx, Patience, "the agent's delay lock", func() error {
+	return Eventually(ctx, Timeout(), "the agent's delay lock", func() error {
 		locks := l.call(ctx, "ListInhibitors")
 		if listed := fmt.Sprint(locks.Body); locks.Err == nil && !strings.Contains(listed, "shutdown gpuguard") {
 			return fmt.Errorf("logind has %s", listed)
@@ -92,7 +92,7 @@ func (l Logind) Forge(ctx context.Context) error {
 
 // WaitOff returns the time at which logind stopped waiting.
 func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
-	err = Eventually(ctx, Patience, "logind to go on with the shutdown", func() error {
+	err = Eventually(ctx, Timeout(), "logind to go on with the shutdown", func() error {
 		info, err := os.Stat(poweredOff)
 		if err == nil {
 			at = info.ModTime()

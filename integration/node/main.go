@@ -35,9 +35,19 @@ const (
 	VM
 )
 
-// Bare gives a program that sets it before [Main] a node with no gpuguard but
-// for packages to install. systemd runs its containerd and kubelet.
-var Bare bool
+// DefaultDiskSize is a hundredth of a 100 GB disk.
+const DefaultDiskSize = 1_000_000_000
+
+// Options describes the node that [Main] starts.
+type Options struct {
+	Kind Kind
+	// Bare starts a node without gpuguard, and builds the packages for a test to install.
+	// systemd runs containerd and kubelet on such a node.
+	Bare bool
+	// DiskSize is the size in bytes of the filesystem that containerd and kubelet share.
+	// Zero means [DefaultDiskSize]. A [VM] ignores it.
+	DiskSize int64
+}
 
 // ErrMissing marks a prerequisite that the machine lacks.
 var ErrMissing = errors.New("missing prerequisite")
@@ -46,13 +56,13 @@ var ErrMissing = errors.New("missing prerequisite")
 func Outside() bool { return os.Getenv(stageVariable) == "" && os.Getenv(scopeVariable) == "" }
 
 // Main runs body inside a new node, and returns the status to exit with.
-func Main(kind Kind, body func(context.Context, *Node) int) (int, error) {
+func Main(opts Options, body func(context.Context, *Node) int) (int, error) {
 	switch os.Getenv(stageVariable) {
 	case stageInit:
-		return runInit(kind)
+		return runInit(opts)
 	case stageInside:
 		ctx := context.Background()
-		n, err := start(ctx, kind)
+		n, err := start(ctx, opts)
 		status := 1
 		if err == nil {
 			status = body(ctx, n)
@@ -62,9 +72,9 @@ func Main(kind Kind, body func(context.Context, *Node) int) (int, error) {
 		}
 		return status, err
 	default:
-		if kind == VM {
-			return launchVM()
+		if opts.Kind == VM {
+			return launchVM(opts)
 		}
-		return launch(kind)
+		return launch(opts)
 	}
 }

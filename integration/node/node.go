@@ -61,20 +61,20 @@ type Node struct {
 	claims    typedresourcev1.ResourceClaimsGetter
 }
 
-func start(ctx context.Context, kind Kind) (*Node, error) {
+func start(ctx context.Context, opts Options) (*Node, error) {
 	n := &Node{
 		Agent:  &Daemon{name: "agent", args: []string{"gpuguard", "agent"}, ready: accepts("unix", paths.AgentSocket)},
 		Gate:   &Daemon{name: "gate", args: []string{"gpuguard", "gate"}, ready: accepts("unix", paths.GateSocket)},
 		pushed: map[string]bool{},
 	}
 	steps := []func(context.Context) error{setUpNetwork, simulateGPUs, startDriver, n.startRegistry}
-	if kind == VM {
-		steps = slices.Insert(steps, 0, prepareVM)
+	if opts.Kind == VM {
+		steps = slices.Insert(steps, 0, func(context.Context) error { return prepareVM(opts) })
 	}
-	if Bare {
+	if opts.Bare {
 		steps = append(steps, n.startBare)
 	} else {
-		steps = append(steps, n.guardedSteps(kind)...)
+		steps = append(steps, n.guardedSteps(opts.Kind)...)
 	}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {

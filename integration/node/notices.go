@@ -24,7 +24,7 @@ func (n *Node) FollowCloud(tb testing.TB, name config.Cloud, server *cloud.Serve
 		return errors.Join(n.Agent.Restart(ctx), WaitNoNotices(ctx))
 	})
 	Configure(tb, fmt.Sprintf("[notices]\ncloud = %q\nendpoint = %q\n", name, server.URL))
-	require.NoError(tb, Eventually(tb.Context(), Patience, "the agent to ask the cloud", func() error {
+	require.NoError(tb, Eventually(tb.Context(), Timeout(), "the agent to ask the cloud", func() error {
 		if len(server.Requests()) < 2 {
 			return errors.New("it has not")
 		}
@@ -34,7 +34,7 @@ func (n *Node) FollowCloud(tb testing.TB, name config.Cloud, server *cloud.Serve
 
 // WaitNoNotices waits until the board has no notice with a deadline.
 func WaitNoNotices(ctx context.Context) error {
-	return Eventually(ctx, Patience, "the notices to be withdrawn", func() error {
+	return Eventually(ctx, Timeout(), "the notices to be withdrawn", func() error {
 		notices, err := notice.Store(paths.Notices).List()
 		if slices.ContainsFunc(notices, func(n notice.Notice) bool { return !n.IsWarning() }) {
 			return fmt.Errorf("the board has %v", notices)

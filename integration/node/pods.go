@@ -99,7 +99,7 @@ func (n *Node) Refresh(ctx context.Context, pod *corev1.Pod) error {
 
 // WaitPod refreshes the pod until check passes.
 func (n *Node) WaitPod(ctx context.Context, pod *corev1.Pod, what string, check func() bool) error {
-	err := Eventually(ctx, Patience, "pod "+pod.Name+" to "+what, func() error {
+	err := Eventually(ctx, Timeout(), "pod "+pod.Name+" to "+what, func() error {
 		if err := n.Refresh(ctx, pod); err != nil || check() {
 			return err
 		}
@@ -132,7 +132,7 @@ func Evicted(pod *corev1.Pod) bool {
 
 // WaitEvent returns the message of the pod's first Event that contains some text.
 func (n *Node) WaitEvent(ctx context.Context, pod *corev1.Pod, text string) (message string, err error) {
-	err = Eventually(ctx, Patience, fmt.Sprintf("an Event of pod %s with %q", pod.Name, text), func() error {
+	err = Eventually(ctx, Timeout(), fmt.Sprintf("an Event of pod %s with %q", pod.Name, text), func() error {
 		events, err := n.API.Events(pod.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "involvedObject.uid=" + string(pod.UID)})
 		if err != nil {
 			return err
@@ -158,7 +158,7 @@ func (n *Node) Delete(ctx context.Context, pods ...*corev1.Pod) error {
 	}
 	var err error
 	for _, pod := range pods {
-		err = errors.Join(err, Eventually(ctx, Patience, "pod "+pod.Name+" to go", func() error { return n.checkGone(ctx, pod) }))
+		err = errors.Join(err, Eventually(ctx, Timeout(), "pod "+pod.Name+" to go", func() error { return n.checkGone(ctx, pod) }))
 	}
 	return err
 }

@@ -42,7 +42,7 @@ func (n *Node) AgentUnderSystemd(t *testing.T) {
 	Must(t, Run, "cp", exchangeDir+"/"+agentUnit, "/run/systemd/system/")
 	Must(t, Run, "systemctl", "daemon-reload")
 	Must(t, Run, "systemctl", "start", agentUnit)
-	require.NoError(t, Eventually(t.Context(), Patience, "the agent's delay lock", func() error {
+	require.NoError(t, Eventually(t.Context(), Timeout(), "the agent's delay lock", func() error {
 		locks, err := Run(t.Context(), "systemd-inhibit", "--list")
 		if err == nil && !strings.Contains(locks, "gpuguard") {
 			return fmt.Errorf("logind has %s", locks)
@@ -70,7 +70,7 @@ func Reboot(t *testing.T, turnOff func()) {
 	require.NoError(t, errors.Join(WriteFile(bootsFile, strconv.Itoa(Reboots()+1)), WriteFile(exchangeDir+rebootFile, "")))
 	defer os.Remove(exchangeDir + rebootFile)
 	turnOff()
-	time.Sleep(Patience)
+	time.Sleep(Timeout())
 	t.Fatal("the machine is still on")
 }
 

@@ -168,7 +168,7 @@ func (s *Sandbox) Start(tb testing.TB, c CRIContainer) Exec {
 // InContainer returns an Exec that goes through CRI.
 func (n *Node) InContainer(id string) Exec {
 	return func(ctx context.Context, command ...string) (string, error) {
-		reply, err := n.Runtime.ExecSync(ctx, &cri.ExecSyncRequest{ContainerId: id, Cmd: command, Timeout: int64(Patience.Seconds())})
+		reply, err := n.Runtime.ExecSync(ctx, &cri.ExecSyncRequest{ContainerId: id, Cmd: command, Timeout: int64(Timeout().Seconds())})
 		if err == nil && reply.GetExitCode() != 0 {
 			err = fmt.Errorf("%q: exit code %d: %s", command, reply.GetExitCode(), reply.GetStderr())
 		}

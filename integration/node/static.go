@@ -63,7 +63,7 @@ func (n *Node) RunPod(t *testing.T, pod *corev1.Pod) Running {
 	} else {
 		running.Delete = n.runStatic(t, pod)
 	}
-	require.NoError(t, Eventually(ctx, Patience, "the containers of pod "+pod.Name, func() error {
+	require.NoError(t, Eventually(ctx, Timeout(), "the containers of pod "+pod.Name, func() error {
 		containers, err := n.runningContainers(ctx, pod)
 		for _, container := range containers {
 			running.UID = container.GetLabels()["io.kubernetes.pod.uid"]
@@ -116,7 +116,7 @@ func (n *Node) runStatic(t *testing.T, pod *corev1.Pod) (remove func()) {
 	ctx := context.WithoutCancel(t.Context())
 	remove = func() {
 		require.NoError(t, os.RemoveAll(path))
-		require.NoError(t, Eventually(ctx, Patience, "pod "+pod.Name+" to go", func() error {
+		require.NoError(t, Eventually(ctx, Timeout(), "pod "+pod.Name+" to go", func() error {
 			listing, err := n.Runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{Filter: &cri.PodSandboxFilter{
 				LabelSelector: n.podLabels(pod), State: &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY},
 			}})

@@ -26,8 +26,8 @@ type Suite struct {
 }
 
 // Run is the body of a TestMain. In CI a missing prerequisite fails.
-func (s *Suite) Run(m *testing.M, kind Kind) {
-	status, err := Main(kind, func(_ context.Context, n *Node) int {
+func (s *Suite) Run(m *testing.M, opts Options) {
+	status, err := Main(opts, func(_ context.Context, n *Node) int {
 		s.node = n
 		return m.Run()
 	})
@@ -186,7 +186,7 @@ const TaskSockets = "/run/containerd/s/*"
 // bundle, runc state, container cgroup or socket, but for the patterns allowed.
 func (*Node) RequireNoLeftovers(t *testing.T, allowed ...string) {
 	t.Helper()
-	require.NoError(t, Eventually(t.Context(), Patience, "the node to be clean", func() error {
+	require.NoError(t, Eventually(t.Context(), Timeout(), "the node to be clean", func() error {
 		if shims := Processes(ShimPath()); len(shims) > 0 {
 			return fmt.Errorf("shims %v still run", shims)
 		}

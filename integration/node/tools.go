@@ -81,7 +81,7 @@ func checkPrerequisites(kind Kind) error {
 }
 
 // build makes gpuguard and the helpers, so that no test runs a stale binary.
-func build() error {
+func build(opts Options) error {
 	module, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
 	if err != nil {
 		return fmt.Errorf("find the gpuguard checkout: %w", err)
@@ -102,7 +102,7 @@ func build() error {
 			return err
 		}
 	}
-	if Bare {
+	if opts.Bare {
 		return buildPackages()
 	}
 	return nil

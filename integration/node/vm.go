@@ -13,7 +13,6 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,19 +25,17 @@ const (
 
 	// exchangeDir is where the machine's image mounts the run's own directory.
 	exchangeDir = "/mnt/exchange"
-	// vmPatience allows for a CPU that is emulated.
-	vmPatience = 10 * time.Minute
 )
 
 // launchVM runs this program in a virtual machine that has no network card. The
 // image's one service runs the script that it finds in the exchange directory.
-func launchVM() (int, error) {
+func launchVM(opts Options) (int, error) {
 	image := filepath.Join(cacheDir(), "vm")
 	qemu, err := debianProgram("qemu-system-x86_64")
 	if _, statErr := os.Stat(image + "/root.img"); err != nil || statErr != nil {
 		return 1, fmt.Errorf("%w: the virtual machine is not in %s; run make test-vm", ErrMissing, cacheDir())
 	}
-	if err := errors.Join(checkPrerequisites(VM), build()); err != nil {
+	if err := errors.Join(checkPrerequisites(VM), build(opts)); err != nil {
 		return 1, err
 	}
 	exchange, err := os.MkdirTemp("", "gpuguard-vm-")
@@ -127,13 +124,12 @@ func writeVMScript(exchange string) error {
 }
 
 // prepareVM does what a node in namespaces has its PID 1 do.
-func prepareVM(context.Context) error {
+func prepareVM(opts Options) error {
 	if !inVM() {
 		return errors.New("refusing to change mounts outside the virtual machine; unset " + stageVariable)
 	}
-	Patience, pollPeriod = vmPatience, time.Second
 	// Only gpuguard's own state is to outlast a reboot, unless the node is to come back by itself.
-	if !Bare {
+	if !opts.Bare {
 		if err := errors.Join(os.RemoveAll("/var/lib/containerd"), os.RemoveAll("/var/lib/kubelet"), os.RemoveAll("/var/lib/cni"), os.RemoveAll(paths.Config)); err != nil {
 			return err
 		}

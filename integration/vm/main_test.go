@@ -12,4 +12,4 @@ import (
 
 var suite node.Suite
 
-func TestMain(m *testing.M) { suite.Run(m, node.VM) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.VM}) }

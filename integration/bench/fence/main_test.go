@@ -9,4 +9,4 @@ import (
 
 var suite node.Suite
 
-func TestMain(m *testing.M) { suite.Run(m, node.CgroupV2) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.CgroupV2}) }

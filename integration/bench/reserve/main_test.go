@@ -17,8 +17,7 @@ import (
 var suite node.Suite
 
 func TestMain(m *testing.M) {
-	node.DiskSize = 8e9
-	suite.Run(m, node.Kubernetes)
+	suite.Run(m, node.Options{Kind: node.Kubernetes, DiskSize: 8e9})
 }
 
 // start returns the node, and its image service through the gate.

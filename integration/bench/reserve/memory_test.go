@@ -54,7 +54,7 @@ func BenchmarkMemory(b *testing.B) {
 			pods[i] = gatetest.Pod(fmt.Sprint("app", i), fmt.Sprint("app", i), 1e6)
 			require.NoError(b, n.Create(b.Context(), pods[i]))
 		}
-		err := node.Eventually(b.Context(), node.Patience, "all the pulls to be in flight", func() error {
+		err := node.Eventually(b.Context(), node.Timeout(), "all the pulls to be in flight", func() error {
 			status, err := api.StatusMethod.Call(b.Context(), paths.GateSocket, struct{}{})
 			if err == nil && len(status.Pulls) < pulls {
 				err = fmt.Errorf("%d are", len(status.Pulls))

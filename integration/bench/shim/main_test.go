@@ -16,7 +16,7 @@ import (
 
 var suite node.Suite
 
-func TestMain(m *testing.M) { suite.Run(m, node.CgroupV2) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.CgroupV2}) }
 
 // workload is a kind of pod with one container.
 type workload struct {

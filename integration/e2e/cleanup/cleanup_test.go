@@ -27,11 +27,11 @@ func TestMain(m *testing.M) {
 	if len(os.Args) != 3 || os.Args[1] != busyNodeArg {
 		os.Exit(m.Run())
 	}
-	status, err := node.Main(node.Kubernetes, func(ctx context.Context, n *node.Node) int {
+	status, err := node.Main(node.Options{Kind: node.Kubernetes}, func(ctx context.Context, n *node.Node) int {
 		err := n.Start(ctx, node.Pod("busy", node.Guarded, node.Container("main", "workload", "pause", os.Args[2])))
 		loops, _ := filepath.Glob("/dev/loop*")
 		fmt.Println(err, filepath.Base(loops[0]))
-		time.Sleep(node.Patience)
+		time.Sleep(node.Timeout())
 		return 1
 	})
 	fmt.Println(err)
@@ -88,7 +88,7 @@ func (b busyNode) end(t *testing.T, signal syscall.Signal) {
 	t.Helper()
 	require.NoError(t, b.launcher.Process.Signal(signal))
 	require.Error(t, b.launcher.Wait())
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the node to go", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the node to go", func() error {
 		if pids := node.Processes(b.marker); len(pids) > 0 {
 			return fmt.Errorf("processes %v still run", pids)
 		}

@@ -82,7 +82,7 @@ func TestAnInterruptRollsBack(t *testing.T) {
 	var output strings.Builder
 	command.Stderr = &output
 	require.NoError(t, command.Start())
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "kubelet's restart", func() error { _, err := os.Stat(reached); return err }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "kubelet's restart", func() error { _, err := os.Stat(reached); return err }))
 	assert.Contains(t, refused(t, gpuguard, "uninstall"), "another gpuguard install or uninstall is running")
 	require.NoError(t, command.Process.Signal(syscall.SIGTERM))
 	require.Error(t, command.Wait())

@@ -40,7 +40,7 @@ func buildImages(t *testing.T) {
 		"--containerd=/run/containerd/containerd.sock", "--iptables=false", "--ip-forward=false", "--bridge=none", "--storage-driver=vfs")
 	require.NoError(t, dockerd.Start())
 	defer func() { assert.NoError(t, errors.Join(dockerd.Process.Signal(syscall.SIGTERM), dockerd.Wait())) }()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "dockerd", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "dockerd", func() error {
 		_, err := node.Run(t.Context(), "docker", host, "version")
 		return err
 	}))
@@ -54,7 +54,7 @@ func buildImages(t *testing.T) {
 
 func awaitLog(t *testing.T, component, container, text string) error {
 	t.Helper()
-	return node.Eventually(t.Context(), node.Patience, text, func() error {
+	return node.Eventually(t.Context(), node.Timeout(), text, func() error {
 		log, err := kubectl(t.Context(), "logs", "--container="+container, "--selector=app.kubernetes.io/component="+component)
 		if !strings.Contains(log, text) {
 			return errors.Join(errors.New(log), err)

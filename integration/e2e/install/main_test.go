@@ -17,8 +17,7 @@ import (
 var suite node.Suite
 
 func TestMain(m *testing.M) {
-	node.Bare = true
-	suite.Run(m, node.Kubernetes)
+	suite.Run(m, node.Options{Kind: node.Kubernetes, Bare: true})
 }
 
 var (

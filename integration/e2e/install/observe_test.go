@@ -37,7 +37,7 @@ func scrape(ctx context.Context, address string) (string, error) {
 // awaitMetrics returns a scrape that has a line for each pattern.
 func awaitMetrics(t *testing.T, address string, patterns ...string) (text string) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the metrics", func() (err error) {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the metrics", func() (err error) {
 		text, err = scrape(t.Context(), address)
 		for _, pattern := range patterns {
 			if err == nil && !regexp.MustCompile("(?m)^gpuguard_"+pattern+"$").MatchString(text) {
@@ -51,7 +51,7 @@ func awaitMetrics(t *testing.T, address string, patterns ...string) (text string
 
 func awaitEvents(t *testing.T, selector string) (events string) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "an Event with "+selector, func() (err error) {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "an Event with "+selector, func() (err error) {
 		if events, err = kubectl(t.Context(), "get", "events", "--no-headers", "--field-selector=source=gpuguard,"+selector); events == "" {
 			return errors.Join(errors.New("there is none"), err)
 		}
@@ -129,7 +129,7 @@ func TestStatusMetricsAndEvents(t *testing.T) {
 	squatter, err := new(net.ListenConfig).Listen(t.Context(), "tcp", open)
 	require.NoError(t, err)
 	replaceFile(t, paths.Config, "metrics.address = ':9480'")
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the old address to close", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the old address to close", func() error {
 		if _, err := scrape(t.Context(), loopback); err == nil {
 			return errors.New("it answers")
 		}

@@ -38,7 +38,7 @@ func TestExecLogsAndStats(t *testing.T) {
 		_, err := in(t.Context(), "sh", "-c", "exit 7")
 		require.ErrorContains(t, err, "exit code 7")
 		assert.Equal(t, "in\n", node.Must(t, node.Run, "sh", "-c", "echo in | kubectl exec -i plain -- cat"))
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, "the log", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the log", func() error {
 			if log := node.Must(t, node.Run, "kubectl", "logs", pod.Name); log != "out\nerr\n" {
 				return fmt.Errorf("it is %q", log)
 			}

@@ -35,7 +35,7 @@ func TestACancelledStartLeavesNothing(t *testing.T) {
 		defer cancel()
 		defer time.AfterFunc(limit, cancel).Stop()
 		took = bench.Timed(func() { _, err = g.Runtime.StartContainer(ctx, &cri.StartContainerRequest{ContainerId: id}) })
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, "the container to go", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the container to go", func() error {
 			_, err := g.Runtime.RemoveContainer(t.Context(), &cri.RemoveContainerRequest{ContainerId: id})
 			// containerd forgets a task that was made just as the call ended, under the stock shim too.
 			if err != nil && strings.Contains(err.Error(), "cannot delete running task") {
@@ -46,7 +46,7 @@ func TestACancelledStartLeavesNothing(t *testing.T) {
 		}))
 		return took, err
 	}
-	span, err := start(node.Patience)
+	span, err := start(node.Timeout())
 	require.NoError(t, err)
 	for range 3 * *rounds {
 		if _, err := start(time.Duration(random.Int64N(int64(span)))); err != nil {

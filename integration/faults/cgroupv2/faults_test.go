@@ -45,7 +45,7 @@ func TestAKillAtAnyMomentOfAPodLeavesNothing(t *testing.T) {
 		// A job that was killed before its first line would be waited for.
 		defer time.AfterFunc(5*time.Second, cancel).Stop()
 		<-ended
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, name+" to go", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), name+" to go", func() error {
 			return errors.Join(pod.TryRemove(t.Context()), seen.removeCgroup(pod))
 		}))
 		sentry.RequireOpenedOnly(t, granted)

@@ -17,4 +17,4 @@ var (
 	cycles = flag.Int("cycles", 1000, "how many pods and containers to create and delete")
 )
 
-func TestMain(m *testing.M) { suite.Run(m, node.CgroupV2) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.CgroupV2}) }

@@ -85,7 +85,7 @@ func removeTree(path string) error {
 func (p programs) requireUnloaded(t *testing.T) {
 	t.Helper()
 	require.NotEmpty(t, p)
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the kernel to unload the programs", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the kernel to unload the programs", func() error {
 		for _, id := range p {
 			if program, err := ebpf.NewProgramFromID(id); !errors.Is(err, os.ErrNotExist) {
 				return errors.Join(fmt.Errorf("program %d is loaded", id), err, program.Close())

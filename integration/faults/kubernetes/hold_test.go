@@ -32,7 +32,7 @@ func TestAHoldEndsWithEveryDaemonDead(t *testing.T) {
 		for _, daemon := range []*node.Daemon{n.Kubelet, n.Agent, n.Gate, n.Containerd} {
 			daemon.KillFor(t)
 		}
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, "the job to be killed", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the job to be killed", func() error {
 			if len(node.Processes(pod.Path())) > 0 {
 				return errors.New("it runs")
 			}

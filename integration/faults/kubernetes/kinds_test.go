@@ -92,7 +92,7 @@ func crash(ctx context.Context, daemon *node.Daemon, last func()) error {
 }
 
 func killAShim(ctx context.Context, random *rand.Rand, _ func()) error {
-	return node.Eventually(ctx, node.Patience, "a shim to kill", func() error {
+	return node.Eventually(ctx, node.Timeout(), "a shim to kill", func() error {
 		shims := node.Processes(node.ShimPath())
 		if len(shims) == 0 {
 			return errors.New("none runs")
@@ -128,7 +128,7 @@ func (s *saboteur) hangNVML(ctx context.Context, _ *rand.Rand, last func()) erro
 	defer s.agent.Unlock()
 	s.Agent.Stop(syscall.SIGTERM)
 	err := errors.Join(node.WriteFile(node.NVMLHangs, ""), os.RemoveAll(paths.GPUScan), s.Agent.Start(ctx))
-	err = errors.Join(err, node.Eventually(ctx, node.Patience, "a scan", func() error {
+	err = errors.Join(err, node.Eventually(ctx, node.Timeout(), "a scan", func() error {
 		if len(node.Processes(agent.ScanCommand)) == 0 {
 			return errors.New("none runs")
 		}

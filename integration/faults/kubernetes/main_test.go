@@ -16,4 +16,4 @@ var (
 	rounds = flag.Int("rounds", 50, "how many rounds of faults to run")
 )
 
-func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.Kubernetes}) }

@@ -20,8 +20,7 @@ import (
 var suite node.Suite
 
 func TestMain(m *testing.M) {
-	node.Bare = true
-	suite.Run(m, node.VM)
+	suite.Run(m, node.Options{Kind: node.VM, Bare: true})
 }
 
 const (

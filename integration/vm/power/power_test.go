@@ -82,7 +82,7 @@ func preempt(t *testing.T, n *node.Node) {
 	n.FollowCloud(t, "gcp", gcp)
 	n.RunPod(t, node.Pod("cut", node.Guarded, node.Container("trainer")))
 	gcp.Set(cloud.GCPPreempted, "TRUE")
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the line in journald", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the line in journald", func() error {
 		lines, err := node.Run(t.Context(), "journalctl", "--boot", "--identifier=gpuguard", "--output=cat", "_TRANSPORT=syslog")
 		if err == nil && (!strings.HasPrefix(lines, `{"version":1,`) || !strings.Contains(lines, `"detail":"cloud-preemption"`)) {
 			return fmt.Errorf("it has %q", lines)

@@ -126,7 +126,7 @@ func TestAFullLogDelaysNoSignal(t *testing.T) {
 	incident.RunJobs(t, n, pod, job)
 	thaw := n.Containerd.FreezeFor(t)
 	require.NoError(t, node.WriteFile(job.Path()+".go", ""))
-	require.Eventually(t, func() bool { return len(node.Processes("2000001")) > 0 }, node.Patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { return len(node.Processes("2000001")) > 0 }, node.Timeout(), 10*time.Millisecond)
 	time.Sleep(time.Second)
 	require.NotEmpty(t, node.Processes("2000001"), "the writer is stuck")
 

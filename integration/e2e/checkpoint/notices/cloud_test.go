@@ -38,7 +38,7 @@ func TestSpotIncident(t *testing.T) {
 	asked := len(gcp.Requests())
 	n.Agent.Stop(syscall.SIGKILL)
 	require.NoError(t, n.Agent.Start(t.Context()))
-	require.Eventually(t, func() bool { return len(gcp.Requests()) >= asked+4 }, node.Patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { return len(gcp.Requests()) >= asked+4 }, node.Timeout(), 10*time.Millisecond)
 	require.NoError(t, logind.WaitLock(t.Context()))
 	require.NoError(t, logind.PowerOff(t.Context()))
 	_, err := logind.WaitOff(t.Context())

@@ -49,7 +49,7 @@ func TestAJobsFailurePolicyMatchesAnInterruption(t *testing.T) {
 	require.NoError(t, job.Wait(t.Context(), "ready"))
 	node.Notify(t, "--reason", "reclaim", "--in", "2m")
 
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the Job to replace its pod", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the Job to replace its pod", func() error {
 		pods, err := n.API.Pods("default").List(t.Context(), metav1.ListOptions{LabelSelector: "job-name=batch"})
 		if err == nil && len(pods.Items) < 2 {
 			return fmt.Errorf("it has %s", node.Must(t, node.Run, "kubectl", "get", "job", "batch", "--output=jsonpath={.status}"))

@@ -47,5 +47,5 @@ func TestAShutdownWaitsForTheJobsAndNoLonger(t *testing.T) {
 	assert.Len(t, w.Uploader.Marks("ready"), 1)
 
 	require.NoError(t, logind.CallOff(t.Context()))
-	require.Eventually(t, func() bool { return len(w.Trainer.Marks("ready")) == 2 }, node.Patience, 100*time.Millisecond)
+	require.Eventually(t, func() bool { return len(w.Trainer.Marks("ready")) == 2 }, node.Timeout(), 100*time.Millisecond)
 }

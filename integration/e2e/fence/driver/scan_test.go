@@ -127,7 +127,7 @@ func TestAHungNVMLBlocksNothingElse(t *testing.T) {
 	n.Agent.Stop(syscall.SIGTERM)
 	require.NoError(t, n.Agent.Start(t.Context()))
 	var hung []int
-	require.Eventually(t, func() bool { hung = node.Processes(agent.ScanCommand); return len(hung) == 1 }, node.Patience, node.Patience/1000)
+	require.Eventually(t, func() bool { hung = node.Processes(agent.ScanCommand); return len(hung) == 1 }, node.Timeout(), node.Timeout()/1000)
 
 	assert.Contains(t, driverVersion(t, n, "meanwhile"), node.DriverVersion)
 	// The agent still sends Events.
@@ -139,7 +139,7 @@ func TestAHungNVMLBlocksNothingElse(t *testing.T) {
 	assert.LessOrEqual(t, len(node.Processes(agent.ScanCommand)), 1)
 
 	n.Agent.Stop(syscall.SIGTERM)
-	require.Eventually(t, func() bool { return !slices.Contains(node.Processes(agent.ScanCommand), hung[0]) }, node.Patience, node.Patience/1000, "a scan outlives its agent")
+	require.Eventually(t, func() bool { return !slices.Contains(node.Processes(agent.ScanCommand), hung[0]) }, node.Timeout(), node.Timeout()/1000, "a scan outlives its agent")
 	require.NoError(t, n.Agent.Start(t.Context()))
 }
 

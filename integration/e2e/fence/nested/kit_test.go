@@ -30,7 +30,7 @@ func TestContainerdTakesTheKitsSpec(t *testing.T) {
 	pod := privilegedPod("containerd", image, 2)
 	pod.Spec.Containers[0].Command = []string{"containerd"}
 	in := n.RunPod(t, pod).In["main"]
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "containerd", func() error { _, err := in(t.Context(), "ctr", "version"); return err }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "containerd", func() error { _, err := in(t.Context(), "ctr", "version"); return err }))
 	node.Must(t, in, "sh", "-c", "mkdir /nested && tar -xf /nested.tar -C /nested")
 
 	own := fencetest.UUIDs(fencetest.Allocated(t, in)...)

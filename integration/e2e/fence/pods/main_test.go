@@ -9,4 +9,4 @@ import (
 
 var suite node.Suite
 
-func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.Kubernetes}) }

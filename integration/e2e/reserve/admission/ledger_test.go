@@ -23,7 +23,7 @@ func TestPullsInFlightShareOneBudget(t *testing.T) {
 
 	// The 100 MB that were reserved shrink by the 25 MB that have landed.
 	shrunk := regexp.MustCompile(`reserved for other pulls 7\d(\.\d+)? MB`)
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the reservation to shrink", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the reservation to shrink", func() error {
 		refusal := g.Pull(t.Context(), "other")
 		require.ErrorContains(t, refusal, gatetest.Refused)
 		if !shrunk.MatchString(refusal.Error()) {
@@ -37,7 +37,7 @@ func TestPullsInFlightShareOneBudget(t *testing.T) {
 
 	slow.Cancel()
 	require.Error(t, slow.Wait())
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the reservation to be released", func() error { return g.Pull(t.Context(), "other") }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the reservation to be released", func() error { return g.Pull(t.Context(), "other") }))
 	require.ErrorContains(t, g.Pull(t.Context(), "slow"), gatetest.Refused, "now that the other image has landed")
 }
 
@@ -88,7 +88,7 @@ func TestAPullIsNotCancelledForALaterOneThatHasLanded(t *testing.T) {
 	g.LeaveRoom(t, 365*mb)
 	first := g.Begin(t, "first")
 	stall.AwaitHalf(t)
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the later pull", func() error { return g.Pull(t.Context(), "later") }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the later pull", func() error { return g.Pull(t.Context(), "later") }))
 	stall.Resume()
 	require.NoError(t, first.Wait())
 }

@@ -40,7 +40,7 @@ func crash(t *testing.T, daemon *node.Daemon) {
 
 func awaitReconnection(t *testing.T, g gatetest.Gate) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to reconnect", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to reconnect", func() error {
 		if _, err := node.Run(t.Context(), "gpuguard", "status"); err != nil {
 			return err
 		}
@@ -69,7 +69,7 @@ func TestFreezingTheGateInMidPull(t *testing.T) {
 	stall.AwaitHalf(t)
 	require.NoError(t, syscall.Kill(g.Gate.PID(), syscall.SIGSTOP))
 	stall.Resume()
-	err := node.Eventually(t.Context(), node.Patience, "the pull to land", func() error {
+	err := node.Eventually(t.Context(), node.Timeout(), "the pull to land", func() error {
 		if len(g.Has(t, "app")) == 0 {
 			return os.ErrNotExist
 		}
@@ -112,7 +112,7 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 	require.NoError(t, err)
 	pull := g.Begin(t, "app")
 	lowest := gatetest.WatchDisk(t.Context(), g.Node)
-	for deadline := time.Now().Add(node.Patience); lowest() > before.Available-50*mb; time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(node.Timeout()); lowest() > before.Available-50*mb; time.Sleep(time.Millisecond) {
 		require.True(t, time.Now().Before(deadline), "nothing is being unpacked")
 	}
 	g.Containerd.Stop(syscall.SIGKILL)

@@ -23,7 +23,7 @@ func callOnce(t *testing.T) error {
 	conn, err := containerd.Dial(paths.GateSocket)
 	require.NoError(t, err)
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(t.Context(), node.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), node.Timeout())
 	defer cancel()
 	_, err = cri.NewImageServiceClient(conn).ImageFsInfo(ctx, &cri.ImageFsInfoRequest{})
 	return err
@@ -51,7 +51,7 @@ func TestUnderSystemdEveryNewCallIsAnswered(t *testing.T) {
 	// The pod waits for longer than systemd's watchdog does.
 	g.PushSized(t, "app", mb)
 	g.RunPods(t, gatetest.Pod("after-the-freeze", "app", 0))
-	require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to outlive two of the watchdog's periods", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to outlive two of the watchdog's periods", func() error {
 		_, err := node.Run(t.Context(), "sh", "-c", `test $(($(date +%s) - $(stat -c %Y "$1"))) -gt 10`, "sh", paths.GateStarts)
 		return err
 	}))
@@ -61,7 +61,7 @@ func TestUnderSystemdEveryNewCallIsAnswered(t *testing.T) {
 	for range 8 {
 		pid := mainPID()
 		require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, "the gate to die", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to die", func() error {
 			if syscall.Kill(pid, 0) == nil {
 				return syscall.EEXIST
 			}

@@ -11,4 +11,4 @@ const mb = 1_000_000
 
 var suite node.Suite
 
-func TestMain(m *testing.M) { suite.Run(m, node.Kubernetes) }
+func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.Kubernetes}) }

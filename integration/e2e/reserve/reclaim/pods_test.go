@@ -95,7 +95,7 @@ func TestARefusedPodIsHandedBackABoundedNumberOfTimes(t *testing.T) {
 	for attempt := 1; attempt <= 2; attempt++ {
 		pod := ofJob(fmt.Sprint("train-", attempt))
 		g.RefusePod(t, pod, fmt.Sprintf(`evicted the pod for Job "train" to make another (%d of 2)`, attempt))
-		require.NoError(t, node.Eventually(t.Context(), node.Patience, "the pod to go", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the pod to go", func() error {
 			if err := g.Refresh(t.Context(), pod); !apierrors.IsNotFound(err) {
 				return fmt.Errorf("it is %s", pod.Status.Phase)
 			}
