@@ -37,12 +37,12 @@ func TestTheDaemonIsTheOneAskedFor(t *testing.T) {
 func survivesARestart(t *testing.T, n *node.Node, restart func(context.Context) error) {
 	t.Helper()
 	name := strings.ToLower(t.Name())
-	job := incident.Job(name)
-	trainer := incident.JobPod(name, node.Guarded, node.Privileged(node.WithGPUs(node.Container("main", job.Command(time.Second)...), 1)))
+	job := incident.Trainer(name)
+	trainer := incident.TrainerPod(name, node.Guarded, node.Privileged(node.WithGPUs(node.Container("main", job.Command(time.Second)...), 1)))
 	// The debug container ignores its stop signal.
 	trainer.Spec.TerminationGracePeriodSeconds = new(int64(5))
 	byType := node.Pod("by-type", node.GuardedByType, node.Container("main", "sh", "-c", "until [ -e /tmp/go ]; do sleep 0.2; done; echo after; exit 5"))
-	incident.RunJobs(t, n, trainer, job)
+	incident.RunTrainers(t, n, trainer, job)
 	n.RunPods(t, byType)
 	shims := node.Processes(node.ShimPath())
 	require.Len(t, shims, 2)
@@ -87,10 +87,10 @@ func TestPodsSurviveACrash(t *testing.T) {
 
 func TestAnEvictionIsHeld(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
-	job := incident.Job("evicted")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(5*time.Second)...))
-	incident.RunJobs(t, n, pod, job)
+	n.ClearDiskPressureLater(t)
+	job := incident.Trainer("evicted")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(5*time.Second)...))
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
 
@@ -101,9 +101,9 @@ func TestAnEvictionIsHeld(t *testing.T) {
 
 func TestANoticeReachesAJob(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("warned")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
-	incident.RunJobs(t, n, pod, job)
+	job := incident.Trainer("warned")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
+	incident.RunTrainers(t, n, pod, job)
 	node.Must(t, node.Run, "gpuguard", "notify", "--reason=maintenance", "--in=60s")
 	defer node.Must(t, node.Run, "gpuguard", "notify", "--cancel")
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
@@ -116,8 +116,8 @@ func TestTheGateReservesAndMakesRoom(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	first := g.Push(t, "first")
 	g.Push(t, "second")
-	g.LeaveRoom(t, gatetest.RoomForOne)
-	g.KeepAboveFloor(t)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.RequireAboveThreshold(t)
 
 	stall := g.Stall(first)
 	pulling := g.Begin(t, "first")

@@ -46,7 +46,7 @@ type Gate struct {
 // New returns the gate of a node that has the base image, and empties the disk when the test ends.
 func New(t *testing.T, n *node.Node) Gate {
 	t.Helper()
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	conn, err := containerd.Dial(paths.GateSocket)
 	require.NoError(t, err)
 	t.Cleanup(func() {
@@ -65,8 +65,8 @@ func (g Gate) AwaitContainerd(t *testing.T) {
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
 }
 
-// LeaveRoom fills the disk until so many bytes are left over the floor and the margin.
-func (g Gate) LeaveRoom(t *testing.T, bytes int64) {
+// LeaveSpaceForPulls fills the disk until so many bytes are left over the floor and the margin.
+func (g Gate) LeaveSpaceForPulls(t *testing.T, bytes int64) {
 	t.Helper()
 	room := g.Status(t).Filesystems[0].Bytes
 	require.NoError(t, g.LeaveFree(float64(room.Threshold+room.Margin+bytes)/float64(room.Capacity)))
@@ -129,8 +129,8 @@ func (Gate) Estimate(t *testing.T, name string, flags ...string) (quote api.Esti
 	return quote
 }
 
-// KeepAboveFloor fails the test if the disk is at any time seen under kubelet's threshold.
-func (g Gate) KeepAboveFloor(t *testing.T) {
+// RequireAboveThreshold fails the test if the disk is at any time seen under kubelet's threshold.
+func (g Gate) RequireAboveThreshold(t *testing.T) {
 	t.Helper()
 	floor, lowest := g.Status(t).Filesystems[0].Bytes.Threshold, WatchDisk(t.Context(), g.Node)
 	t.Cleanup(func() {

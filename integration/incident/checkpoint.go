@@ -30,10 +30,10 @@ type CheckpointResult struct {
 
 // Eviction is the third incident: a job with 120 s of grace is evicted for disk pressure.
 func Eviction(ctx context.Context, n *node.Node, runtime node.Runtime) (result CheckpointResult, err error) {
-	job := Job("train-" + runtime)
-	pod := JobPod(string(job), runtime, node.Container("trainer", job.Command(SaveTime)...))
-	defer func() { err = errors.Join(err, n.Delete(ctx, pod), n.Relieve(ctx)) }()
-	if err := errors.Join(n.RemoveImages(ctx), StartJobs(ctx, n, pod, job)); err != nil {
+	job := Trainer("train-" + runtime)
+	pod := TrainerPod(string(job), runtime, node.Container("trainer", job.Command(SaveTime)...))
+	defer func() { err = errors.Join(err, n.Delete(ctx, pod), n.ClearDiskPressure(ctx)) }()
+	if err := errors.Join(n.RemoveImages(ctx), StartTrainers(ctx, n, pod, job)); err != nil {
 		return result, err
 	}
 	if err := n.LeaveFree(PressureShare); err != nil {

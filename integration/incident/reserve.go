@@ -61,7 +61,9 @@ func HugeImage(ctx context.Context, n *node.Node, runtime node.Runtime) (result 
 	// Kubelet evicts first the pods that use more than they asked for, and
 	// counts an image against nobody.
 	culprit.Spec.Containers[0].Resources.Requests = corev1.ResourceList{corev1.ResourceEphemeralStorage: resource.MustParse("10Mi")}
-	defer func() { err = errors.Join(err, n.Delete(ctx, append(neighbours, culprit, small)...), n.Relieve(ctx)) }()
+	defer func() {
+		err = errors.Join(err, n.Delete(ctx, append(neighbours, culprit, small)...), n.ClearDiskPressure(ctx))
+	}()
 
 	if err := n.Start(ctx, neighbours...); err != nil {
 		return result, err

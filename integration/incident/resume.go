@@ -43,7 +43,7 @@ func WithRecipes(pod *corev1.Pod) *corev1.Pod {
 // is the first run's report.
 func PreemptAndResume(t *testing.T, n *node.Node, name string, makePod func(name string, args ...string) *corev1.Pod) journal.Report {
 	t.Helper()
-	dir := Job(name).Path()
+	dir := Trainer(name).Path()
 	require.NoError(t, errors.Join(MakeTraceDir(), os.Mkdir(dir, 0o777)))
 	preempted := makePod(name, dir, "1000000")
 	n.RunPods(t, preempted)

@@ -20,12 +20,12 @@ sleep 10000 & wait`
 // SpotWorker is a pod with a trainer, and a sidecar that uploads what that has saved.
 type SpotWorker struct {
 	Pod               *corev1.Pod
-	Trainer, Uploader Job
+	Trainer, Uploader Trainer
 }
 
 // NewSpotWorker returns one whose uploader is a native sidecar, or else an ordinary container.
 func NewSpotWorker(name string, save time.Duration, native bool) SpotWorker {
-	w := SpotWorker{Trainer: Job(name + "-trainer"), Uploader: Job(name + "-uploader")}
+	w := SpotWorker{Trainer: Trainer(name + "-trainer"), Uploader: Trainer(name + "-uploader")}
 	w.Pod = node.Pod(name, node.Guarded, node.Container("trainer", w.Trainer.Command(save, "-artifact", "/work/artifact")...))
 	uploader := node.Container("uploader", "sh", "-c", fmt.Sprintf(uploadScript, w.Uploader.Path()))
 	if native {

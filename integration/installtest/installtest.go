@@ -113,15 +113,15 @@ func RequireHealthy(t *testing.T, program string) {
 type Workload struct {
 	node.Running
 
-	job incident.Job
+	job incident.Trainer
 }
 
 // Start runs one until it is deleted or the test ends.
 func Start(t *testing.T, n *node.Node, name string) Workload {
 	t.Helper()
-	job := incident.Job(name)
+	job := incident.Trainer(name)
 	require.NoError(t, incident.MakeTraceDir())
-	pod := incident.JobPod(name, node.Guarded, node.WithGPUs(node.Privileged(node.Container("main", job.Command(time.Second)...)), 1))
+	pod := incident.TrainerPod(name, node.Guarded, node.WithGPUs(node.Privileged(node.Container("main", job.Command(time.Second)...)), 1))
 	w := Workload{n.RunPod(t, pod), job}
 	require.NoError(t, job.Wait(t.Context(), "ready"))
 	return w

@@ -212,8 +212,8 @@ func (n *Node) WaitNode(ctx context.Context, what string, check func(*corev1.Nod
 	})
 }
 
-// Relieve empties the disk, and waits until kubelet, if there is one, takes pods again.
-func (n *Node) Relieve(ctx context.Context) error {
+// ClearDiskPressure empties the disk, and waits until kubelet, if there is one, takes pods again.
+func (n *Node) ClearDiskPressure(ctx context.Context) error {
 	if err := errors.Join(n.RemoveBallast(), n.RemoveImages(ctx)); err != nil || n.API == nil {
 		return err
 	}

@@ -102,8 +102,8 @@ func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
 	return at, err
 }
 
-// CallOff ends a shutdown that logind has gone on with, and waits for the agent's next lock.
-func (l Logind) CallOff(ctx context.Context) error {
+// CancelShutdown ends a shutdown that logind has gone on with, and waits for the agent's next lock.
+func (l Logind) CancelShutdown(ctx context.Context) error {
 	_, err := l.WaitOff(ctx)
 	return errors.Join(err, os.Remove(poweredOff), l.WaitLock(ctx))
 }

@@ -36,9 +36,9 @@ func migMinors() string {
 	return text.String()
 }
 
-// Slice cuts a GPU into MIG slices for the length of the test, one for each
+// MIGDevice cuts a GPU into MIG slices for the length of the test, one for each
 // GPU instance from 1 to 7 that is named.
-func Slice(t *testing.T, gpu inventory.GPU, instances ...uint32) (made []inventory.GPU) {
+func MIGDevice(t *testing.T, gpu inventory.GPU, instances ...uint32) (made []inventory.GPU) {
 	t.Helper()
 	for _, gi := range instances {
 		minor := instanceMinor(gpu.Minor, gi)

@@ -110,8 +110,8 @@ func accepts(network, address string) func(context.Context) error {
 	}
 }
 
-// RestartGateAfresh starts a gate that remembers nothing.
-func (n *Node) RestartGateAfresh(ctx context.Context) error {
+// RestartGateWithoutHistory starts a gate that remembers nothing.
+func (n *Node) RestartGateWithoutHistory(ctx context.Context) error {
 	n.Gate.Stop(syscall.SIGTERM)
 	return errors.Join(os.RemoveAll(paths.PullHistory), n.Gate.Start(ctx))
 }

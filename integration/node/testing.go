@@ -96,10 +96,10 @@ func (n *Node) RunPods(t *testing.T, pods ...*corev1.Pod) {
 	require.NoError(t, n.Start(t.Context(), pods...))
 }
 
-// RelieveLater empties the disk when the test ends.
-func (n *Node) RelieveLater(t *testing.T) {
+// ClearDiskPressureLater empties the disk when the test ends.
+func (n *Node) ClearDiskPressureLater(t *testing.T) {
 	t.Helper()
-	undo(t, n.Relieve)
+	undo(t, n.ClearDiskPressure)
 }
 
 // ReconfigureKubelet runs kubelet with further settings for the length of the test.

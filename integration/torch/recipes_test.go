@@ -22,7 +22,7 @@ func torchPod(name, env, image, signal string, command []string) *corev1.Pod {
 	container := node.Container("trainer", command...)
 	container.Image = image
 	container.Env = []corev1.EnvVar{{Name: "PATH", Value: env + "/bin:/bin"}, {Name: "USER", Value: "root"}, {Name: "GLOO_SOCKET_IFNAME", Value: "lo"}, {Name: "OMP_NUM_THREADS", Value: "1"}}
-	pod := incident.WithRecipes(incident.JobPod(name, node.Guarded, container))
+	pod := incident.WithRecipes(incident.TrainerPod(name, node.Guarded, container))
 	pod.Annotations["gpuguard.io/checkpoint-signal"] = signal
 	node.Mount(pod, env, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: env}})
 	return pod
@@ -30,11 +30,11 @@ func torchPod(name, env, image, signal string, command []string) *corev1.Pod {
 
 func TestTorchrunLetsASaveOutlastItsOwn30Seconds(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("slow")
+	job := incident.Trainer("slow")
 	pod := torchPod(string(job), node.TorchDir(t), n.PythonBaseImage(t), "SIGTERM",
 		append([]string{"torchrun", "--master-addr=127.0.0.1", "--no-python"}, job.Command(35*time.Second)...))
 	pod.Annotations["gpuguard.io/checkpoint-target"] = "main"
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 	assert.True(t, job.Saved())
 }

@@ -25,15 +25,15 @@ const (
 )
 
 // fleet is the node's pods, each with one job that saves at once and stays.
-type fleet []incident.Job
+type fleet []incident.Trainer
 
 // grown returns a fleet of the given size.
 func (f fleet) grown(b *testing.B, n *node.Node, size int) fleet {
 	b.Helper()
 	var pods []*corev1.Pod
 	for i := len(f); i < size; i++ {
-		job := incident.Job(fmt.Sprint("job-", i))
-		pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-immortal")...))
+		job := incident.Trainer(fmt.Sprint("job-", i))
+		pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-immortal")...))
 		pod.Spec.HostNetwork, pod.Spec.TerminationGracePeriodSeconds = true, new(int64(3))
 		f, pods = append(f, job), append(pods, pod)
 	}
@@ -128,6 +128,6 @@ func benchmarkSources(b *testing.B, n *node.Node, jobs fleet) {
 	})
 	b.Run("logind", func(b *testing.B) {
 		logind := n.StartLogind(b, 30*time.Second)
-		measure(b, 0, func() { require.NoError(b, logind.PowerOff(b.Context())) }, func() { require.NoError(b, logind.CallOff(b.Context())) })
+		measure(b, 0, func() { require.NoError(b, logind.PowerOff(b.Context())) }, func() { require.NoError(b, logind.CancelShutdown(b.Context())) })
 	})
 }

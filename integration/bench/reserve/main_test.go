@@ -27,7 +27,7 @@ func start(b *testing.B) (*node.Node, cri.ImageServiceClient) {
 	conn, err := containerd.Dial(paths.GateSocket)
 	require.NoError(b, err)
 	b.Cleanup(func() {
-		require.NoError(b, n.Relieve(context.WithoutCancel(b.Context())))
+		require.NoError(b, n.ClearDiskPressure(context.WithoutCancel(b.Context())))
 		require.NoError(b, conn.Close())
 	})
 	gate := cri.NewImageServiceClient(conn)
@@ -47,6 +47,6 @@ func forget(b *testing.B, n *node.Node, gate cri.ImageServiceClient) {
 	require.NoError(b, n.RemoveImages(b.Context()))
 	_, err := node.Run(b.Context(), "sh", "-c", `ctr -n k8s.io leases ls -q | grep gpuguard | xargs -r ctr -n k8s.io leases rm --sync; sync -f "$1"`, "sh", paths.State)
 	require.NoError(b, err)
-	require.NoError(b, n.RestartGateAfresh(b.Context()))
+	require.NoError(b, n.RestartGateWithoutHistory(b.Context()))
 	require.NoError(b, pull(b, gate, "base"))
 }

@@ -47,7 +47,7 @@ func TestCyclesLeaveMemoryAndDescriptorsFlat(t *testing.T) {
 		node.WriteCheckpoint(t, staying.Entry("main", granted), pod.Entry("main", node.GPUs[1].UUID))
 		g.PushSized(t, image, 1000)
 		save := func(in *node.Sandbox) error {
-			job := incident.Job(fmt.Sprint(in.UID(), "-", cycle))
+			job := incident.Trainer(fmt.Sprint(in.UID(), "-", cycle))
 			if err := runJob(ctx, in, job, "ready", job.Command(0)); err != nil || job.Saved() {
 				return err
 			}

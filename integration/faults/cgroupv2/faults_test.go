@@ -29,7 +29,7 @@ func TestAKillAtAnyMomentOfAPodLeavesNothing(t *testing.T) {
 
 	// life runs a pod to its end, or until a fault breaks it, and then removes it as kubelet would.
 	life := func(name string, fault func()) (took time.Duration, ran bool) {
-		pod, sentry := newPod(g.Node), faults.Sentry{Job: incident.Job(name)}
+		pod, sentry := newPod(g.Node), faults.GPUProber{Trainer: incident.Trainer(name)}
 		pod.Allocate(t, "main", granted)
 		ctx, cancel := context.WithCancel(t.Context())
 		ended := make(chan struct{})
@@ -37,7 +37,7 @@ func TestAKillAtAnyMomentOfAPodLeavesNothing(t *testing.T) {
 			defer close(ended)
 			took = bench.Timed(func() {
 				if pod.TryRun(ctx, node.Guarded) == nil {
-					_ = runJob(ctx, pod, sentry.Job, "alive", sentry.Command())
+					_ = runJob(ctx, pod, sentry.Trainer, "alive", sentry.Command())
 				}
 			})
 		}()

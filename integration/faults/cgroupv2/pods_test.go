@@ -35,7 +35,7 @@ func newPod(n *node.Node) *node.Sandbox {
 }
 
 // runJob takes a privileged container from its creation to its removal. It is stopped once its trace has a word.
-func runJob(ctx context.Context, pod *node.Sandbox, job incident.Job, word string, command []string) error {
+func runJob(ctx context.Context, pod *node.Sandbox, job incident.Trainer, word string, command []string) error {
 	return pod.Cycle(ctx, node.CRIContainer{
 		Name: "main", Image: node.Image("base"), Privileged: true, Command: command,
 		Mounts: []*cri.Mount{{HostPath: incident.TraceDir, ContainerPath: incident.TraceDir}},

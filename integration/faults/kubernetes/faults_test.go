@@ -42,14 +42,14 @@ const (
 // sentryPod is a privileged pod with one GPU, which only the fence keeps from the others.
 type sentryPod struct {
 	*corev1.Pod
-	faults.Sentry
+	faults.GPUProber
 }
 
 func newSentryPod(name, image string) sentryPod {
-	sentry := faults.Sentry{Job: incident.Job(name)}
+	sentry := faults.GPUProber{Trainer: incident.Trainer(name)}
 	container := node.Privileged(node.WithGPUs(node.Container("main", sentry.Command()...), 1))
 	container.Image = node.Image(image)
-	pod := incident.JobPod(name, node.Guarded, container)
+	pod := incident.TrainerPod(name, node.Guarded, container)
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(grace.Seconds()))
 	// Under Never, kubelet leaves a pod pending for good if its sandbox dies between a container's creation and its start.
 	pod.Spec.RestartPolicy = corev1.RestartPolicyOnFailure
@@ -149,15 +149,15 @@ func makeEveryStateFile(t *testing.T, g gatetest.Gate) {
 
 func requireAllThreeJobs(t *testing.T, g gatetest.Gate) {
 	t.Helper()
-	require.NoError(t, errors.Join(g.Relieve(t.Context()), node.WaitScan(t.Context(), func(report inventory.ScanReport) bool { return len(report.GPUs) > 0 })))
-	job := incident.Job("afterwards")
-	pod := incident.JobPod(string(job), node.Guarded, node.Privileged(node.WithGPUs(node.Container("main", job.Command(time.Second)...), 1)))
+	require.NoError(t, errors.Join(g.ClearDiskPressure(t.Context()), node.WaitScan(t.Context(), func(report inventory.ScanReport) bool { return len(report.GPUs) > 0 })))
+	job := incident.Trainer("afterwards")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Privileged(node.WithGPUs(node.Container("main", job.Command(time.Second)...), 1)))
 	pod.Spec.Containers[0].Image = g.GlibcImage(t)
-	incident.RunJobs(t, g.Node, pod, job)
+	incident.RunTrainers(t, g.Node, pod, job)
 	assert.Regexp(t, `^GPU 0: .*\n$`, node.Must(t, node.In(pod, "main"), "nvidia-smi", "-L"))
 
 	g.Push(t, "large")
-	g.LeaveRoom(t, 20e6)
+	g.LeaveSpaceForPulls(t, 20e6)
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), gatetest.Refused)
 
 	node.Must(t, node.Run, "gpuguard", "notify", "--reason=the end", "--in=60s")

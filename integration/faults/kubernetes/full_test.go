@@ -24,12 +24,12 @@ func TestAFullNodeStartsAndStopsAtOnce(t *testing.T) {
 	requireNoLeaks := faults.ForbidLeaks(t, g)
 	pods := make([]*corev1.Pod, kubeletsLimit)
 	for i := range pods {
-		job := incident.Job(fmt.Sprint("one-of-many-", i))
+		job := incident.Trainer(fmt.Sprint("one-of-many-", i))
 		container := node.Privileged(node.Container("main", job.Command(0)...))
 		if i < len(node.GPUs) {
 			container = node.WithGPUs(container, 1)
 		}
-		pods[i] = incident.JobPod(string(job), node.Guarded, container)
+		pods[i] = incident.TrainerPod(string(job), node.Guarded, container)
 	}
 	began := time.Now()
 	g.RunPods(t, pods...)
@@ -37,7 +37,7 @@ func TestAFullNodeStartsAndStopsAtOnce(t *testing.T) {
 
 	var opened []int
 	for i, pod := range pods {
-		require.NoError(t, incident.Job(pod.Name).Wait(t.Context(), "ready"))
+		require.NoError(t, incident.Trainer(pod.Name).Wait(t.Context(), "ready"))
 		access, err := incident.Probe(t.Context(), g.InContainer(node.ContainerID(pod)))
 		require.NoError(t, err)
 		assert.Equal(t, i < len(node.GPUs), len(access.OpenedAfterMknod) > 0, pod.Name)
@@ -47,7 +47,7 @@ func TestAFullNodeStartsAndStopsAtOnce(t *testing.T) {
 
 	require.NoError(t, g.Delete(t.Context(), pods...))
 	for _, pod := range pods {
-		job := incident.Job(pod.Name)
+		job := incident.Trainer(pod.Name)
 		assert.True(t, job.Saved(), pod.Name)
 		assert.Equal(t, []string{incident.USR1}, job.Signals(), pod.Name)
 	}

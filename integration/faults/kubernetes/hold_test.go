@@ -19,11 +19,11 @@ import (
 func TestAHoldEndsWithEveryDaemonDead(t *testing.T) {
 	const hold = 6 * time.Second
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	node.Configure(t, "checkpoint.max_hold = '"+hold.String()+"'")
 	pod := newSentryPod("held", "base")
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(120))
-	incident.RunJobs(t, n, pod.Pod)
+	incident.RunTrainers(t, n, pod.Pod)
 	require.NoError(t, pod.Wait(t.Context(), "alive"))
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	incident.Why(t, pod.Pod, journal.KindHold)

@@ -13,21 +13,21 @@ import (
 
 func TestTheShellRecipeResumes(t *testing.T) {
 	incident.PreemptAndResume(t, suite.Node(t), "shell", func(name string, args ...string) *corev1.Pod {
-		return incident.WithRecipes(incident.JobPod(name, node.Guarded, node.Container("main", append([]string{"/recipes/shell.sh"}, args...)...)))
+		return incident.WithRecipes(incident.TrainerPod(name, node.Guarded, node.Container("main", append([]string{"/recipes/shell.sh"}, args...)...)))
 	})
 }
 
 // As in a runner, a step's output goes to the job's log and not to the container's.
 func TestTheActionsRecipePrintsTheCause(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
-	job := incident.Job("actions")
+	n.ClearDiskPressureLater(t)
+	job := incident.Trainer("actions")
 	container := node.Container("runner", "sh", "-c", "echo 'exit 7' >/fails; /recipes/actions-step.sh /fails; echo status $? >"+job.Path()+".log;"+
 		"echo 'echo 0 ready >"+job.Path()+"; sleep 1000' >/step; /recipes/actions-step.sh /step >>"+job.Path()+".log;"+
 		"/recipes/actions-step.sh /fails >>"+job.Path()+".log; echo status $? >>"+job.Path()+".log")
 	container.Image = n.BashImage(t)
-	pod := incident.WithRecipes(incident.JobPod(string(job), node.Guarded, container))
-	incident.RunJobs(t, n, pod, job)
+	pod := incident.WithRecipes(incident.TrainerPod(string(job), node.Guarded, container))
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
 

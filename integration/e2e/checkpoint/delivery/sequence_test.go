@@ -16,10 +16,10 @@ import (
 
 func TestAnUploaderSendsTheArtifactOnAnEviction(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	workers := []incident.SpotWorker{incident.NewSpotWorker("ordinary", 4*time.Second, false), incident.NewSpotWorker("native", 4*time.Second, true)}
 	for _, w := range workers {
-		incident.RunJobs(t, n, w.Pod, w.Trainer, w.Uploader)
+		incident.RunTrainers(t, n, w.Pod, w.Trainer, w.Uploader)
 	}
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	for _, w := range workers {
@@ -32,10 +32,10 @@ func TestAnUploaderSendsTheArtifactOnAnEviction(t *testing.T) {
 
 func TestAHoldOutlivesContainerd(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
-	job := incident.Job("held")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(10*time.Second)...))
-	incident.RunJobs(t, n, pod, job)
+	n.ClearDiskPressureLater(t)
+	job := incident.Trainer("held")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(10*time.Second)...))
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	incident.Why(t, pod, journal.KindHold)
 	n.Containerd.Stop(syscall.SIGKILL)
@@ -52,7 +52,7 @@ func TestAnUploaderWaitsForTheSaversPreStopHook(t *testing.T) {
 	n := suite.Node(t)
 	w := incident.NewSpotWorker("hooked", time.Second, false)
 	w.Pod.Spec.Containers[0].Lifecycle = &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: 3}}}
-	incident.RunJobs(t, n, w.Pod, w.Trainer, w.Uploader)
+	incident.RunTrainers(t, n, w.Pod, w.Trainer, w.Uploader)
 	require.NoError(t, n.Delete(t.Context(), w.Pod))
 	assert.True(t, w.Uploaded())
 }
@@ -61,11 +61,11 @@ func TestAnUploaderWaitsForTheSaversPreStopHook(t *testing.T) {
 func TestAGoSidecarIsNotTakenForASaver(t *testing.T) {
 	t.Parallel()
 	n := suite.Node(t)
-	job := incident.Job("beside-go")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("proxy"),
+	job := incident.Trainer("beside-go")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("proxy"),
 		node.Container("trainer", "sh", "-c", "trap 'sleep 1; exit 0' USR1; echo 0 ready >"+job.Path()+"; sleep 1000 & wait"))
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(30))
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 	assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindExit)), journal.KindTimeout)
 }
@@ -74,11 +74,11 @@ func TestAnImagesStopSignalFollowsTheSave(t *testing.T) {
 	t.Parallel()
 	n := suite.Node(t)
 	require.NoError(t, n.PushImageWithStopSignal("quits", "SIGQUIT"))
-	job := incident.Job("quits")
+	job := incident.Trainer("quits")
 	container := node.Container("trainer", job.Command(time.Second, "-stay", "-answer", "ok")...)
 	container.Image = node.Image("quits")
-	pod := incident.JobPod(string(job), node.Guarded, container)
-	incident.RunJobs(t, n, pod, job)
+	pod := incident.TrainerPod(string(job), node.Guarded, container)
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	require.Equal(t, []string{incident.USR1, "quit"}, job.Signals())
@@ -88,10 +88,10 @@ func TestAnImagesStopSignalFollowsTheSave(t *testing.T) {
 func TestAPausedJobIsWokenToSave(t *testing.T) {
 	t.Parallel()
 	n := suite.Node(t)
-	job := incident.Job("paused")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(time.Second)...))
+	job := incident.Trainer("paused")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(time.Second)...))
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(20))
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	node.Must(t, node.Run, "ctr", "--namespace=k8s.io", "task", "pause", node.ContainerID(pod))
 	require.NoError(t, n.Delete(t.Context(), pod))
 	assert.True(t, job.Saved())
@@ -106,11 +106,11 @@ func TestAJobThatMisbehavesEndsOnTime(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			job := incident.Job(name)
-			pod := incident.JobPod(name, node.Guarded, node.Container("trainer", "sh", "-c",
+			job := incident.Trainer(name)
+			pod := incident.TrainerPod(name, node.Guarded, node.Container("trainer", "sh", "-c",
 				"trap '"+onSignal+"' USR1; echo 0 ready >"+job.Path()+"; while :; do sleep 1000 & wait; done"))
 			pod.Spec.TerminationGracePeriodSeconds = new(int64(3))
-			incident.RunJobs(t, n, pod, job)
+			incident.RunTrainers(t, n, pod, job)
 			require.NoError(t, n.Delete(t.Context(), pod))
 			assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindSignal, journal.KindKill, journal.KindExit)), journal.KindHold)
 		})
@@ -120,10 +120,10 @@ func TestAJobThatMisbehavesEndsOnTime(t *testing.T) {
 // With containerd frozen nothing reads the log, and the job fills its pipe.
 func TestAFullLogDelaysNoSignal(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("chatty")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", "sh", "-c",
+	job := incident.Trainer("chatty")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", "sh", "-c",
 		"(until [ -e "+job.Path()+".go ]; do sleep 0.1; done; /bin/head -c 2000001 /dev/zero >&2) & exec "+script(job.Command(0))))
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	thaw := n.Containerd.FreezeFor(t)
 	require.NoError(t, node.WriteFile(job.Path()+".go", ""))
 	require.Eventually(t, func() bool { return len(node.Processes("2000001")) > 0 }, node.Timeout(), 10*time.Millisecond)

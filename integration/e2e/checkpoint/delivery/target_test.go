@@ -30,17 +30,17 @@ func TestEveryRankAndNoWorkerGetsTheSignal(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ranks := []incident.Job{incident.Job(name + "-0"), incident.Job(name + "-1")}
-			workers := []incident.Job{ranks[0] + "-worker", ranks[1] + "-worker"}
+			ranks := []incident.Trainer{incident.Trainer(name + "-0"), incident.Trainer(name + "-1")}
+			workers := []incident.Trainer{ranks[0] + "-worker", ranks[1] + "-worker"}
 			command := append(c.wrapper, "workload", "launch")
 			for i, rank := range ranks {
 				command = append(command, script(rank.Command(time.Second, "-worker", workers[i].Path())))
 			}
 			container := node.Container("trainer", command...)
 			container.Image = image
-			pod := incident.JobPod(name, node.Guarded, container)
+			pod := incident.TrainerPod(name, node.Guarded, container)
 			pod.Annotations["gpuguard.io/checkpoint-signal"] = c.signal
-			incident.RunJobs(t, n, pod, append(ranks, workers...)...)
+			incident.RunTrainers(t, n, pod, append(ranks, workers...)...)
 			assert.Contains(t, node.Must(t, node.In(pod, "trainer"), "cat", "/proc/1/environ"), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120\x00")
 			require.NoError(t, n.Delete(t.Context(), pod))
 
@@ -59,14 +59,14 @@ func TestEveryRankAndNoWorkerGetsTheSignal(t *testing.T) {
 
 func TestTheSignalReachesIntoNestedDocker(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
-	job := incident.Job("nested")
+	n.ClearDiskPressureLater(t)
+	job := incident.Trainer("nested")
 	daemon := node.Privileged(node.Container("runner", incident.Dockerd...))
 	var err error
 	daemon.Image, err = n.DockerImage()
 	require.NoError(t, err)
-	pod := incident.JobPod(string(job), node.Guarded, daemon)
-	incident.RunJobs(t, n, pod)
+	pod := incident.TrainerPod(string(job), node.Guarded, daemon)
+	incident.RunTrainers(t, n, pod)
 	run := fencetest.Docker(t, node.In(pod, "runner"))
 	node.Must(t, run("--detach", "--volume="+incident.TraceDir+":"+incident.TraceDir), "sh", "-c", script(job.Command(2*time.Second))+"; exit $?")
 	require.NoError(t, job.Wait(t.Context(), "ready"))

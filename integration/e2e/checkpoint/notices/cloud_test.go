@@ -20,8 +20,8 @@ import (
 )
 
 // stayer is a pod whose job saves at once, says so and goes on.
-func stayer(job incident.Job) *corev1.Pod {
-	return incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-answer", "ok")...))
+func stayer(job incident.Trainer) *corev1.Pod {
+	return incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-answer", "ok")...))
 }
 
 // The worker hears of the one preemption three times: from the cloud, from it
@@ -31,7 +31,7 @@ func TestSpotIncident(t *testing.T) {
 	logind, gcp := n.StartLogind(t, time.Minute), cloud.GCP(t)
 	n.FollowCloud(t, config.CloudGCP, gcp)
 	w := incident.NewSpotWorker("spot", 6*time.Second, false)
-	incident.RunJobs(t, n, w.Pod, w.Trainer, w.Uploader)
+	incident.RunTrainers(t, n, w.Pod, w.Trainer, w.Uploader)
 
 	gcp.Set(cloud.GCPPreempted, "TRUE")
 	require.NoError(t, w.Trainer.Wait(t.Context(), "signal"))
@@ -48,7 +48,7 @@ func TestSpotIncident(t *testing.T) {
 	assert.Contains(t, w.Trainer.Marks("notice")[0].Detail, `"source":"gcp-preemption"`)
 	assert.True(t, w.Uploaded(), "before the power goes")
 	assert.Equal(t, journal.DetailCloudPreemption, incident.Why(t, w.Pod, journal.KindExit).Detail)
-	require.NoError(t, logind.CallOff(t.Context()))
+	require.NoError(t, logind.CancelShutdown(t.Context()))
 }
 
 func TestPreemptionIncident(t *testing.T) {
@@ -79,15 +79,15 @@ func TestPreemptionIncident(t *testing.T) {
 
 func TestAWithdrawnEventOpensTheNodeAgain(t *testing.T) {
 	n := suite.Node(t)
-	azure, job := cloud.Azure(t), incident.Job("spared")
+	azure, job := cloud.Azure(t), incident.Trainer("spared")
 	n.FollowCloud(t, config.CloudAzure, azure)
 	pod := stayer(job)
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 
 	azure.Set(cloud.AzureEvents, cloud.AzureDocument(cloud.AzureEvent("Redeploy", cloud.AzureMachine, time.Now().Add(4*time.Minute))))
 	assert.Equal(t, journal.DetailCloudMaintenance, incident.Why(t, pod, journal.KindDone).Detail)
 	n.WaitCordon(t, true)
-	late := incident.JobPod("late", node.Guarded, node.Container("main"))
+	late := incident.TrainerPod("late", node.Guarded, node.Container("main"))
 	late.Annotations["gpuguard.io/checkpoint-on"] = "notice"
 	n.RefusePod(t, late, "Azure has scheduled Redeploy")
 
@@ -99,12 +99,12 @@ func TestAWithdrawnEventOpensTheNodeAgain(t *testing.T) {
 
 func TestADiskThatIsFillingWarnsThoseWhoAsk(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
-	wary, other := incident.Job("wary"), incident.Job("unwary")
+	n.ClearDiskPressureLater(t)
+	wary, other := incident.Trainer("wary"), incident.Trainer("unwary")
 	pod := stayer(wary)
 	pod.Annotations["gpuguard.io/checkpoint-on"] = "stop,warning"
-	incident.RunJobs(t, n, pod, wary)
-	incident.RunJobs(t, n, stayer(other), other)
+	incident.RunTrainers(t, n, pod, wary)
+	incident.RunTrainers(t, n, stayer(other), other)
 
 	for free := 0.8; len(wary.Signals()) == 0; free -= 0.03 {
 		require.Greater(t, free, 0.2, "no warning came ahead of kubelet's 15%")

@@ -24,8 +24,8 @@ import (
 func TestAJobsFailurePolicyMatchesAnInterruption(t *testing.T) {
 	n := suite.Node(t)
 	n.RunController(t, "kube-controller-manager", "--controllers=job")
-	job := incident.Job("batch")
-	template := incident.JobPod("", node.Guarded, node.Container("trainer", job.Command(0)...))
+	job := incident.Trainer("batch")
+	template := incident.TrainerPod("", node.Guarded, node.Container("trainer", job.Command(0)...))
 	manifest, err := json.Marshal(batchv1.Job{
 		TypeMeta: metav1.TypeMeta{APIVersion: "batch/v1", Kind: "Job"}, ObjectMeta: metav1.ObjectMeta{Name: "batch"},
 		Spec: batchv1.JobSpec{
@@ -61,11 +61,11 @@ func TestAJobsFailurePolicyMatchesAnInterruption(t *testing.T) {
 
 func TestNoSignalWaitsForTheAPIServerAndNoEventIsLost(t *testing.T) {
 	n := suite.Node(t)
-	noticed, stopped := incident.Job("cut-off"), incident.Job("stopped-unasked")
-	pod, other := stayer(noticed), incident.JobPod(string(stopped), node.Guarded, node.Container("trainer", stopped.Command(0)...))
+	noticed, stopped := incident.Trainer("cut-off"), incident.Trainer("stopped-unasked")
+	pod, other := stayer(noticed), incident.TrainerPod(string(stopped), node.Guarded, node.Container("trainer", stopped.Command(0)...))
 	other.Annotations["gpuguard.io/checkpoint-on"] = "stop"
-	incident.RunJobs(t, n, pod, noticed)
-	incident.RunJobs(t, n, other, stopped)
+	incident.RunTrainers(t, n, pod, noticed)
+	incident.RunTrainers(t, n, other, stopped)
 	thaw := n.APIServer.FreezeFor(t)
 
 	_, err := n.Runtime.StopContainer(t.Context(), &cri.StopContainerRequest{ContainerId: node.ContainerID(other), Timeout: 30})

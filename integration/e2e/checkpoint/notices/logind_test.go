@@ -18,12 +18,12 @@ import (
 func TestAShutdownWaitsForTheJobsAndNoLonger(t *testing.T) {
 	n := suite.Node(t)
 	logind := n.StartLogind(t, time.Hour)
-	w, idle := incident.NewSpotWorker("button", 2*time.Second, true), incident.Job("idle")
+	w, idle := incident.NewSpotWorker("button", 2*time.Second, true), incident.Trainer("idle")
 	w.Pod.Spec.RestartPolicy = corev1.RestartPolicyAlways
-	incident.RunJobs(t, n, w.Pod, w.Trainer, w.Uploader)
-	bystander := incident.JobPod(string(idle), node.Guarded, node.Container("main", idle.Command(0)...))
+	incident.RunTrainers(t, n, w.Pod, w.Trainer, w.Uploader)
+	bystander := incident.TrainerPod(string(idle), node.Guarded, node.Container("main", idle.Command(0)...))
 	bystander.Annotations = nil
-	incident.RunJobs(t, n, bystander, idle)
+	incident.RunTrainers(t, n, bystander, idle)
 
 	require.NoError(t, logind.Forge(t.Context()))
 	// Nothing is to happen, and this gives it time to.
@@ -46,6 +46,6 @@ func TestAShutdownWaitsForTheJobsAndNoLonger(t *testing.T) {
 	require.NoError(t, err)
 	assert.Len(t, w.Uploader.Marks("ready"), 1)
 
-	require.NoError(t, logind.CallOff(t.Context()))
+	require.NoError(t, logind.CancelShutdown(t.Context()))
 	require.Eventually(t, func() bool { return len(w.Trainer.Marks("ready")) == 2 }, node.Timeout(), 100*time.Millisecond)
 }

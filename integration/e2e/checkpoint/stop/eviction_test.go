@@ -61,13 +61,13 @@ func TestEvictionIncident(t *testing.T) {
 // The node's own evidence is enough for the hold, and the uploader outlives the save.
 func TestEvictionWithTheAgentDown(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	n.Agent.KillFor(t)
-	trainer, uploader := incident.Job("alone-trainer"), incident.Job("alone-uploader")
-	pod := incident.JobPod("alone", node.Guarded,
+	trainer, uploader := incident.Trainer("alone-trainer"), incident.Trainer("alone-uploader")
+	pod := incident.TrainerPod("alone", node.Guarded,
 		node.Container("uploader", uploader.Command(pastGrace)...), node.Container("trainer", trainer.Command(pastGrace)...))
 	pod.Annotations["gpuguard.io/checkpoint-containers"] = "trainer"
-	incident.RunJobs(t, n, pod, trainer, uploader)
+	incident.RunTrainers(t, n, pod, trainer, uploader)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
 
@@ -84,17 +84,17 @@ func TestEvictionWithTheAgentDown(t *testing.T) {
 // The pods' share of the memory runs out, and the machine's does not.
 func TestAMemoryEvictionIsHeldLessLong(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	var machine unix.Sysinfo_t
 	require.NoError(t, unix.Sysinfo(&machine))
 	n.ReconfigureKubelet(t, fmt.Sprintf("systemReserved: {memory: '%d'}", machine.Totalram*uint64(machine.Unit)-400<<20))
-	job := incident.Job("hungry")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(pastGrace)...))
+	job := incident.Trainer("hungry")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(pastGrace)...))
 	// Kubelet makes no one volume large enough to cross its threshold.
 	for _, path := range []string{"/a", "/b"} {
 		node.Mount(pod, path, corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}})
 	}
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	node.Must(t, node.In(pod, "trainer"), "sh", "-c", "fallocate -l 160M /a/fill && fallocate -l 160M /b/fill")
 
 	report := incident.Why(t, pod, journal.KindHold, journal.KindExit, journal.KindCause)
@@ -108,8 +108,8 @@ func TestAMemoryEvictionIsHeldLessLong(t *testing.T) {
 }
 
 // overLimit returns a pod that kubelet evicts once its emptyDir is written to.
-func overLimit(job incident.Job, save time.Duration) *corev1.Pod {
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(save)...))
+func overLimit(job incident.Trainer, save time.Duration) *corev1.Pod {
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(save)...))
 	node.Mount(pod, "/scratch", corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse("1Mi"))}})
 	return pod
 }
@@ -123,10 +123,10 @@ func overflow(t *testing.T, pod *corev1.Pod) {
 func TestStorageLimitEvictionIsHeldUpToTheCap(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[checkpoint]\nmax_hold = 10")
-	quick, stuck := incident.Job("limit-quick"), incident.Job("limit-stuck")
+	quick, stuck := incident.Trainer("limit-quick"), incident.Trainer("limit-stuck")
 	quickPod, stuckPod := overLimit(quick, pastGrace), overLimit(stuck, forever)
-	incident.RunJobs(t, n, quickPod, quick)
-	incident.RunJobs(t, n, stuckPod, stuck)
+	incident.RunTrainers(t, n, quickPod, quick)
+	incident.RunTrainers(t, n, stuckPod, stuck)
 	overflow(t, quickPod)
 	overflow(t, stuckPod)
 
@@ -140,10 +140,10 @@ func TestStorageLimitEvictionIsHeldUpToTheCap(t *testing.T) {
 
 func TestAHoldEndsWhenTheDiskIsAboutToFill(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
-	job := incident.Job("filling")
+	n.ClearDiskPressureLater(t)
+	job := incident.Trainer("filling")
 	pod := overLimit(job, forever)
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	overflow(t, pod)
 	incident.Why(t, pod, journal.KindHold)
 	require.NoError(t, n.LeaveFree(0.005))

@@ -17,7 +17,7 @@ import (
 func TestAnInterruptedJobDoesNotSucceed(t *testing.T) {
 	n := suite.Node(t)
 	cases := []struct {
-		job      incident.Job
+		job      incident.Trainer
 		flags    []string
 		exitCode string
 		want     int32
@@ -29,11 +29,11 @@ func TestAnInterruptedJobDoesNotSucceed(t *testing.T) {
 	}
 	var pods []*corev1.Pod
 	for _, c := range cases {
-		pod := incident.JobPod(string(c.job), node.Guarded, node.Container("trainer", c.job.Command(0, c.flags...)...))
+		pod := incident.TrainerPod(string(c.job), node.Guarded, node.Container("trainer", c.job.Command(0, c.flags...)...))
 		if c.exitCode != "" {
 			pod.Annotations["gpuguard.io/interrupted-exit-code"] = c.exitCode
 		}
-		incident.RunJobs(t, n, pod, c.job)
+		incident.RunTrainers(t, n, pod, c.job)
 		pods = append(pods, pod)
 	}
 	assert.Contains(t, node.Notify(t, "--reason", "spot reclaim\n\x1b[2J", "--in", "60s"), "Containers signalled: 4")
@@ -52,9 +52,9 @@ func TestAnInterruptedJobDoesNotSucceed(t *testing.T) {
 
 func TestAnInterruptedJobDoesNotSucceedThoughItsShimDies(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("unheard")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
-	incident.RunJobs(t, n, pod, job)
+	job := incident.Trainer("unheard")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
+	incident.RunTrainers(t, n, pod, job)
 	shims := node.Processes(node.ShimPath())
 	require.Len(t, shims, 1)
 	n.Containerd.KillFor(t)
@@ -71,12 +71,12 @@ func TestAnInterruptedJobDoesNotSucceedThoughItsShimDies(t *testing.T) {
 
 func TestANoticeSignalsOnceUntilItIsWithdrawn(t *testing.T) {
 	n := suite.Node(t)
-	job, bystander := incident.Job("rearmed"), incident.Job("bystander")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-answer", "ok")...))
-	other := incident.JobPod(string(bystander), node.Guarded, node.Container("trainer", bystander.Command(0)...))
+	job, bystander := incident.Trainer("rearmed"), incident.Trainer("bystander")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-answer", "ok")...))
+	other := incident.TrainerPod(string(bystander), node.Guarded, node.Container("trainer", bystander.Command(0)...))
 	other.Annotations["gpuguard.io/checkpoint-on"] = "stop"
-	incident.RunJobs(t, n, pod, job)
-	incident.RunJobs(t, n, other, bystander)
+	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, other, bystander)
 
 	assert.Contains(t, node.Notify(t, "--reason", "advice", "--warning"), "signalled: 0")
 	assert.Contains(t, node.Notify(t, "--reason", "maintenance", "--in", "2h"), "signalled: 0")
@@ -84,7 +84,7 @@ func TestANoticeSignalsOnceUntilItIsWithdrawn(t *testing.T) {
 	assert.Contains(t, node.Notify(t, "--reason", "reclaim again", "--in", "80"), "signalled: 0")
 	incident.Why(t, pod, journal.KindDone)
 	n.WaitCordon(t, true)
-	late := incident.JobPod("late", node.Guarded, node.Container("main"))
+	late := incident.TrainerPod("late", node.Guarded, node.Container("main"))
 	assert.Contains(t, n.RefusePod(t, late, "gpuguard:"), `not starting on a node that goes away at`)
 	require.NoError(t, n.Delete(t.Context(), late))
 
@@ -124,10 +124,10 @@ func TestANoticeNeedsNoAgent(t *testing.T) {
 	n := suite.Node(t)
 	n.Agent.KillFor(t)
 	node.Configure(t, "[checkpoint.defaults]\ncheckpoint-signal = 10\ncheckpoint-on = 'warning'")
-	job := incident.Job("by-default")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
+	job := incident.Trainer("by-default")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
 	pod.Annotations = nil
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 
 	assert.Contains(t, node.Notify(t, "--reason", "rebalance", "--warning"), "signalled: 1")
 	require.NoError(t, job.Wait(t.Context(), "saved"))

@@ -17,11 +17,11 @@ import (
 
 func TestDeletionSavesAndThenStops(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("deleted")
+	job := incident.Trainer("deleted")
 	container := node.Container("trainer", job.Command(time.Second, "-stay", "-answer", "ok")...)
 	container.SecurityContext = &corev1.SecurityContext{RunAsUser: new(int64(1000)), ReadOnlyRootFilesystem: new(true)}
-	pod := incident.JobPod(string(job), node.Guarded, container)
-	incident.RunJobs(t, n, pod, job)
+	pod := incident.TrainerPod(string(job), node.Guarded, container)
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	require.Equal(t, []string{usr1, term}, job.Signals())
@@ -38,9 +38,9 @@ func TestAForcedDeletionIsNotHeld(t *testing.T) {
 	n := suite.Node(t)
 	for name, flags := range map[string][]string{"short": {"--grace-period=2"}, "forced": {"--grace-period=0", "--force"}} {
 		t.Run(name, func(t *testing.T) {
-			job := incident.Job(name)
-			pod := incident.JobPod(name, node.Guarded, node.Container("trainer", job.Command(forever)...))
-			incident.RunJobs(t, n, pod, job)
+			job := incident.Trainer(name)
+			pod := incident.TrainerPod(name, node.Guarded, node.Container("trainer", job.Command(forever)...))
+			incident.RunTrainers(t, n, pod, job)
 			node.Must(t, node.Run, append([]string{"kubectl", "delete", "pod", name, "--wait=false"}, flags...)...)
 
 			report := incident.Why(t, pod, journal.KindKill, journal.KindExit, journal.KindCause)
@@ -53,11 +53,11 @@ func TestAForcedDeletionIsNotHeld(t *testing.T) {
 
 func TestTheSignalFindsAJobUnderAShell(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("wrapped")
+	job := incident.Trainer("wrapped")
 	// SIGUSR1 would kill the sleep, and the shell would never pass it on.
 	script := "sleep 1000 & " + strings.Join(job.Command(0), " ") + "; exit $?"
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", "sh", "-c", script))
-	incident.RunJobs(t, n, pod, job)
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", "sh", "-c", script))
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	assert.Equal(t, []string{usr1}, job.Signals())
@@ -67,11 +67,11 @@ func TestTheSignalFindsAJobUnderAShell(t *testing.T) {
 
 func TestTheStopFollowsTheExitOfTheSignalledProcess(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("outlived")
+	job := incident.Trainer("outlived")
 	script := "trap 'exit 0' TERM; " + strings.Join(job.Command(0), " ") + " & sleep 1000 & wait"
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("runner", "sh", "-c", script))
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("runner", "sh", "-c", script))
 	pod.Annotations["gpuguard.io/checkpoint-target"] = "name:tra?n"
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	assert.True(t, job.Saved())
@@ -80,8 +80,8 @@ func TestTheStopFollowsTheExitOfTheSignalledProcess(t *testing.T) {
 
 func TestAJobWithNoHandlerIsNotWaitedFor(t *testing.T) {
 	n := suite.Node(t)
-	pod := incident.JobPod("deaf", node.Guarded, node.Container("main", "sh", "-c", "trap 'exit 0' TERM; touch /tmp/up; sleep 1000 & wait"))
-	incident.RunJobs(t, n, pod)
+	pod := incident.TrainerPod("deaf", node.Guarded, node.Container("main", "sh", "-c", "trap 'exit 0' TERM; touch /tmp/up; sleep 1000 & wait"))
+	incident.RunTrainers(t, n, pod)
 	node.Must(t, node.In(pod, "main"), "sh", "-c", "until [ -e /tmp/up ]; do sleep 0.1; done")
 	require.NoError(t, n.Delete(t.Context(), pod))
 
@@ -94,11 +94,11 @@ func TestAJobWithNoHandlerIsNotWaitedFor(t *testing.T) {
 
 func TestSIGTERMAsTheCheckpointSignalComesOnce(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("once")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(forever)...))
+	job := incident.Trainer("once")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(forever)...))
 	pod.Annotations["gpuguard.io/checkpoint-signal"], pod.Annotations["gpuguard.io/checkpoint-timeout"] = "term", "1"
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(3))
-	incident.RunJobs(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	incident.Why(t, pod, journal.KindTimeout, journal.KindKill)
@@ -107,9 +107,9 @@ func TestSIGTERMAsTheCheckpointSignalComesOnce(t *testing.T) {
 
 func TestASaveOutlivesContainerd(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Job("restart")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(8*time.Second)...))
-	incident.RunJobs(t, n, pod, job)
+	job := incident.Trainer("restart")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(8*time.Second)...))
+	incident.RunTrainers(t, n, pod, job)
 	node.Must(t, node.Run, "kubectl", "delete", "pod", pod.Name, "--wait=false")
 	require.NoError(t, job.Wait(t.Context(), "signal"))
 	n.Containerd.Stop(syscall.SIGKILL)
@@ -123,9 +123,9 @@ func TestASaveOutlivesContainerd(t *testing.T) {
 func TestAuditModeOnlyRecords(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[checkpoint]\nmode = 'audit'")
-	job := incident.Job("audited")
-	pod := incident.JobPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
-	incident.RunJobs(t, n, pod, job)
+	job := incident.Trainer("audited")
+	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
+	incident.RunTrainers(t, n, pod, job)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	assert.Equal(t, []string{term}, job.Signals())

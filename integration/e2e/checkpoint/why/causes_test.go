@@ -83,9 +83,9 @@ func TestTheSchedulersPreemptionIsNamed(t *testing.T) {
 	n := suite.Node(t)
 	n.RunController(t, "kube-scheduler")
 	node.Must(t, node.Run, "kubectl", "create", "priorityclass", "urgent", "--value=1000")
-	job := incident.Job("victim")
-	victim := incident.JobPod(string(job), node.Guarded, node.WithGPUs(node.Container("trainer", job.Command(0)...), len(node.GPUs)))
-	incident.RunJobs(t, n, victim, job)
+	job := incident.Trainer("victim")
+	victim := incident.TrainerPod(string(job), node.Guarded, node.WithGPUs(node.Container("trainer", job.Command(0)...), len(node.GPUs)))
+	incident.RunTrainers(t, n, victim, job)
 	urgent := node.Pod("urgent", node.Guarded, node.WithGPUs(node.Container("main"), 1))
 	urgent.Spec.NodeName, urgent.Spec.PriorityClassName = "", "urgent"
 	n.RunPods(t, urgent)
@@ -99,15 +99,15 @@ func TestTheSchedulersPreemptionIsNamed(t *testing.T) {
 func TestAJobKeepsItsOwnLastWords(t *testing.T) {
 	n := suite.Node(t)
 	container := func(name, onSignal string, policy corev1.TerminationMessagePolicy) corev1.Container {
-		c := node.Container(name, "sh", "-c", "trap '"+onSignal+"; exit 0' USR1; echo 0 ready >"+incident.Job(name).Path()+"; sleep 1000 & wait")
+		c := node.Container(name, "sh", "-c", "trap '"+onSignal+"; exit 0' USR1; echo 0 ready >"+incident.Trainer(name).Path()+"; sleep 1000 & wait")
 		c.TerminationMessagePolicy = policy
 		return c
 	}
-	pod := incident.JobPod("last-words", node.Guarded,
+	pod := incident.TrainerPod("last-words", node.Guarded,
 		container("a-silent", ":", corev1.TerminationMessageReadFile),
 		container("b-speaks", "echo -n step 7 >/dev/termination-log", corev1.TerminationMessageReadFile),
 		container("c-logs", "echo Traceback", corev1.TerminationMessageFallbackToLogsOnError))
-	incident.RunJobs(t, n, pod, "a-silent", "b-speaks", "c-logs")
+	incident.RunTrainers(t, n, pod, "a-silent", "b-speaks", "c-logs")
 	node.Notify(t, "--reason", "reclaim \x1b[2J", "--in", "60s")
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
 

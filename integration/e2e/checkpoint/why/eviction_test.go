@@ -40,7 +40,7 @@ func runToItsEnd(t *testing.T, n *node.Node, pod *corev1.Pod) string {
 
 func TestPipInstallIncident(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	const install = "mkdir /site-packages; for i in $(seq 200); do fallocate -l 1000000 /site-packages/$i; done"
 	require.NoError(t, n.LeaveFree(0.3))
 	stockPod := runner("ci-stock", node.Stock, install)
@@ -48,7 +48,7 @@ func TestPipInstallIncident(t *testing.T) {
 	require.Regexp(t, `^\S+ stdout F Operation cancelled by user\n$`, stock, "the fault, on the stock runtime")
 
 	// The Node's condition lags behind kubelet's own idea of pressure, which a restart ends.
-	require.NoError(t, errors.Join(n.Delete(t.Context(), stockPod), n.Relieve(t.Context()), n.StartKubelet(t.Context(), node.Guarded), n.LeaveFree(0.3)))
+	require.NoError(t, errors.Join(n.Delete(t.Context(), stockPod), n.ClearDiskPressure(t.Context()), n.StartKubelet(t.Context(), node.Guarded), n.LeaveFree(0.3)))
 	pod := runner("ci", node.Guarded, install)
 	log := runToItsEnd(t, n, pod)
 	incident.Why(t, pod, journal.KindExplained, journal.KindCause)
@@ -73,7 +73,7 @@ func TestAStorageLimitIsNamed(t *testing.T) {
 
 func TestALackOfInodesIsNamed(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	pod := node.Pod("inodes", node.Guarded, node.Container("main"))
 	n.RunPods(t, pod)
 	const dir = "/var/lib/disk/many"
@@ -90,7 +90,7 @@ func TestALackOfInodesIsNamed(t *testing.T) {
 
 func TestAFullDiskLosesNoEntry(t *testing.T) {
 	n := suite.Node(t)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	require.NoError(t, n.LeaveFree(0.002))
 	filler, err := os.Create("/var/lib/disk/filler")
 	require.NoError(t, err)

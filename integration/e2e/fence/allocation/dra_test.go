@@ -37,7 +37,7 @@ func gpuDriver(t *testing.T, gpus map[string]inventory.GPU) node.DRADriver {
 
 func TestDRAClaims(t *testing.T) {
 	n := suite.Node(t)
-	made := node.Slice(t, node.GPUs[3], 1, 2)
+	made := node.MIGDevice(t, node.GPUs[3], 1, 2)
 	first, second, slice, channel := node.GPUs[0], node.GPUs[2], made[1], node.Channel(0)
 	n.RunDRADriver(t, gpuDriver(t, map[string]inventory.GPU{"gpu-2": first, "gpu-0": second, "gpu-1-mig-1g5gb-19-1": slice}))
 	n.RunDRADriver(t, node.DRADriver{Name: "compute-domain.nvidia.com", Devices: map[string]cdi.ContainerEdits{

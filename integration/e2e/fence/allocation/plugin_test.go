@@ -118,7 +118,7 @@ func TestMPSReachesNestedContainers(t *testing.T) {
 func TestAMIGSliceAndNoSibling(t *testing.T) {
 	n := suite.Node(t)
 	parent := node.GPUs[0]
-	made := node.Slice(t, parent, 1, 2, 5)
+	made := node.MIGDevice(t, parent, 1, 2, 5)
 	own := made[1]
 	in, run := runDocker(t, n, node.Plugin{Resource: "nvidia.com/mig-1g.5gb", IDs: []string{own.UUID}})
 
@@ -139,7 +139,7 @@ func TestAMIGSliceAndNoSibling(t *testing.T) {
 
 func TestGKEsIDs(t *testing.T) {
 	n := suite.Node(t)
-	made := node.Slice(t, node.GPUs[1], 1, 2)
+	made := node.MIGDevice(t, node.GPUs[1], 1, 2)
 	for i, c := range []struct {
 		id  string
 		gpu inventory.GPU

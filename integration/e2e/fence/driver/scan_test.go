@@ -105,7 +105,7 @@ func TestTheAgentFollowsAChangeOfSlices(t *testing.T) {
 	n := suite.Node(t)
 	for name, instances := range map[string][]uint32{"two": {1, 2}, "three": {2, 3, 4}} {
 		t.Run(name, func(t *testing.T) {
-			made := node.Slice(t, node.GPUs[1], instances...)
+			made := node.MIGDevice(t, node.GPUs[1], instances...)
 			own := made[len(made)-1]
 			require.NoError(t, node.WaitScan(t.Context(), func(r inventory.ScanReport) bool {
 				return len(r.GPUs) == len(node.GPUs)+len(made) && slices.ContainsFunc(r.GPUs, func(i inventory.ScannedGPU) bool { return i.UUID == own.UUID })
@@ -146,7 +146,7 @@ func TestAHungNVMLBlocksNothingElse(t *testing.T) {
 // The binary of "make test-gpu" seldom meets a real driver, so it is kept working here.
 func TestTheHardwareTestsOnTheStandIn(t *testing.T) {
 	suite.Node(t)
-	node.Slice(t, node.GPUs[3], 1, 2)
+	node.MIGDevice(t, node.GPUs[3], 1, 2)
 	command := exec.CommandContext(t.Context(), "gpuguard-gpu.test", "-test.v")
 	command.Env = append(os.Environ(), "PATH="+node.DriverRoot+"/usr/bin", "LD_LIBRARY_PATH="+node.DriverRoot+"/usr/lib64")
 	output, err := command.CombinedOutput()

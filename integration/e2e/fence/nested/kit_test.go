@@ -42,7 +42,7 @@ func TestContainerdTakesTheKitsSpec(t *testing.T) {
 func TestTheKitIsMadeFromTheHostsSpecToo(t *testing.T) {
 	n := suite.Node(t)
 	node.GenerateCDISpec(t, node.CDISpec)
-	n.RelieveLater(t)
+	n.ClearDiskPressureLater(t)
 	var docker fencetest.DockerPod
 	docker.GPUs = 1
 	runner := n.RunPod(t, docker.Pod(t, n, "hosts-spec")).In["runner"]

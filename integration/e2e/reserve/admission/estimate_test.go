@@ -27,7 +27,7 @@ const contentStore = "/var/lib/containerd/io.containerd.content.v1.content"
 
 func TestTheEstimateCommand(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	g.Push(t, "app")
 	text := node.Must(t, node.Run, "gpuguard", "estimate", node.Image("app"))
 	t.Log(text)
@@ -52,7 +52,7 @@ func TestAPullCostsNoMoreManifestRequestsThanWithoutTheGate(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, g.Registry.PushIndex("multi", registry.Docker, manifest))
 	before := g.Registry.ManifestGets()
-	g.LeaveRoom(t, 10*mb)
+	g.LeaveSpaceForPulls(t, 10*mb)
 	for range 3 {
 		require.ErrorContains(t, g.Pull(t.Context(), "multi"), gatetest.Refused)
 	}
@@ -63,7 +63,7 @@ func TestAPullCostsNoMoreManifestRequestsThanWithoutTheGate(t *testing.T) {
 
 func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveRoom(t, 40*mb)
+	g.LeaveSpaceForPulls(t, 40*mb)
 	g.Push(t, "private")
 	g.Registry.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -95,7 +95,7 @@ func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
 
 func TestContainerdsProxyIsUsed(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveRoom(t, 40*mb)
+	g.LeaveSpaceForPulls(t, 40*mb)
 	g.Push(t, "far")
 	// The name resolves nowhere, and the registry answers a proxy's requests as its own.
 	require.NoError(t, node.WriteFile("/etc/containerd/certs.d/far.test/hosts.toml", `server = "http://far.test"`))
@@ -145,9 +145,9 @@ func TestBlobsAndSnapshotsOnTwoFilesystems(t *testing.T) {
 	require.Len(t, g.Status(t).Filesystems, 2)
 	g.Push(t, "first")
 	g.Push(t, "second")
-	g.LeaveRoom(t, 30*mb)
+	g.LeaveSpaceForPulls(t, 30*mb)
 	require.ErrorContains(t, g.Pull(t.Context(), "first"), "freed on /var/lib/containerd/io.containerd.snapshotter")
-	g.LeaveRoom(t, 70*mb)
+	g.LeaveSpaceForPulls(t, 70*mb)
 	require.NoError(t, g.Pull(t.Context(), "first"), "its blob is not charged to the snapshots' disk")
 	require.NoError(t, g.RemoveBallast())
 	require.ErrorContains(t, g.Pull(t.Context(), "second"), "freed on "+contentStore)

@@ -15,7 +15,7 @@ import (
 
 func TestPullsInFlightShareOneBudget(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	stall := g.Stall(g.Push(t, "slow"))
 	g.Push(t, "other")
 	slow := g.Begin(t, "slow")
@@ -43,7 +43,7 @@ func TestPullsInFlightShareOneBudget(t *testing.T) {
 
 func TestASharedLayerCountsOnce(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	layer := g.Push(t, "first")
 	require.NoError(t, g.PushImage("twin", layer))
 	stall := g.Stall(layer)
@@ -63,8 +63,8 @@ func TestOfManyPullsAtOnceThoseThatFitLand(t *testing.T) {
 	for _, name := range names {
 		g.PushSized(t, name, 20*mb)
 	}
-	g.LeaveRoom(t, 135*mb)
-	g.KeepAboveFloor(t)
+	g.LeaveSpaceForPulls(t, 135*mb)
+	g.RequireAboveThreshold(t)
 	var pulls []*gatetest.Pulling
 	for _, name := range names {
 		pulls = append(pulls, g.Begin(t, name))
@@ -85,7 +85,7 @@ func TestAPullIsNotCancelledForALaterOneThatHasLanded(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	stall := g.Stall(g.PushSized(t, "first", 100*mb))
 	g.PushSized(t, "later", 80*mb)
-	g.LeaveRoom(t, 365*mb)
+	g.LeaveSpaceForPulls(t, 365*mb)
 	first := g.Begin(t, "first")
 	stall.AwaitHalf(t)
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the later pull", func() error { return g.Pull(t.Context(), "later") }))
@@ -95,7 +95,7 @@ func TestAPullIsNotCancelledForALaterOneThatHasLanded(t *testing.T) {
 
 func TestLayersOnTheNodeCostNothing(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	layer := g.Push(t, "first")
 	require.NoError(t, g.PushImage("same-layers", layer))
 	require.NoError(t, g.PushImage("other-parent", g.PushSized(t, "parent", 1000), layer))

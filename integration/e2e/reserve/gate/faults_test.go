@@ -51,7 +51,7 @@ func awaitReconnection(t *testing.T, g gatetest.Gate) {
 func TestKillingTheGateInMidPull(t *testing.T) {
 	g := newGate(t)
 	stall := g.Stall(g.Push(t, "app"))
-	g.LeaveRoom(t, 110*mb)
+	g.LeaveSpaceForPulls(t, 110*mb)
 	pod := gatetest.Pod("patient", "app", 0)
 	g.DeleteLater(t, pod)
 	require.NoError(t, g.Create(t.Context(), pod))
@@ -107,7 +107,7 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 	require.NoError(t, g.PushImage("app", layer, last))
 	stall := g.Stall(last)
 	g.PushSized(t, "other", 40*mb)
-	g.LeaveRoom(t, 450*mb)
+	g.LeaveSpaceForPulls(t, 450*mb)
 	before, err := g.Disk()
 	require.NoError(t, err)
 	pull := g.Begin(t, "app")
@@ -135,7 +135,7 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 func TestDamagedStateFiles(t *testing.T) {
 	g := newGate(t)
 	g.Push(t, "large")
-	g.LeaveRoom(t, 20*mb)
+	g.LeaveSpaceForPulls(t, 20*mb)
 	for i, text := range []string{"", `{"version":1,"data":[{"ima`, `{"version":1,"data":[{"root":{"digest":"x"},"plan":{"layers":[{"download":-5}]}},null]}`} {
 		g.Gate.Stop(syscall.SIGTERM)
 		for _, path := range []string{paths.Ledger, paths.PullHistory, paths.GateStarts} {
@@ -199,7 +199,7 @@ func TestTheGateChainsWithAnotherImageService(t *testing.T) {
 
 	g.Push(t, "first")
 	g.Push(t, "second")
-	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	awaitReconnection(t, g)
 	_, err = g.Client.PullImage(t.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image("first")}, Auth: &cri.AuthConfig{Password: "for the snapshotter"}})
 	require.NoError(t, err)

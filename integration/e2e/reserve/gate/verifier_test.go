@@ -26,7 +26,7 @@ func TestTheVerifierSharesTheLedger(t *testing.T) {
 	g := withVerifier(t)
 	stall := g.Stall(g.Push(t, "by-ctr"))
 	g.Push(t, "other")
-	g.LeaveRoom(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	pull := gatetest.Background(t, func(ctx context.Context) error { return gatetest.CtrPull(ctx, "by-ctr") })
 	stall.AwaitHalf(t)
 
@@ -47,7 +47,7 @@ func TestTheVerifierSharesTheLedger(t *testing.T) {
 func TestAPullThroughBothDoorsCountsOnce(t *testing.T) {
 	g := withVerifier(t)
 	stall := g.Stall(g.Push(t, "app"))
-	g.LeaveRoom(t, 110*mb)
+	g.LeaveSpaceForPulls(t, 110*mb)
 	pull := g.Begin(t, "app")
 	stall.AwaitHalf(t)
 	assert.Len(t, g.Status(t).Pulls, 1)
@@ -60,7 +60,7 @@ func TestTheVerifierAloneProtectsAKubeletThatBypassesTheGate(t *testing.T) {
 	t.Cleanup(func() { require.NoError(t, g.StartKubelet(context.WithoutCancel(t.Context()), node.Guarded)) })
 	require.NoError(t, g.StartKubelet(t.Context(), node.Stock))
 	g.Push(t, "large")
-	g.LeaveRoom(t, 40*mb)
+	g.LeaveSpaceForPulls(t, 40*mb)
 	g.RefusePod(t, gatetest.Pod("large", "large", 0), gatetest.Refused)
 }
 

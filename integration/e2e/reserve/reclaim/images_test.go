@@ -37,8 +37,8 @@ func TestTheLeastRecentlyUsedImagesMakeRoom(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, g.Gate.Restart(t.Context()))
 	g.PushSized(t, "new", 100*mb)
-	g.LeaveRoom(t, 110*mb)
-	g.KeepAboveFloor(t)
+	g.LeaveSpaceForPulls(t, 110*mb)
+	g.RequireAboveThreshold(t)
 
 	assert.Equal(t, api.FitsAfterRemoval, g.Estimate(t, "new").Verdict)
 	require.NoError(t, g.Pull(t.Context(), "new"))
@@ -50,8 +50,8 @@ func TestADiskWithNoRoomAtAllIsClearedAsBytesArrive(t *testing.T) {
 	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b", "c", "d", "e")
 	g.PushSized(t, "new", 100*mb)
-	g.LeaveRoom(t, -5*mb)
-	g.KeepAboveFloor(t)
+	g.LeaveSpaceForPulls(t, -5*mb)
+	g.RequireAboveThreshold(t)
 	require.NoError(t, g.Pull(t.Context(), "new"))
 	assert.Equal(t, []string{"e"}, g.Has(t, old...))
 }
@@ -71,7 +71,7 @@ func TestAPullThatOutrunsTheRemovalIsStartedAgain(t *testing.T) {
 	}
 	require.NoError(t, g.Pull(t.Context(), "old"))
 	stock(t, g, "a", "b", "c")
-	g.LeaveRoom(t, 2*mb)
+	g.LeaveSpaceForPulls(t, 2*mb)
 	before := len(g.Gate.Log())
 	require.NoError(t, g.Pull(t.Context(), "new"))
 	assert.Contains(t, g.Gate.Log()[before:], "starting it again")
@@ -82,12 +82,12 @@ func TestARestartedPullWaitsForRoomThatComesBackLate(t *testing.T) {
 	node.Configure(t, noneIsRecent)
 	stock(t, g, "a", "b")
 	stall := g.Stall(g.PushSized(t, "new", 100*mb))
-	g.LeaveRoom(t, 100*mb)
+	g.LeaveSpaceForPulls(t, 100*mb)
 	pull := g.Begin(t, "new")
 	stall.AwaitHalf(t)
 
 	room := g.Status(t).Filesystems[0].Bytes
-	g.LeaveRoom(t, 10*mb-room.Margin)
+	g.LeaveSpaceForPulls(t, 10*mb-room.Margin)
 	stall.AwaitDrop(t)
 	time.Sleep(time.Second)
 	require.NoError(t, g.RemoveBallast())
@@ -107,7 +107,7 @@ func TestNothingIsRemovedInVain(t *testing.T) {
 	missing := g.PushSized(t, "absent", 1000)
 	missing.Size = 70 * mb
 	require.NoError(t, g.PushImage("hollow", missing))
-	g.LeaveRoom(t, 50*mb)
+	g.LeaveSpaceForPulls(t, 50*mb)
 
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), "removing unused images would free only 120")
 	require.ErrorContains(t, g.Pull(t.Context(), "monstrous"), "it can never fit on this node")
@@ -124,7 +124,7 @@ func TestASecondPullOfAnOverstatedImageRemovesNothingEither(t *testing.T) {
 	small := g.PushSized(t, "small", 3*mb)
 	// The first layer really takes three fifths of the room.
 	require.NoError(t, g.PushImage("overstated", g.PushSized(t, "scratch", 15*mb), small.Stating(90*mb)))
-	g.LeaveRoom(t, 50*mb)
+	g.LeaveSpaceForPulls(t, 50*mb)
 	stall := g.Stall(small)
 	first := g.Begin(t, "overstated")
 	stall.AwaitHalf(t)
@@ -149,7 +149,7 @@ func TestImagesThatAreNeverRemoved(t *testing.T) {
 	g.PushSized(t, "small", 30*mb)
 	g.PushSized(t, "large", 60*mb)
 	node.Configure(t, "[reserve]\nmargin = '8%'")
-	g.LeaveRoom(t, 30*mb)
+	g.LeaveSpaceForPulls(t, 30*mb)
 
 	require.ErrorContains(t, g.Pull(t.Context(), "small"), gatetest.Refused, "all were asked for a moment ago")
 	const settings = noneIsRecent + "keep_images = ['registry.test/kep*']\n"
@@ -168,7 +168,7 @@ func TestAuditRemovesNothing(t *testing.T) {
 	g.PushSized(t, "new", 30*mb)
 	// Above kubelet's own threshold, which must not act either.
 	node.Configure(t, noneIsRecent+"mode = 'audit'\nfloor = '50%'")
-	g.LeaveRoom(t, 30*mb)
+	g.LeaveSpaceForPulls(t, 30*mb)
 	require.NoError(t, g.Pull(t.Context(), "new"))
 	assert.Equal(t, old, g.Has(t, old...))
 	assert.Contains(t, g.Gate.Log(), fmt.Sprintf(`audit: would remove unused images to make room for \"%s\"`, node.Image("new")))
@@ -186,8 +186,8 @@ func TestWithDiscardedLayers(t *testing.T) {
 	})
 	g.PushSized(t, "large", 110*mb)
 	g.PushSized(t, "new", 70*mb)
-	g.LeaveRoom(t, 100*mb)
-	g.KeepAboveFloor(t)
+	g.LeaveSpaceForPulls(t, 100*mb)
+	g.RequireAboveThreshold(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), "would free only 90", "blobs count at the peak, and not in what removal frees")
 	before := g.Registry.ManifestGets()
 	require.NoError(t, g.Pull(t.Context(), "new"))

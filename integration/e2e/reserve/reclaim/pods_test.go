@@ -27,7 +27,7 @@ func TestTheSlowerIncident(t *testing.T) {
 	g.PushSized(t, "train", incident.HugeImageSize)
 	begin := func(t *testing.T) (job, neighbour *corev1.Pod) {
 		t.Helper()
-		g.RelieveLater(t)
+		g.ClearDiskPressureLater(t)
 		job, neighbour = gatetest.Pod("job", "train", request), gatetest.Pod("neighbour", "base", 0)
 		g.RunPods(t, neighbour)
 		g.DeleteLater(t, job)
@@ -35,7 +35,7 @@ func TestTheSlowerIncident(t *testing.T) {
 	}
 	t.Run("the gate refuses the pull", func(t *testing.T) {
 		job, neighbour := begin(t)
-		g.KeepAboveFloor(t)
+		g.RequireAboveThreshold(t)
 		assert.Contains(t, g.RefusePod(t, job, gatetest.Refused), "the pod's unwritten ephemeral-storage request 536.9 MB")
 		require.NoError(t, g.Refresh(t.Context(), neighbour))
 		assert.Equal(t, corev1.PodRunning, neighbour.Status.Phase)
@@ -59,7 +59,7 @@ func TestRunningPodsRequestsCountByASetting(t *testing.T) {
 	write(t, tenant, "/work/a", 30)
 	write(t, tenant, "/tmp/b", 20)
 	g.Push(t, "app")
-	g.LeaveRoom(t, 200*mb)
+	g.LeaveSpaceForPulls(t, 200*mb)
 
 	node.Configure(t, "[reserve]\ncount_pod_requests = true")
 	assert.Regexp(t, `other pods' unwritten requests 1(49\.\d|50) MB`, g.Pull(t.Context(), "app"))
@@ -72,7 +72,7 @@ func TestImagesAreRemovedForThePodsRequestToo(t *testing.T) {
 	node.Configure(t, noneIsRecent)
 	old := stock(t, g, "a", "b", "c")
 	g.PushSized(t, "app", 10*mb)
-	g.LeaveRoom(t, 100*mb)
+	g.LeaveSpaceForPulls(t, 100*mb)
 	pod := gatetest.Pod("job", "app", 170*mb)
 	g.RunPods(t, pod)
 	assert.Equal(t, []string{"c"}, g.Has(t, old...))
@@ -84,7 +84,7 @@ func TestARefusedPodIsHandedBackABoundedNumberOfTimes(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	node.Configure(t, "[reserve]\nreschedule_attempts = 2")
 	g.Push(t, "large")
-	g.LeaveRoom(t, 20*mb)
+	g.LeaveSpaceForPulls(t, 20*mb)
 	ofJob := func(name string) *corev1.Pod {
 		pod := gatetest.Pod(name, "large", 0)
 		pod.Spec.Containers[0] = node.WithGPUs(pod.Spec.Containers[0], len(node.GPUs))

@@ -25,19 +25,19 @@ const (
 	TERM = "terminated"
 )
 
-// Job is a container that saves when it gets SIGUSR1 or SIGTERM, and keeps a trace.
-type Job string
+// Trainer is a container that saves when it gets SIGUSR1 or SIGTERM, and keeps a trace.
+type Trainer string
 
 // Command returns the job's command line. See "workload train" for the flags.
-func (j Job) Command(save time.Duration, flags ...string) []string {
+func (j Trainer) Command(save time.Duration, flags ...string) []string {
 	return append([]string{"workload", "train", "-trace", j.Path(), "-save", save.String()}, flags...)
 }
 
 // Path returns that of the job's trace.
-func (j Job) Path() string { return filepath.Join(TraceDir, string(j)) }
+func (j Trainer) Path() string { return filepath.Join(TraceDir, string(j)) }
 
-// JobPod returns a pod of jobs that has opted in to SIGUSR1 and asks for 120 s of grace.
-func JobPod(name string, runtime node.Runtime, containers ...corev1.Container) *corev1.Pod {
+// TrainerPod returns a pod of jobs that has opted in to SIGUSR1 and asks for 120 s of grace.
+func TrainerPod(name string, runtime node.Runtime, containers ...corev1.Container) *corev1.Pod {
 	return optIn(node.Pod(name, runtime, containers...))
 }
 
@@ -53,8 +53,8 @@ func MakeTraceDir() error {
 	return errors.Join(os.MkdirAll(TraceDir, 0o777), os.Chmod(TraceDir, 0o777))
 }
 
-// StartJobs starts a pod and waits until its jobs have their handlers.
-func StartJobs(ctx context.Context, n *node.Node, pod *corev1.Pod, jobs ...Job) error {
+// StartTrainers starts a pod and waits until its jobs have their handlers.
+func StartTrainers(ctx context.Context, n *node.Node, pod *corev1.Pod, jobs ...Trainer) error {
 	if err := errors.Join(MakeTraceDir(), n.Start(ctx, pod)); err != nil {
 		return err
 	}
@@ -66,11 +66,11 @@ func StartJobs(ctx context.Context, n *node.Node, pod *corev1.Pod, jobs ...Job) 
 	return nil
 }
 
-// RunJobs is [StartJobs] until the test ends.
-func RunJobs(t *testing.T, n *node.Node, pod *corev1.Pod, jobs ...Job) {
+// RunTrainers is [StartTrainers] until the test ends.
+func RunTrainers(t *testing.T, n *node.Node, pod *corev1.Pod, jobs ...Trainer) {
 	t.Helper()
 	n.DeleteLater(t, pod)
-	require.NoError(t, StartJobs(t.Context(), n, pod, jobs...))
+	require.NoError(t, StartTrainers(t.Context(), n, pod, jobs...))
 }
 
 // Mark is a line of a trace.
@@ -80,7 +80,7 @@ type Mark struct {
 }
 
 // Marks returns the lines that start with a word: ready, signal, notice, saving or saved.
-func (j Job) Marks(word string) (marks []Mark) {
+func (j Trainer) Marks(word string) (marks []Mark) {
 	trace, _ := os.ReadFile(j.Path())
 	for line := range strings.Lines(string(trace)) {
 		if fields := append(strings.SplitN(strings.TrimSpace(line), " ", 3), "", ""); fields[1] == word {
@@ -92,7 +92,7 @@ func (j Job) Marks(word string) (marks []Mark) {
 }
 
 // Wait waits for a line with the word.
-func (j Job) Wait(ctx context.Context, word string) error {
+func (j Trainer) Wait(ctx context.Context, word string) error {
 	return node.Eventually(ctx, node.Timeout(), "job "+string(j)+" to be "+word, func() error {
 		if len(j.Marks(word)) == 0 {
 			return errors.New("its trace does not say so")
@@ -102,7 +102,7 @@ func (j Job) Wait(ctx context.Context, word string) error {
 }
 
 // Signals returns the names of the signals that the job got, in order.
-func (j Job) Signals() (names []string) {
+func (j Trainer) Signals() (names []string) {
 	for _, mark := range j.Marks("signal") {
 		names = append(names, mark.Detail)
 	}
@@ -110,10 +110,10 @@ func (j Job) Signals() (names []string) {
 }
 
 // Saved reports whether a save was completed.
-func (j Job) Saved() bool { return len(j.Marks("saved")) > 0 }
+func (j Trainer) Saved() bool { return len(j.Marks("saved")) > 0 }
 
 // TimeGiven returns how long the job ran, saving, after its first signal.
-func (j Job) TimeGiven() time.Duration {
+func (j Trainer) TimeGiven() time.Duration {
 	signals, after := j.Marks("signal"), append(j.Marks("saving"), j.Marks("saved")...)
 	if len(signals) == 0 || len(after) == 0 {
 		return 0
