@@ -5,7 +5,7 @@ DIST ?= dist
 IMAGE ?= gpuguard-installer:$(VERSION)
 SEED ?= 1
 FUZZTIME ?= 2000x
-# A cross build needs another to print the shell completion.
+# A cross build needs a native gpuguard to print the shell completion.
 NATIVE_GPUGUARD ?= $(BINDIR)/gpuguard
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 # Tools for the tests, the demo and the linters are kept here, and nowhere else.
@@ -24,7 +24,7 @@ NO_TEMPLATES := grpcnotrace,urfave_cli_no_template
 LDFLAGS := -s -w -X github.com/gpuguard/gpuguard/internal/version.Version=$(VERSION)
 TOOLS := integration/tools/install.sh
 
-.PHONY: build installer install package image test unit integration fuzz test-compat conformance test-faults test-vm test-torch test-gpu gpu-test-binary bench bench-shim bench-fence bench-reserve bench-checkpoint tools demo lint generate clean
+.PHONY: build installer install package image test unit integration fuzz test-compat conformance test-faults test-vm test-torch test-gpu gpu-test-binary bench bench-shim bench-fence bench-reserve bench-checkpoint tools demo lint protoc generate check-generated clean
 
 build:
 	$(GO) build -tags $(NO_TEMPLATES) -ldflags '$(LDFLAGS) $(LAZY)' -o '$(BINDIR)/' ./cmd/gpuguard
@@ -41,6 +41,7 @@ install: build
 		'$(BINDIR)/containerd-shim-gpuguard-v2'
 	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/systemd/system' packaging/systemd/*
 	install -D -m 644 -t '$(SHARE)/gpuguard' packaging/config.toml packaging/runtimeclass.yaml packaging/prometheus/alerts.yaml
+	install -D -m 644 LICENSE '$(SHARE)/doc/gpuguard/copyright'
 	install -d '$(SHARE)/bash-completion/completions' '$(SHARE)/zsh/site-functions' '$(SHARE)/fish/vendor_completions.d'
 	'$(NATIVE_GPUGUARD)' completion bash >'$(SHARE)/bash-completion/completions/gpuguard'
 	'$(NATIVE_GPUGUARD)' completion zsh >'$(SHARE)/zsh/site-functions/_gpuguard'
@@ -147,17 +148,35 @@ demo:
 
 # golangci-lint caches absolute paths, and misreports when they are another checkout's.
 lint: export GOLANGCI_LINT_CACHE := $(GPUGUARD_CACHE)/lint$(CURDIR)
-lint:
+lint: check-generated
 	$(TOOLS) lint
 	$(GO) vet -tags vm,gpu,torch,slow ./...
 	$(STATIC) $(GO) vet ./cmd/...
 	'$(GPUGUARD_CACHE)/bin/golangci-lint' run ./...
 	'$(GPUGUARD_CACHE)/bin/shellcheck' .ci/run integration/tools/*.sh recipes/*.sh packaging/*.sh packaging/scripts/*.sh
+	'$(GPUGUARD_CACHE)/bin/actionlint' -shellcheck='$(GPUGUARD_CACHE)/bin/shellcheck' .github/workflows/*.yaml
 
-# Needs protoc, from Debian's protobuf-compiler.
-generate:
-	GOBIN='$(GPUGUARD_CACHE)/bin' $(GO) install google.golang.org/protobuf/cmd/protoc-gen-go github.com/containerd/ttrpc/cmd/protoc-gen-go-ttrpc
-	PATH='$(GPUGUARD_CACHE)/bin':"$$PATH" protoc --go_out=paths=source_relative:. --go-ttrpc_out=paths=source_relative:. internal/api/v1/control.proto
+API := internal/api/v1
+# $(call PROTOC,DIR) writes the generated code of the control protocol below DIR.
+PROTOC = PATH='$(GPUGUARD_CACHE)/bin':"$$PATH" protoc \
+	--go_out=paths=source_relative:$(1) --go-ttrpc_out=paths=source_relative:$(1) $(API)/control.proto
+
+# The plugins have the versions that go.mod requires.
+protoc:
+	$(TOOLS) protoc
+	GOBIN='$(GPUGUARD_CACHE)/bin' $(GO) install \
+		google.golang.org/protobuf/cmd/protoc-gen-go github.com/containerd/ttrpc/cmd/protoc-gen-go-ttrpc
+
+generate: protoc
+	$(call PROTOC,.)
+
+# The line with protoc's version is ignored, because it differs between distributions.
+check-generated: protoc
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call PROTOC,"$$fresh") && \
+	for file in "$$fresh"/$(API)/*.go; do \
+		diff --unified --ignore-matching-lines='^//[[:space:]]*protoc  *v' "$(API)/$${file##*/}" "$$file" || \
+			{ echo 'The generated code is out of date. Run: make generate' >&2; exit 1; }; \
+	done
 
 clean:
 	rm -rf bin dist

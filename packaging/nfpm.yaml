@@ -5,6 +5,7 @@ version: ${PACKAGE_VERSION}
 version_schema: none
 section: admin
 maintainer: The gpuguard maintainers
+license: Apache-2.0
 description: |
   containerd shim that makes a shared GPU node safe
   It fences each pod's GPUs, reserves disk space before a pull, and gives a
@@ -28,6 +29,9 @@ contents:
   - {src: root/usr/share/zsh/site-functions/*, dst: /usr/share/zsh/site-functions/, packager: rpm}
   - {dst: /usr/share/gpuguard, type: dir}
   - {src: root/usr/share/gpuguard/*, dst: /usr/share/gpuguard/}
+  # A deb has no field for the licence. Debian's tools look for this file.
+  - {dst: /usr/share/doc/gpuguard, type: dir}
+  - {src: root/usr/share/doc/gpuguard/copyright, dst: /usr/share/doc/gpuguard/copyright}
   - {dst: /etc/gpuguard, type: dir}
   - {src: root/usr/share/gpuguard/config.toml, dst: /etc/gpuguard/config.toml, type: config|noreplace}
 

@@ -2,12 +2,13 @@
 # Puts programs into the tool cache: those of the test node ("node"), the further ones
 # of the fence's tests ("fence") and of the installer's ("install"), older releases of
 # containerd ("compat"), critest ("conformance"), the virtual machine ("vm"), the linters
-# ("lint"), PyTorch ("torch") or the real files that the benchmark packs into layers ("corpus").
-# It installs nothing on the machine itself.
+# ("lint"), the protobuf compiler ("protoc"), PyTorch ("torch") or the real files that the
+# benchmark packs into layers ("corpus"). It installs nothing on the machine itself.
 set -euo pipefail
 shopt -s inherit_errexit
 
 readonly kubernetes_version=1.34.3 runc_version=1.4.1 golangci_version=2.12.2 docker_cli_version=29.5.2 helm_version=4.2.0 critest_version=1.34.0
+readonly actionlint_version=1.7.12
 readonly older_containerds=(containerd@v1.7.32 containerd/v2@v2.0.14 containerd/v2@v2.2.10)
 readonly cache=${GPUGUARD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gpuguard}
 readonly releases=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
@@ -60,6 +61,13 @@ debian_for_node() {
 debian_for_lint() {
 	unpack_debs shellcheck
 	ln -sf "$cache/debian/usr/bin/shellcheck" "$cache/bin/"
+}
+
+# protoc needs Debian's libraries, so the cache gets a script that names their directories.
+protoc() {
+	unpack_debs protobuf-compiler
+	printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$(debian_libraries)" "$cache/debian/usr/bin/protoc" >"$cache/bin/protoc"
+	chmod +x "$cache/bin/protoc"
 }
 
 # conda NAME PACKAGE... makes an environment of conda-forge's packages.
@@ -210,14 +218,16 @@ kubernetes() {
 	done
 }
 
-golangci() {
-	rm -f "$cache/bin/golangci-lint"
+# linter NAME VERSION GO-PACKAGE takes a linter from conda-forge, or builds it if there is no micromamba.
+linter() {
+	local name=$1 version=$2 package=$3
+	rm -f "$cache/bin/$name"
 	if have micromamba; then
-		conda lint golangci-lint="$golangci_version"
-		ln -s "$cache/conda/lint/bin/golangci-lint" "$cache/bin/"
+		conda "$name" "$name=$version"
+		ln -s "$cache/conda/$name/bin/$name" "$cache/bin/"
 	else
-		say "building golangci-lint"
-		GOBIN=$cache/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_version"
+		say "building $name"
+		GOBIN=$cache/bin go install "$package@v$version"
 	fi
 }
 
@@ -259,10 +269,14 @@ corpus)
 	;;
 lint)
 	once debian-lint debian_for_lint
-	once golangci-lint golangci
+	once golangci-lint linter golangci-lint "$golangci_version" github.com/golangci/golangci-lint/v2/cmd/golangci-lint
+	once actionlint linter actionlint "$actionlint_version" github.com/rhysd/actionlint/cmd/actionlint
+	;;
+protoc)
+	once protoc protoc
 	;;
 *)
-	say "usage: $0 node|fence|install|compat|conformance|vm|torch|corpus|lint"
+	say "usage: $0 node|fence|install|compat|conformance|vm|torch|corpus|lint|protoc"
 	exit 2
 	;;
 esac

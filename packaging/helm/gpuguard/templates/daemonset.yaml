@@ -40,12 +40,12 @@ spec:
       # This runs again after a reboot, and so mends a node whose files were reset.
       initContainers:
         - {{- include "gpuguard.worker" (dict "root" . "verb" "install") | nindent 10 }}
-            {{- range $job := list "fence" "reserve" "checkpoint" }}
-            {{- $mode := include "gpuguard.mode" (index $.Values $job) }}
+            {{- range $feature := list "fence" "reserve" "checkpoint" }}
+            {{- $mode := include "gpuguard.mode" (index $.Values $feature) }}
             {{- if eq $mode "off" }}
-            - --without={{ $job }}
+            - --without={{ $feature }}
             {{- else }}
-            - --set={{ $job }}.mode={{ $mode }}
+            - --set={{ $feature }}.mode={{ $mode }}
             {{- end }}
             {{- end }}
             {{- with .Values.fromHandler }}
