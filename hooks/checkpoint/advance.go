@@ -28,23 +28,23 @@ func (m *machine) advance(now time.Time) []action {
 	if actions := slices.Concat(m.each(now, m.nextTell), m.each(now, m.nextForShutdown)); len(actions) > 0 {
 		return actions
 	}
-	if m.anySaving() && slices.ContainsFunc(m.jobs, func(j *job) bool { return j.stop != nil }) {
+	if m.anySaving() && slices.ContainsFunc(m.containers, func(j *containerState) bool { return j.stop != nil }) {
 		m.episode.hadSaver = true
 	}
-	m.dropDoubtful(now)
+	m.stopWaitingForUncertainSavers(now)
 	actions := slices.Concat(m.each(now, m.nextInSave), m.each(now, m.nextForward), m.each(now, m.nextKill))
 	m.delaysShutdown = m.usesShutdownTime(now)
 	return actions
 }
 
-func (m *machine) each(now time.Time, step func(time.Time, *job) *action) []action {
+func (m *machine) each(now time.Time, step func(time.Time, *containerState) *action) []action {
 	var actions []action
-	for _, j := range m.jobs {
+	for _, j := range m.containers {
 		if j.stop != nil && j.stop.killed {
 			continue
 		}
 		if a := step(now, j); a != nil {
-			a.job = j
+			a.container = j
 			actions = append(actions, *a)
 		}
 	}
@@ -59,7 +59,7 @@ func (m *machine) reached(now, t time.Time) bool {
 	return !now.Before(t)
 }
 
-func (m *machine) nextSignal(now time.Time, j *job) *action {
+func (m *machine) nextSignal(now time.Time, j *containerState) *action {
 	if j.policy.Signal == 0 {
 		return nil
 	}
@@ -67,7 +67,7 @@ func (m *machine) nextSignal(now time.Time, j *job) *action {
 	if j.notice != nil && j.stop == nil {
 		if len(due) == 0 || due[0].IsWarning() {
 			// The same event may only have been put off.
-			maps.DeleteFunc(j.triedNotices, func(o occasion, _ bool) bool { return o.noticeKey == keyOf(*j.notice) })
+			maps.DeleteFunc(j.triedNotices, func(o noticeStage, _ bool) bool { return o.noticeKey == keyOf(*j.notice) })
 			j.phase, j.notice = armed, nil
 			clear(j.told)
 			return &action{kind: actRearm}
@@ -85,7 +85,7 @@ func (m *machine) nextSignal(now time.Time, j *job) *action {
 		return &action{kind: actSignal, deadline: m.saveDeadline(j, now, nil)}
 	}
 	for _, n := range due {
-		if key := occasionOf(n, now); !j.triedNotices[key] {
+		if key := noticeStageOf(n, now); !j.triedNotices[key] {
 			j.triedNotices[key] = true
 			if n.IsWarning() {
 				return &action{kind: actSignal, notice: &n}
@@ -98,7 +98,7 @@ func (m *machine) nextSignal(now time.Time, j *job) *action {
 }
 
 // saveDeadline is the end of a save that starts at the given time.
-func (m *machine) saveDeadline(j *job, start time.Time, n *notice.Notice) time.Time {
+func (m *machine) saveDeadline(j *containerState, start time.Time, n *notice.Notice) time.Time {
 	deadline := start.Add(j.timeout())
 	if n != nil {
 		deadline = earlier(deadline, n.Deadline)
@@ -109,14 +109,14 @@ func (m *machine) saveDeadline(j *job, start time.Time, n *notice.Notice) time.T
 	return deadline
 }
 
-// dropDoubtful stops waiting for a sidecar that may be ignoring the signal, once
+// stopWaitingForUncertainSavers stops waiting for a sidecar that may be ignoring the signal, once
 // the pod's true savers are done. It still gets what time remains.
-func (m *machine) dropDoubtful(now time.Time) {
-	if slices.ContainsFunc(m.jobs, (*job).surelySaving) {
+func (m *machine) stopWaitingForUncertainSavers(now time.Time) {
+	if slices.ContainsFunc(m.containers, (*containerState).surelySaving) {
 		m.lastSureSave = now
 		return
 	}
-	for _, j := range m.jobs {
+	for _, j := range m.containers {
 		followsFinish := j.stop != nil && j.stop.hold == 0 && j.notice == nil && !j.stop.at.Before(m.lastFinish) && j.stop.at.Sub(m.lastFinish) < episodeGap
 		if j.phase == saving && (followsFinish || j.signalledAt.Sub(m.lastSureSave) < episodeGap) {
 			j.phase = windingUp
@@ -124,7 +124,7 @@ func (m *machine) dropDoubtful(now time.Time) {
 	}
 }
 
-func (m *machine) nextInSave(now time.Time, j *job) *action {
+func (m *machine) nextInSave(now time.Time, j *containerState) *action {
 	if j.phase != saving {
 		return nil
 	}
@@ -142,7 +142,7 @@ func (m *machine) nextInSave(now time.Time, j *job) *action {
 
 // killDeadline is the latest that a stopping container gets SIGKILL, if
 // containerd asks for it on time.
-func (m *machine) killDeadline(j *job) time.Time {
+func (m *machine) killDeadline(j *containerState) time.Time {
 	graceEnd := j.stop.at.Add(j.stop.grace)
 	// Nobody is held for longer than the pod itself asked for.
 	asked := max(j.podGrace, j.timeout()+evictionGrace)
@@ -153,9 +153,9 @@ func (m *machine) killDeadline(j *job) time.Time {
 }
 
 // forwardDeadline leaves the stop signal a share of the time that there is.
-func (m *machine) forwardDeadline(j *job) time.Time {
+func (m *machine) forwardDeadline(j *containerState) time.Time {
 	end := m.killDeadline(j)
-	// A held stop exists for the save, so it keeps back no more than stock gives.
+	// A held stop exists for the save, so it keeps back no more than kubelet gives on an eviction.
 	share := maxStopShare
 	if end.After(j.stop.at.Add(j.stop.grace)) {
 		share = evictionGrace
@@ -163,7 +163,7 @@ func (m *machine) forwardDeadline(j *job) time.Time {
 	return end.Add(-min(share, end.Sub(j.stop.at)/5))
 }
 
-func (m *machine) nextForward(now time.Time, j *job) *action {
+func (m *machine) nextForward(now time.Time, j *containerState) *action {
 	if j.stop == nil || !j.stop.forwardedAt.IsZero() || j.phase == saving {
 		return nil
 	}
@@ -183,25 +183,26 @@ func (m *machine) nextForward(now time.Time, j *job) *action {
 }
 
 // expectsSaver reports whether another container's save may yet begin, as part of the same stop.
-func (m *machine) expectsSaver(now time.Time, j *job) bool {
+func (m *machine) expectsSaver(now time.Time, j *containerState) bool {
 	request := j.stop
-	return slices.ContainsFunc(m.jobs, func(other *job) bool {
-		// One that has saved waits for no hook, which may well be waiting for it.
+	return slices.ContainsFunc(m.containers, func(other *containerState) bool {
+		// A container that has finished its checkpoint must not wait for another container's
+		// preStop hook, because that hook may be waiting for it to exit.
 		awaited := j.phase == armed && slices.Contains(request.awaited, other)
 		return other.savesOnStop() && !request.forShutdown && (!request.assessed || awaited || !m.reached(now, request.at.Add(gather)))
 	})
 }
 
 // lastChance is when a stopping container has had all the time that it can use.
-// The pod's other containers get what remains after a save, if they heed their signal.
-func (m *machine) lastChance(j *job) time.Time {
-	if forwarded := j.stop.forwardedAt; !forwarded.IsZero() && (j.phase == settled || j.phase == armed && !j.stop.heeded) {
+// The pod's other containers get what remains after a save, if they handle their stop signal.
+func (m *machine) lastChance(j *containerState) time.Time {
+	if forwarded := j.stop.forwardedAt; !forwarded.IsZero() && (j.phase == settled || j.phase == armed && !j.stop.hasStopHandler) {
 		return earlier(m.killDeadline(j), forwarded.Add(evictionGrace))
 	}
 	return m.killDeadline(j)
 }
 
-func (m *machine) nextKill(now time.Time, j *job) *action {
+func (m *machine) nextKill(now time.Time, j *containerState) *action {
 	if j.stop == nil || !j.stop.killAsked {
 		return nil
 	}

@@ -11,10 +11,10 @@ import (
 
 // This file tells a container what is happening. The caller holds mu.
 
-// survey returns the container's processes, and those of them that get the checkpoint signal.
-func (s *Supervisor) survey(c *container) (t tree, chosen []process) {
+// findSavers returns the container's processes, and those of them that get the checkpoint signal.
+func (s *Supervisor) findSavers(c *container) (t tree, chosen []process) {
 	t, err := readTree(*c.group, c.pid)
-	s.logFault(c, err)
+	s.logError(c, err)
 	if c.policy.Target.Mode == config.TargetName {
 		t.addArgs(c.policy.Signal)
 	}
@@ -25,28 +25,28 @@ func (s *Supervisor) wouldSave(c *container) bool {
 	if c.group == nil {
 		return false
 	}
-	_, chosen := s.survey(c)
+	_, chosen := s.findSavers(c)
 	return len(chosen) > 0
 }
 
 func (s *Supervisor) signal(c *container, a action) bool {
-	mode := s.settings.Mode
+	mode := s.config.Mode
 	if mode == config.Off || c.group == nil {
 		return false
 	}
 	if a.notice != nil {
 		s.noteNotice(c, *a.notice)
 	}
-	t, chosen := s.survey(c)
+	t, chosen := s.findSavers(c)
 	if mode == config.Audit {
-		s.record(c, auditEntry(a.job, chosen))
+		s.record(c, auditEntry(a.container, chosen))
 		return false
 	}
 	// What was written before the signal is no answer to it.
 	s.readMailbox(c)
 	s.say(c, signalLine(s.post(c, a), c.policy.Signal, len(chosen) > 0, time.Now()))
 	reached, err := signalAll(*c.group, chosen, c.policy.Signal)
-	s.logFault(c, err)
+	s.logError(c, err)
 	s.record(c, signalEntry(a, reached, time.Now()))
 	if len(reached) == 0 {
 		return false
@@ -57,11 +57,11 @@ func (s *Supervisor) signal(c *container, a action) bool {
 	// A pod that names its savers has vouched for them.
 	named := len(c.policy.Containers) > 0 && len(reached) == 1 || c.policy.Target.Mode != config.TargetAuto
 	c.savers = slices.DeleteFunc(slices.Clone(reached), func(p process) bool { return !named && p.mayIgnore(c.policy.Signal) })
-	doubtful := len(c.savers) == 0
-	if doubtful {
+	mayIgnoreSignal := len(c.savers) == 0
+	if mayIgnoreSignal {
 		c.savers = reached
 	}
-	s.machine.signalled(time.Now(), a, slices.ContainsFunc(reached, t.getsStopSignal), doubtful)
+	s.machine.signalled(time.Now(), a, slices.ContainsFunc(reached, t.getsStopSignal), mayIgnoreSignal)
 	return true
 }
 
@@ -69,8 +69,8 @@ func (s *Supervisor) signal(c *container, a action) bool {
 func (s *Supervisor) post(c *container, a action) message {
 	msg := message{Kind: "stop", Source: "containerd", Reason: "the container is being stopped", Explanation: c.explanation, Deadline: a.deadline}
 	msg.Cause, msg.Detail = c.pressure.cause()
-	if c.account.Cause != "" {
-		msg.Cause, msg.Detail = c.account.Cause, c.account.Detail
+	if c.stopInfo.Cause != "" {
+		msg.Cause, msg.Detail = c.stopInfo.Cause, c.stopInfo.Detail
 	}
 	if n := a.notice; n != nil {
 		msg.Kind, msg.Source, msg.Cause, msg.Detail, msg.Reason = "notice", n.Source, journal.CauseNotice, n.Detail, n.Reason
@@ -81,7 +81,7 @@ func (s *Supervisor) post(c *container, a action) message {
 		msg.Reason = journal.Explain(msg.Cause, msg.Detail)
 	}
 	if c.mailbox != nil {
-		s.logFault(c, c.mailbox.post(msg))
+		s.logError(c, c.mailbox.post(msg))
 	}
 	return msg
 }
@@ -95,7 +95,7 @@ func (s *Supervisor) noteNotice(c *container, n notice.Notice) {
 
 // say puts a line in the container's log.
 func (s *Supervisor) say(c *container, line string) {
-	if s.settings.Mode == config.Enforce {
+	if s.config.Mode == config.Enforce {
 		pipe := openLog(c.logPath)
 		pipe.write(line)
 		pipe.close()
@@ -106,6 +106,6 @@ func (s *Supervisor) say(c *container, line string) {
 func (s *Supervisor) resume(c *container) {
 	if c.paused && s.env.Resume != nil {
 		c.paused = false
-		go func() { s.logFault(c, s.env.Resume(s.ctx, c.ID)) }()
+		go func() { s.logError(c, s.env.Resume(s.ctx, c.ID)) }()
 	}
 }

@@ -30,12 +30,12 @@ func (s *Supervisor) run() (signalled int) {
 	return s.drain(func(action) bool { return false })
 }
 
-// runFor is run, except that it leaves one kind of signal for one job to the
+// runFor is run, except that it leaves one kind of signal for one workload to the
 // caller, and reports whether that is due. A pod that takes no checkpoints thus
 // gets its signals within containerd's own calls, errors included.
-func (s *Supervisor) runFor(j *job, kind actionKind) (due bool) {
+func (s *Supervisor) runFor(j *containerState, kind actionKind) (due bool) {
 	s.drain(func(a action) bool {
-		callers := a.job == j && a.kind == kind
+		callers := a.container == j && a.kind == kind
 		due = due || callers
 		return callers
 	})
@@ -51,7 +51,7 @@ func (s *Supervisor) drain(leftToCaller func(action) bool) (signalled int) {
 			return signalled
 		}
 		for _, a := range actions {
-			if s.perform(s.containers[a.job.id], a, leftToCaller(a)) {
+			if s.perform(s.containers[a.container.id], a, leftToCaller(a)) {
 				signalled++
 			}
 		}
@@ -64,7 +64,7 @@ func (s *Supervisor) schedule() {
 		s.timer.Stop()
 	}
 	wake := s.machine.wake
-	if next := time.Now().Add(watchPeriod); s.machine.holding() || slices.ContainsFunc(s.machine.jobs, (*job).waitsForSavers) {
+	if next := time.Now().Add(watchPeriod); s.machine.holding() || slices.ContainsFunc(s.machine.containers, (*containerState).waitsForSavers) {
 		wake = earlier(cmp.Or(wake, next), next)
 	}
 	if wake.IsZero() {
@@ -73,7 +73,7 @@ func (s *Supervisor) schedule() {
 	s.timer = time.AfterFunc(time.Until(wake), func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.settings = s.env.Config()
+		s.config = s.env.Config()
 		if s.machine.holding() {
 			s.watchHold()
 		}
@@ -82,14 +82,14 @@ func (s *Supervisor) schedule() {
 	})
 }
 
-// watchSavers ends the save of a job that is not its container's main process.
+// watchSavers ends the save of a workload that is not its container's main process.
 func (s *Supervisor) watchSavers() {
-	for _, j := range s.machine.jobs {
+	for _, j := range s.machine.containers {
 		c := s.containers[j.id]
 		if !j.waitsForSavers() || slices.ContainsFunc(c.savers, isAlive) {
 			continue
 		}
-		// A last word from the job, or the container's own exit, tells more than this.
+		// A last word from the workload, or the container's own exit, tells more than this.
 		if !s.readMailbox(c) && isAlive(process{pid: c.pid}) {
 			if j.phase == saving {
 				s.record(c, saversExitedEntry(j, time.Now()))
@@ -103,20 +103,20 @@ func (s *Supervisor) watchSavers() {
 func (s *Supervisor) watchHold() {
 	switch p := gatherEvidence(s.env.NodeConfig()); {
 	case p.diskFull:
-		for _, j := range s.machine.jobs {
+		for _, j := range s.machine.containers {
 			if j.held() {
 				s.record(s.containers[j.id], journal.Entry{Kind: journal.KindHold, Message: "ending the hold early: the disk is about to fill"})
 			}
 		}
 		s.machine.limitHold(0)
 	case p.memory:
-		s.machine.limitHold(s.settings.MaxHoldMemory.Duration)
+		s.machine.limitHold(s.config.MaxHoldMemory.Duration)
 	}
 }
 
 // perform reports whether the action sent a checkpoint signal.
 func (s *Supervisor) perform(c *container, a action, leftToCaller bool) bool {
-	now, recording := time.Now(), s.settings.Mode != config.Off
+	now, recording := time.Now(), s.config.Mode != config.Off
 	switch a.kind {
 	case actSignal:
 		return s.signal(c, a)
@@ -124,7 +124,7 @@ func (s *Supervisor) perform(c *container, a action, leftToCaller bool) bool {
 		s.post(c, a)
 	case actRearm:
 		if c.mailbox != nil {
-			s.logFault(c, c.mailbox.clear())
+			s.logError(c, c.mailbox.clear())
 		}
 		c.notice = nil
 		if recording {
@@ -138,19 +138,19 @@ func (s *Supervisor) perform(c *container, a action, leftToCaller bool) bool {
 	case actShutdown:
 		s.resume(c)
 		main, _ := readProcess(c.pid)
-		a.job.stop.heeded = main.heeds(a.job.stop.signal)
-		s.record(c, shutdownEntry(a.job))
+		a.container.stop.hasStopHandler = main.reactsTo(a.container.stop.signal)
+		s.record(c, shutdownEntry(a.container))
 	case actTimeout:
-		s.record(c, timeoutEntry(a.job, now))
+		s.record(c, timeoutEntry(a.container, now))
 	case actHold:
 		s.record(c, holdEntry(a, now))
 	case actForward:
 		if !leftToCaller {
-			go s.kill(c, a.job.stop.signal)
+			go s.kill(c, a.container.stop.signal)
 		}
 	case actKill:
 		if recording {
-			s.record(c, killEntry(a.job, now))
+			s.record(c, killEntry(a.container, now))
 		}
 		if !leftToCaller {
 			go s.kill(c, syscall.SIGKILL)
@@ -159,7 +159,7 @@ func (s *Supervisor) perform(c *container, a action, leftToCaller bool) bool {
 	return false
 }
 
-// kill runs without mu: the stock service waits for runc.
+// kill runs without mu: containerd's task service waits for runc.
 func (s *Supervisor) kill(c *container, signal syscall.Signal) {
 	var err error
 	for range killAttempts {
@@ -168,11 +168,11 @@ func (s *Supervisor) kill(c *container, signal syscall.Signal) {
 		}
 		time.Sleep(killRetry)
 	}
-	s.logFault(c, fmt.Errorf("send %s: %w", signalName(signal), err))
+	s.logError(c, fmt.Errorf("send %s: %w", signalName(signal), err))
 }
 
-func (s *Supervisor) logFault(c *container, err error) {
+func (s *Supervisor) logError(c *container, err error) {
 	if err != nil {
-		log.G(s.ctx).WithError(err).WithField("id", c.ID).Error("fault in the stop sequence")
+		log.G(s.ctx).WithError(err).WithField("id", c.ID).Error("error in the stop sequence")
 	}
 }

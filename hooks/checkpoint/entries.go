@@ -13,13 +13,13 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// This file words the journal's entries. They state what was seen: a job has
+// This file words the journal's entries. They state what was seen: a workload has
 // "saved" only if it said so.
 
 // maxListed bounds the processes that one entry names.
 const maxListed = 16
 
-func stopEntry(j *job, p evidence) journal.Entry {
+func stopEntry(j *containerState, p evidence) journal.Entry {
 	cause, detail := p.cause()
 	text := fmt.Sprintf("asked to stop with %s and %s of grace", signalName(j.stop.signal), units.Seconds(j.stop.grace))
 	if j.stop.grace != j.podGrace {
@@ -35,7 +35,7 @@ func stopEntry(j *job, p evidence) journal.Entry {
 	}
 }
 
-func shutdownEntry(j *job) journal.Entry {
+func shutdownEntry(j *containerState) journal.Entry {
 	return journal.Entry{
 		Kind:         journal.KindStop,
 		Message:      fmt.Sprintf("stopping ahead of the node's shutdown, with %s to do so", units.Seconds(j.stop.grace)),
@@ -58,8 +58,8 @@ func noticeEntry(n notice.Notice) journal.Entry {
 }
 
 func signalEntry(a action, reached []process, now time.Time) journal.Entry {
-	signal := signalName(a.job.policy.Signal)
-	entry := journal.Entry{Kind: journal.KindSignal, AskedSeconds: a.job.timeout().Seconds()}
+	signal := signalName(a.container.policy.Signal)
+	entry := journal.Entry{Kind: journal.KindSignal, AskedSeconds: a.container.timeout().Seconds()}
 	if len(reached) == 0 {
 		entry.Message = "no process catches " + signal + ", so none was signalled"
 		return entry
@@ -74,19 +74,19 @@ func signalEntry(a action, reached []process, now time.Time) journal.Entry {
 	return entry
 }
 
-func auditEntry(j *job, chosen []process) journal.Entry {
+func auditEntry(j *containerState, chosen []process) journal.Entry {
 	return journal.Entry{Kind: journal.KindAudit, Message: fmt.Sprintf("audit: would send %s to %s", signalName(j.policy.Signal), describe(chosen))}
 }
 
-func doneEntry(j *job, now time.Time) journal.Entry {
+func doneEntry(j *containerState, now time.Time) journal.Entry {
 	return journal.Entry{Kind: journal.KindDone, Message: fmt.Sprintf("the job said that it had saved, %s after the signal", units.Seconds(now.Sub(j.signalledAt)))}
 }
 
-func saversExitedEntry(j *job, now time.Time) journal.Entry {
+func saversExitedEntry(j *containerState, now time.Time) journal.Entry {
 	return journal.Entry{Kind: journal.KindDone, Message: fmt.Sprintf("the signalled processes had exited %s after the signal", units.Seconds(now.Sub(j.signalledAt)))}
 }
 
-func timeoutEntry(j *job, now time.Time) journal.Entry {
+func timeoutEntry(j *containerState, now time.Time) journal.Entry {
 	given := now.Sub(j.signalledAt).Round(time.Millisecond)
 	return journal.Entry{
 		Kind:         journal.KindTimeout,
@@ -100,11 +100,11 @@ func holdEntry(a action, now time.Time) journal.Entry {
 	return journal.Entry{
 		Kind:         journal.KindHold,
 		Message:      fmt.Sprintf("holding SIGKILL back for up to %s more", units.Seconds(a.deadline.Sub(now))),
-		GivenSeconds: a.deadline.Sub(a.job.stop.at).Round(time.Millisecond).Seconds(),
+		GivenSeconds: a.deadline.Sub(a.container.stop.at).Round(time.Millisecond).Seconds(),
 	}
 }
 
-func killEntry(j *job, now time.Time) journal.Entry {
+func killEntry(j *containerState, now time.Time) journal.Entry {
 	if j.stop.signal == syscall.SIGKILL {
 		return journal.Entry{Kind: journal.KindKill, Cause: journal.CauseUnknown, Message: "sent SIGKILL, with no grace period"}
 	}
@@ -115,7 +115,7 @@ func oomEntry() journal.Entry {
 	return journal.Entry{Kind: journal.KindOOM, Cause: journal.CauseOOM, Message: "the kernel's OOM killer ended a process of the container"}
 }
 
-func exitEntry(j *job, now time.Time, code, reported uint32, shuttingDown bool) journal.Entry {
+func exitEntry(j *containerState, now time.Time, code, reported uint32, shuttingDown bool) journal.Entry {
 	entry := journal.Entry{Kind: journal.KindExit, Message: fmt.Sprintf("exited with code %d", code), ExitCode: &code, ReportedExitCode: &reported}
 	switch {
 	case j.phase != armed:

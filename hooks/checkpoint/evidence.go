@@ -21,14 +21,14 @@ type evidence struct {
 	readings []string
 }
 
-func gatherEvidence(facts eviction.NodeConfig) evidence {
-	return weigh(slices.Concat(eviction.ObserveMemory(facts), eviction.ObserveDisks(facts)))
+func gatherEvidence(nodeConfig eviction.NodeConfig) evidence {
+	return weigh(slices.Concat(eviction.ObserveMemory(nodeConfig), eviction.ObserveDisks(nodeConfig)))
 }
 
-// weigh cites the first low gauge of memory, and the first of a disk.
-func weigh(gauges []eviction.Observation) evidence {
+// weigh cites the first memory observation and the first disk observation that are below their thresholds.
+func weigh(observations []eviction.Observation) evidence {
 	var e evidence
-	for _, g := range gauges {
+	for _, g := range observations {
 		e.diskFull = e.diskFull || g.Resource == eviction.ResourceBytes && g.Available < min(g.Capacity/100, maxFullMargin)
 		switch {
 		case g.BelowThreshold() && g.Resource == eviction.ResourceMemory && !e.memory:

@@ -16,37 +16,37 @@ import (
 func TestExplain(t *testing.T) {
 	const second = time.Second
 	disk, memory := evidence{disk: true, readings: []string{"low"}}, evidence{memory: true, readings: []string{"low"}}
-	for want, scene := range map[string]stopScene{
+	for want, stopCtx := range map[string]stopContext{
 		"evicted: the node ran low on disk; low; the pod had written 5 GB": {
-			holdFacts: holdFacts{grace: 2 * second, pressure: disk, deletion: DeletionNotRequested}, use: PodUsage{Bytes: 5e9},
+			holdInputs: holdInputs{grace: 2 * second, pressure: disk, deletion: DeletionNotRequested}, usage: PodUsage{Bytes: 5e9},
 		},
 		"probably evicted: the node ran low on memory; low; the pod was using 1 GB of memory": {
-			holdFacts: holdFacts{grace: 2 * second, pressure: memory}, use: PodUsage{Bytes: 1e9},
+			holdInputs: holdInputs{grace: 2 * second, pressure: memory}, usage: PodUsage{Bytes: 1e9},
 		},
 		"stopped by kubelet with 2 s of grace, as on an eviction; a limit; the pod had written at least 2 MB": {
-			holdFacts: holdFacts{grace: 2 * second, deletion: DeletionNotRequested}, account: PodStopInfo{StorageLimits: []string{"a limit"}}, use: PodUsage{2e6, true},
+			holdInputs: holdInputs{grace: 2 * second, deletion: DeletionNotRequested}, stopInfo: PodStopInfo{StorageLimits: []string{"a limit"}}, usage: PodUsage{2e6, true},
 		},
 		"stopped: the pod was evicted through the API, as by a drain; forged line": {
-			holdFacts: holdFacts{deletion: DeletionRequested}, account: PodStopInfo{Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"},
+			holdInputs: holdInputs{deletion: DeletionRequested}, stopInfo: PodStopInfo{Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"},
 		},
 	} {
-		scene.podGrace = 30 * second
-		entry, worthIt := scene.explain()
+		stopCtx.podGrace = 30 * second
+		entry, worthIt := stopCtx.explain()
 		assert.True(t, worthIt, want)
 		assert.Equal(t, want, entry.Message)
 	}
-	for name, scene := range map[string]stopScene{
-		"deleted under pressure":       {holdFacts: holdFacts{grace: 2 * second, pressure: disk, deletion: DeletionRequested}, podGrace: 30 * second},
-		"a failed probe":               {holdFacts: holdFacts{grace: 30 * second, deletion: DeletionNotRequested}, podGrace: 30 * second},
-		"a pod that asks for only 2 s": {holdFacts: holdFacts{grace: 2 * second, deletion: DeletionNotRequested}, podGrace: 2 * second},
-		"no evidence and no agent":     {holdFacts: holdFacts{grace: 2 * second}, podGrace: 30 * second},
+	for name, stopCtx := range map[string]stopContext{
+		"deleted under pressure":       {holdInputs: holdInputs{grace: 2 * second, pressure: disk, deletion: DeletionRequested}, podGrace: 30 * second},
+		"a failed probe":               {holdInputs: holdInputs{grace: 30 * second, deletion: DeletionNotRequested}, podGrace: 30 * second},
+		"a pod that asks for only 2 s": {holdInputs: holdInputs{grace: 2 * second, deletion: DeletionNotRequested}, podGrace: 2 * second},
+		"no evidence and no agent":     {holdInputs: holdInputs{grace: 2 * second}, podGrace: 30 * second},
 	} {
-		_, worthIt := scene.explain()
+		_, worthIt := stopCtx.explain()
 		assert.False(t, worthIt, name)
 	}
 }
 
-func TestTheTerminationMessageIsTheJobsFirst(t *testing.T) {
+func TestTheWorkloadsOwnTerminationMessageIsKept(t *testing.T) {
 	for name, c := range map[string]struct{ policy, own, want string }{
 		"none of its own":     {"File", "", "cause"},
 		"its own":             {"File", `{"result": 1}`, `{"result": 1}`},
@@ -55,10 +55,10 @@ func TestTheTerminationMessageIsTheJobsFirst(t *testing.T) {
 	} {
 		path := filepath.Join(t.TempDir(), "message")
 		require.NoError(t, os.WriteFile(path, []byte(c.own), 0o600))
-		require.NoError(t, endingOf(&specs.Spec{
+		require.NoError(t, terminationMessagePathOf(&specs.Spec{
 			Annotations: map[string]string{messagePolicyKey: c.policy, messagePathKey: "/dev/termination-log"},
 			Mounts:      []specs.Mount{{Destination: "/dev/termination-log", Source: path}},
-		}).leave("cause"))
+		}).write("cause"))
 		got, err := os.ReadFile(path)
 		require.NoError(t, err)
 		assert.Equal(t, c.want, string(got), name)

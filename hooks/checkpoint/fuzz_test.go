@@ -17,7 +17,7 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/notice"
 )
 
-// A job chooses its own name, which is the first line of its status.
+// A workload chooses its own name, which is the first line of its status.
 func FuzzANameForgesNoStatus(f *testing.F) {
 	before, err := readProcess(os.Getpid())
 	require.NoError(f, err)

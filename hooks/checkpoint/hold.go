@@ -21,10 +21,10 @@ const (
 // requestMargin ends a hold before kubelet's call to stop the container times out.
 const requestMargin = 5 * time.Second
 
-// holdFacts is what decides whether SIGKILL may be held. To the shim, an
+// holdInputs is what decides whether SIGKILL may be held. To the shim, an
 // eviction and "kubectl delete --force" are the same two calls.
-type holdFacts struct {
-	settings config.Checkpoint
+type holdInputs struct {
+	config config.Checkpoint
 	// callTime is the time left on the call to stop, and 0 if it has no deadline.
 	callTime time.Duration
 	grace    time.Duration
@@ -34,22 +34,22 @@ type holdFacts struct {
 
 // evicted reports whether kubelet seems to be evicting the pod. A storage-limit
 // eviction leaves no trace on the node, only its short grace.
-func (f holdFacts) evicted() bool {
+func (f holdInputs) evicted() bool {
 	return f.deletion != DeletionRequested &&
 		(f.pressure.disk || f.pressure.memory || f.deletion == DeletionNotRequested && f.grace <= evictionGrace)
 }
 
 // limit returns the longest hold, counted from the stop, or 0 for none.
-func (f holdFacts) limit() time.Duration {
+func (f holdInputs) limit() time.Duration {
 	if !f.evicted() {
 		return 0
 	}
-	limit := f.settings.MaxHold.Duration
+	limit := f.config.MaxHold.Duration
 	if f.callTime > 0 {
 		limit = min(limit, f.callTime-requestMargin)
 	}
 	if f.pressure.memory {
-		limit = min(limit, f.settings.MaxHoldMemory.Duration)
+		limit = min(limit, f.config.MaxHoldMemory.Duration)
 	}
 	return max(limit, 0)
 }

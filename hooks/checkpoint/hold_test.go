@@ -14,20 +14,20 @@ import (
 func TestHoldLimit(t *testing.T) {
 	const second = time.Second
 	for name, c := range map[string]struct {
-		facts holdFacts
-		want  time.Duration
+		inputs holdInputs
+		want   time.Duration
 	}{
-		"disk pressure":          {holdFacts{grace: 2 * second, pressure: evidence{disk: true}}, 90 * second},
-		"a soft eviction":        {holdFacts{grace: 30 * second, pressure: evidence{disk: true}}, 90 * second},
-		"memory pressure":        {holdFacts{grace: 2 * second, pressure: evidence{disk: true, memory: true}}, 15 * second},
-		"a storage limit":        {holdFacts{grace: 2 * second, deletion: DeletionNotRequested}, 90 * second},
-		"a failed probe":         {holdFacts{grace: 30 * second, deletion: DeletionNotRequested}, 0},
-		"no evidence, no agent":  {holdFacts{grace: 2 * second}, 0},
-		"deleted under pressure": {holdFacts{grace: 2 * second, pressure: evidence{disk: true}, deletion: DeletionRequested}, 0},
-		"an impatient kubelet":   {holdFacts{grace: 2 * second, pressure: evidence{disk: true}, callTime: 32 * second}, 27 * second},
+		"disk pressure":          {holdInputs{grace: 2 * second, pressure: evidence{disk: true}}, 90 * second},
+		"a soft eviction":        {holdInputs{grace: 30 * second, pressure: evidence{disk: true}}, 90 * second},
+		"memory pressure":        {holdInputs{grace: 2 * second, pressure: evidence{disk: true, memory: true}}, 15 * second},
+		"a storage limit":        {holdInputs{grace: 2 * second, deletion: DeletionNotRequested}, 90 * second},
+		"a failed probe":         {holdInputs{grace: 30 * second, deletion: DeletionNotRequested}, 0},
+		"no evidence, no agent":  {holdInputs{grace: 2 * second}, 0},
+		"deleted under pressure": {holdInputs{grace: 2 * second, pressure: evidence{disk: true}, deletion: DeletionRequested}, 0},
+		"an impatient kubelet":   {holdInputs{grace: 2 * second, pressure: evidence{disk: true}, callTime: 32 * second}, 27 * second},
 	} {
-		c.facts.settings = config.Default().Checkpoint
-		assert.Equal(t, c.want, c.facts.limit(), name)
+		c.inputs.config = config.Default().Checkpoint
+		assert.Equal(t, c.want, c.inputs.limit(), name)
 	}
 }
 
@@ -44,11 +44,11 @@ func TestWeigh(t *testing.T) {
 	}
 	inodes, memory := eviction.Observation{Resource: eviction.ResourceInodes, Available: 1, Capacity: 1000, Level: 50}, eviction.Observation{Resource: eviction.ResourceMemory, Available: 1, Capacity: 1000, Level: 50}
 	for name, c := range map[string]struct {
-		gauges   []eviction.Observation
-		cause    journal.Cause
-		detail   journal.Detail
-		readings int
-		full     bool
+		observations []eviction.Observation
+		cause        journal.Cause
+		detail       journal.Detail
+		readings     int
+		full         bool
 	}{
 		"nothing measured":       {nil, journal.CauseUnknown, "", 0, false},
 		"enough":                 {[]eviction.Observation{disk(16e9)}, journal.CauseUnknown, "", 0, false},
@@ -57,7 +57,7 @@ func TestWeigh(t *testing.T) {
 		"about to fill":          {[]eviction.Observation{disk(5e8)}, journal.CauseDiskPressure, "", 1, true},
 		"memory comes first":     {[]eviction.Observation{memory, disk(12e9)}, journal.CauseMemoryPressure, "", 2, false},
 	} {
-		e := weigh(c.gauges)
+		e := weigh(c.observations)
 		cause, detail := e.cause()
 		assert.Equal(t, c.cause, cause, name)
 		assert.Equal(t, c.detail, detail, name)

@@ -20,12 +20,12 @@ const (
 // machine is the stop sequence of one pod. It does no I/O and reads no clock:
 // the methods in this file take in events, and advance says what is to be done.
 type machine struct {
-	jobs    []*job
-	notices []notice.Notice
-	episode episode
-	// lastSureSave is the last that was seen of a save that is not doubtful.
+	containers []*containerState
+	notices    []notice.Notice
+	episode    episode
+	// lastSureSave is the last time that a container was saving and was known to handle the signal.
 	lastSureSave time.Time
-	// lastFinish is when a job last ran to its end. Kubelet then stops the native sidecars.
+	// lastFinish is when a workload last ran to its end. Kubelet then stops the native sidecars.
 	lastFinish time.Time
 	// stopsOnShutdown is set for a pod that acts on notices. systemd would signal
 	// all its processes at once, so the machine stops it in order first.
@@ -36,23 +36,23 @@ type machine struct {
 	wake time.Time
 }
 
-func (m *machine) start(id string, policy config.CheckpointPolicy, podGrace time.Duration) *job {
-	j := &job{id: id, policy: policy, podGrace: podGrace, triedNotices: map[occasion]bool{}, told: map[noticeKey]bool{}}
-	m.jobs = append(m.jobs, j)
+func (m *machine) start(id string, policy config.CheckpointPolicy, podGrace time.Duration) *containerState {
+	j := &containerState{id: id, policy: policy, podGrace: podGrace, triedNotices: map[noticeStage]bool{}, told: map[noticeKey]bool{}}
+	m.containers = append(m.containers, j)
 	return j
 }
 
-// overlook spares a job that has only just started, and has nothing to save,
+// skipExistingNotices spares a workload that has only just started, and has nothing to save,
 // the warnings and the early notices that stand already.
-func (m *machine) overlook(now time.Time, j *job) {
+func (m *machine) skipExistingNotices(now time.Time, j *containerState) {
 	for _, n := range m.dueNotices(now, j) {
-		j.triedNotices[occasionOf(n, now)] = !n.Imminent(now)
+		j.triedNotices[noticeStageOf(n, now)] = !n.Imminent(now)
 	}
 }
 
-func (m *machine) exit(now time.Time, j *job, succeeded bool) {
-	m.jobs = slices.DeleteFunc(m.jobs, func(other *job) bool { return other == j })
-	if j.phase != armed && !j.doubtful {
+func (m *machine) exit(now time.Time, j *containerState, succeeded bool) {
+	m.containers = slices.DeleteFunc(m.containers, func(other *containerState) bool { return other == j })
+	if j.phase != armed && !j.mayIgnoreSignal {
 		m.lastSureSave = now
 	}
 	if succeeded && j.phase == armed && j.stop == nil && j.policy.Signal != 0 {
@@ -64,8 +64,8 @@ func (m *machine) exit(now time.Time, j *job, succeeded bool) {
 }
 
 // requestStop takes in a container's first stop request.
-func (m *machine) requestStop(j *job, request stop) {
-	stopping := slices.ContainsFunc(m.jobs, func(other *job) bool { return other.stop != nil })
+func (m *machine) requestStop(j *containerState, request stop) {
+	stopping := slices.ContainsFunc(m.containers, func(other *containerState) bool { return other.stop != nil })
 	if !stopping && request.at.Sub(m.episode.lastExit) > episodeGap {
 		m.episode = episode{}
 	}
@@ -74,7 +74,7 @@ func (m *machine) requestStop(j *job, request stop) {
 }
 
 // repeatStop takes in a later request, and reports whether to pass its signal on now.
-func (m *machine) repeatStop(now time.Time, j *job, signal syscall.Signal, grace time.Duration) bool {
+func (m *machine) repeatStop(now time.Time, j *containerState, signal syscall.Signal, grace time.Duration) bool {
 	request := j.stop
 	due := !request.forwardedAt.IsZero()
 	// Any other repeat is containerd's after its own restart.
@@ -89,7 +89,7 @@ func (m *machine) repeatStop(now time.Time, j *job, signal syscall.Signal, grace
 }
 
 // requestKill takes in containerd's SIGKILL. One that no stop came before has no grace to extend.
-func (m *machine) requestKill(now time.Time, j *job) {
+func (m *machine) requestKill(now time.Time, j *containerState) {
 	if j.stop == nil {
 		m.requestStop(j, stop{signal: syscall.SIGKILL, at: now, assessed: true, forwardedAt: now})
 		j.triedStop = true
@@ -99,7 +99,7 @@ func (m *machine) requestKill(now time.Time, j *job) {
 }
 
 // assess settles whether a stop may be held, and for how long.
-func (m *machine) assess(j *job, hold time.Duration, awaited ...*job) {
+func (m *machine) assess(j *containerState, hold time.Duration, awaited ...*containerState) {
 	j.stop.hold, j.stop.assessed, j.stop.awaited = hold, true, awaited
 	m.allowHold(j.stop)
 }
@@ -119,17 +119,17 @@ func (m *machine) allowHold(request *stop) {
 func (m *machine) limitHold(limit time.Duration) { m.episode.limit = min(m.episode.limit, limit) }
 
 // signalled takes in the outcome of an actSignal that reached some process.
-func (m *machine) signalled(now time.Time, a action, reachedMain, doubtful bool) {
+func (m *machine) signalled(now time.Time, a action, reachedMain, mayIgnoreSignal bool) {
 	if a.notice != nil && a.notice.IsWarning() {
 		return
 	}
-	j := a.job
+	j := a.container
 	j.phase, j.signalledAt, j.notice = saving, now, a.notice
-	j.mainSignalled, j.doubtful, j.announced = reachedMain, doubtful, a.deadline
+	j.mainSignalled, j.mayIgnoreSignal, j.announced = reachedMain, mayIgnoreSignal, a.deadline
 }
 
-// done takes in a write to the job's FIFO, and reports whether it ended a save.
-func (m *machine) done(j *job, finished bool) bool {
+// done takes in a write to the workload's FIFO, and reports whether it ended a save.
+func (m *machine) done(j *containerState, finished bool) bool {
 	j.finished = j.finished || finished
 	if j.phase != saving {
 		return false
@@ -138,10 +138,11 @@ func (m *machine) done(j *job, finished bool) bool {
 	return true
 }
 
-// saversExited takes in the exit of the last process that got the signal. The
-// stop signal can then be a repeat to nobody.
-func (m *machine) saversExited(j *job) {
-	if j.mainSignalled = false; j.phase == saving {
+// saversExited records that all signalled processes have exited. Forwarding the
+// stop signal can then no longer deliver a signal twice.
+func (m *machine) saversExited(j *containerState) {
+	j.mainSignalled = false
+	if j.phase == saving {
 		j.phase = windingUp
 	}
 	if j.stop != nil && j.stop.withheld {
@@ -150,14 +151,14 @@ func (m *machine) saversExited(j *job) {
 }
 
 func (m *machine) anySaving() bool {
-	return slices.ContainsFunc(m.jobs, func(j *job) bool { return j.phase == saving })
+	return slices.ContainsFunc(m.containers, func(j *containerState) bool { return j.phase == saving })
 }
 
 // holding reports whether any container lives on past its grace period.
-func (m *machine) holding() bool { return slices.ContainsFunc(m.jobs, (*job).held) }
+func (m *machine) holding() bool { return slices.ContainsFunc(m.containers, (*containerState).held) }
 
 // repeatsSignal reports whether the stop signal would be the checkpoint signal
 // a second time, which is fatal to a handler that removes itself.
-func (j *job) repeatsSignal(signal syscall.Signal) bool {
+func (j *containerState) repeatsSignal(signal syscall.Signal) bool {
 	return j.phase != armed && j.mainSignalled && signal == j.policy.Signal
 }

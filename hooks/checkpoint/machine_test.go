@@ -52,12 +52,12 @@ func TestSequences(t *testing.T) {
 			s.at(2, s.kill(a))
 			s.at(60, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "88 timeout a", "88 stop a", "90 kill a"}},
-		"a hold ends with the time that the job asked for": {func(s *sim) {
+		"a hold ends with the time that the workload asked for": {func(s *sim) {
 			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Timeout = 20 * second })
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "20 timeout a", "20 stop a", "22 kill a"}},
-		"a job gets a timeout that is longer than its pod's grace": {func(s *sim) {
+		"a workload gets a timeout that is longer than its pod's grace": {func(s *sim) {
 			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Timeout = 60 * second })
 			a.podGrace = 30 * second
 			s.at(0, s.evict(a))
@@ -127,7 +127,7 @@ func TestSequences(t *testing.T) {
 			s.at(5, s.notify(time.Minute), s.stop(a, 120*second, 0))
 			s.at(20, s.says(a))
 		}, []string{"0 signal a", "5 tell a", "20 stop a"}},
-		"a job that has not opted in hears of a notice, and of its end": {func(s *sim) {
+		"a workload that has not opted in hears of a notice, and of its end": {func(s *sim) {
 			s.plain("a")
 			s.at(0, s.notify(time.Hour))
 		}, []string{"3300 tell a", "3720 rearm a"}},
@@ -148,11 +148,11 @@ func TestSequences(t *testing.T) {
 			s.at(0, s.stop(a, 120*second, 0))
 			s.at(30, s.exits(a), s.stop(sidecar, 90*second, 0))
 		}, []string{"0 signal a", "30 signal go", "30 stop go"}},
-		"or after a job that has simply finished": {func(s *sim) {
+		"or after a workload that has simply finished": {func(s *sim) {
 			sidecar, a := s.saver("go"), s.saver("a")
 			s.at(30, s.exits(a), s.stop(sidecar, 120*second, 0))
 		}, []string{"30 signal go", "30 stop go"}},
-		"a job that has saved waits for no sidecar's hook": {func(s *sim) {
+		"a workload that has saved waits for no sidecar's hook": {func(s *sim) {
 			a, hooked := s.saver("a"), s.saver("hooked")
 			s.at(0, func() { s.stop(a, 120*second, 0)(); s.assess(a, 0, hooked) })
 			s.at(5, s.says(a))
@@ -168,7 +168,7 @@ func TestSequences(t *testing.T) {
 			s.at(5, s.says(a))
 			s.at(6, func() { s.saversExited(a) })
 		}, []string{"0 signal a", "6 stop a"}},
-		"a helper's exit does not end a Go job's save": {func(s *sim) {
+		"a helper's exit does not end a Go workload's save": {func(s *sim) {
 			trainer, helper := s.saver("go"), s.saver("helper")
 			s.deaf[helper] = true
 			s.at(0, s.notify(time.Minute))
@@ -185,7 +185,7 @@ func TestSequences(t *testing.T) {
 			s.at(0, s.shutDown(90*second), s.says(a))
 			s.at(1, s.stopAgain(a, syscall.SIGQUIT), func() { s.saversExited(a) })
 		}, []string{"0 signal a", "0 shutdown a", "1 again a", "2 release"}},
-		"a Go job by itself is waited for": {func(s *sim) {
+		"a Go workload by itself is waited for": {func(s *sim) {
 			s.at(0, s.stop(s.saver("go"), 120*second, 0))
 		}, []string{"0 signal go", "115 timeout go", "115 stop go"}},
 		"the wait for a preStop hook ends within the grace": {func(s *sim) {
@@ -206,7 +206,7 @@ func TestSequences(t *testing.T) {
 			s.at(5, s.says(a))
 			s.at(8, s.exits(a))
 		}, []string{"0 signal a", "1 tell a", "1 shutdown a", "5 stop a", "7 release"}},
-		"a job that ignores it delays a shutdown only until its deadline": {func(s *sim) {
+		"a workload that ignores it delays a shutdown only until its deadline": {func(s *sim) {
 			s.saver("a")
 			s.at(0, s.shutDown(90*second))
 		}, []string{"0 signal a", "0 shutdown a", "85 timeout a", "85 stop a", "87 release", "210 rearm a"}},
@@ -226,9 +226,9 @@ func TestSequences(t *testing.T) {
 			s.saver("a")
 			s.at(0, s.notify(time.Hour))
 		}, []string{"3300 signal a", "3420 timeout a", "3720 rearm a"}},
-		"a job that starts under a warning or an early notice is signalled when that is imminent": {func(s *sim) {
+		"a workload that starts under a warning or an early notice is signalled when that is imminent": {func(s *sim) {
 			s.notices = []notice.Notice{{Source: "disk", Raised: s.now}, {Source: "far", Raised: s.now, Deadline: s.now.Add(10 * time.Minute)}}
-			s.overlook(s.now, s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning, p.Timeout = true, time.Hour }))
+			s.skipExistingNotices(s.now, s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning, p.Timeout = true, time.Hour }))
 		}, []string{"300 signal a", "600 timeout a", "720 rearm a"}},
 		"a stop signals again after a warning": {func(s *sim) {
 			a := s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning = true })
@@ -253,11 +253,11 @@ func TestAnyOrderOfEvents(t *testing.T) {
 	for seed := range uint64(10_000) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		s := newSim()
-		jobs := []*job{s.saver("a"), s.saver("b", func(p *config.CheckpointPolicy) { p.Timeout, p.Signal = 10*time.Second, syscall.SIGTERM }), s.plain("c"), s.saver("go")}
-		s.deaf[jobs[1]] = random.IntN(3) == 0
-		signals, stops, askedAt := map[*job]int{}, map[*job]int{}, map[*job]time.Time{}
+		containers := []*containerState{s.saver("a"), s.saver("b", func(p *config.CheckpointPolicy) { p.Timeout, p.Signal = 10*time.Second, syscall.SIGTERM }), s.plain("c"), s.saver("go")}
+		s.deaf[containers[1]] = random.IntN(3) == 0
+		signals, stops, askedAt := map[*containerState]int{}, map[*containerState]int{}, map[*containerState]time.Time{}
 		s.observe = func(a action) {
-			switch j := a.job; a.kind {
+			switch j := a.container; a.kind {
 			case actSignal:
 				if !s.deaf[j] {
 					signals[j]++
@@ -276,16 +276,16 @@ func TestAnyOrderOfEvents(t *testing.T) {
 				require.False(t, s.now.After(latest), "seed %d: %v", seed, s.log)
 			default:
 			}
-			require.LessOrEqual(t, max(signals[a.job], stops[a.job]), 1, "seed %d: %v", seed, s.log)
+			require.LessOrEqual(t, max(signals[a.container], stops[a.container]), 1, "seed %d: %v", seed, s.log)
 		}
 		clock := 0.0
 		for range 25 {
 			clock += []float64{0, 0.3, 2, 30}[random.IntN(4)]
 			s.at(clock)
-			if len(s.jobs) == 0 {
+			if len(s.containers) == 0 {
 				break
 			}
-			j := s.jobs[random.IntN(len(s.jobs))]
+			j := s.containers[random.IntN(len(s.containers))]
 			events := []func(){s.says(j), s.exits(j), s.withdraw, s.warn, s.notify(time.Minute), s.notify(6 * time.Minute), s.shutDown(limit), func() {
 				if _, asked := askedAt[j]; !asked {
 					askedAt[j] = s.now
@@ -296,7 +296,7 @@ func TestAnyOrderOfEvents(t *testing.T) {
 				events = append(events, func() { s.saversExited(j) })
 			}
 			if j.stop != nil {
-				events = append(events, s.stopAgain(j, syscall.SIGTERM), s.stopAgain(j, syscall.SIGQUIT), func() { s.assess(j, j.stop.hold, s.jobs...) })
+				events = append(events, s.stopAgain(j, syscall.SIGTERM), s.stopAgain(j, syscall.SIGQUIT), func() { s.assess(j, j.stop.hold, s.containers...) })
 			} else {
 				events = append(events, s.evict(j), s.stop(j, 30*time.Second, 0), s.stop(j, 30*time.Second, limit), s.stop(j, time.Hour, limit))
 			}
@@ -304,11 +304,11 @@ func TestAnyOrderOfEvents(t *testing.T) {
 		}
 		s.at(clock + limit.Seconds())
 		if n := s.shutdown(s.now); s.delaysShutdown {
-			require.True(t, slices.ContainsFunc(s.jobs, func(j *job) bool { return !j.stop.forShutdown }), "seed %d: past %v: %v", seed, n, s.log)
+			require.True(t, slices.ContainsFunc(s.containers, func(j *containerState) bool { return !j.stop.forShutdown }), "seed %d: past %v: %v", seed, n, s.log)
 		}
 		s.at(clock + 10_000)
 		require.Zero(t, s.wake, "seed %d: %v", seed, s.log)
-		for _, j := range s.jobs {
+		for _, j := range s.containers {
 			if j.stop != nil {
 				require.Equal(t, j.stop.killAsked, j.stop.killed, "seed %d: %v", seed, s.log)
 				require.True(t, j.stop.killed || !j.stop.forwardedAt.IsZero(), "seed %d: %v", seed, s.log)

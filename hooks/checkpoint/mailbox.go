@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// mailboxMount is where a job finds its mailbox.
+	// mailboxMount is where a workload finds its mailbox.
 	mailboxMount = "/run/gpuguard"
 	messageName  = "notice.json"
 	doneName     = "done"
@@ -55,7 +55,7 @@ type mailbox struct {
 func openMailbox(bundle string) (*mailbox, error) {
 	dir := filepath.Join(bundle, "gpuguard")
 	fifoPath := filepath.Join(dir, doneName)
-	// The job may run as any user, whatever the shim's umask.
+	// The workload may run as any user, whatever the shim's umask.
 	err := errors.Join(os.Mkdir(dir, 0o700), os.Chmod(dir, 0o755), unix.Mkfifo(fifoPath, 0o600), os.Chmod(fifoPath, 0o622))
 	if err != nil {
 		return nil, err
@@ -84,7 +84,7 @@ func canMountMailbox(spec *specs.Spec) bool {
 	})
 }
 
-// mount is read-only, which does not keep the job from writing to a FIFO.
+// mount is read-only, which does not keep the workload from writing to a FIFO.
 func (m *mailbox) mount() specs.Mount {
 	return specs.Mount{
 		Destination: mailboxMount,
@@ -113,9 +113,9 @@ func (m *mailbox) clear() error {
 	return nil
 }
 
-// await blocks until the job has written, and reports false once the mailbox
+// await blocks until the workload has written, and reports false once the mailbox
 // is closed. It reads nothing: take does, under the supervisor's lock, so that
-// a word written just before an exit is never in transit when the exit is judged.
+// a word written just before an exit is never in transit when the exit is classified.
 func (m *mailbox) await() bool {
 	return m.conn.Read(func(fd uintptr) bool { return pending(fd) > 0 }) == nil
 }

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func TestTheJobsAnswer(t *testing.T) {
+func TestMailboxTakeReadsWhatTheWorkloadWrote(t *testing.T) {
 	box, err := openMailbox(t.TempDir())
 	require.NoError(t, err)
 	for answer, want := range map[string]bool{"\n": false, "ok": false, "unfinished\n": false, "finished\r\n": true, "ok\nfinished": true} {

@@ -8,13 +8,13 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/notice"
 )
 
-// This file is the machine's answer to the notices on the board.
+// This file has the state machine's decisions about notices.
 
-// leadMargin is added to the time a job needs, when a far notice is scheduled.
+// leadMargin is added to the time a workload needs, when a far notice is scheduled.
 const leadMargin = time.Minute
 
-// dueNotices lists what the job should act on: the earliest deadline first, warnings last.
-func (m *machine) dueNotices(now time.Time, j *job) []notice.Notice {
+// dueNotices lists what the workload should act on: the earliest deadline first, warnings last.
+func (m *machine) dueNotices(now time.Time, j *containerState) []notice.Notice {
 	var due, warnings []notice.Notice
 	lead := max(notice.Lead, j.timeout()+leadMargin)
 	for _, n := range m.notices {
@@ -36,8 +36,8 @@ func (m *machine) imminent(now time.Time) []notice.Notice {
 	})
 }
 
-// nextTell leaves a record of each notice, for a job that has not opted in too.
-func (m *machine) nextTell(now time.Time, j *job) *action {
+// nextTell leaves a record of each notice, for a workload that has not opted in too.
+func (m *machine) nextTell(now time.Time, j *containerState) *action {
 	imminent := m.imminent(now)
 	for _, n := range imminent {
 		if !j.told[keyOf(n)] {
@@ -62,13 +62,13 @@ func (m *machine) shutdown(now time.Time) *notice.Notice {
 	return nil
 }
 
-func (m *machine) nextForShutdown(now time.Time, j *job) *action {
+func (m *machine) nextForShutdown(now time.Time, j *containerState) *action {
 	n := m.shutdown(now)
 	if n == nil || !m.stopsOnShutdown || j.stop != nil {
 		return nil
 	}
 	j.triedStop = true
-	m.requestStop(j, stop{signal: syscall.SIGTERM, at: now, grace: max(n.Deadline.Sub(now), 0), heeded: true, assessed: true, forShutdown: true})
+	m.requestStop(j, stop{signal: syscall.SIGTERM, at: now, grace: max(n.Deadline.Sub(now), 0), hasStopHandler: true, assessed: true, forShutdown: true})
 	return &action{kind: actShutdown, notice: n}
 }
 
@@ -77,7 +77,7 @@ func (m *machine) forgetShutdown(now time.Time) {
 	if m.shutdown(now) != nil {
 		return
 	}
-	for _, j := range m.jobs {
+	for _, j := range m.containers {
 		if j.stop != nil && j.stop.forShutdown {
 			j.stop, j.triedStop = nil, false
 		}
@@ -85,7 +85,7 @@ func (m *machine) forgetShutdown(now time.Time) {
 }
 
 func (m *machine) usesShutdownTime(now time.Time) bool {
-	return m.stopsOnShutdown && m.shutdown(now) != nil && slices.ContainsFunc(m.jobs, func(j *job) bool {
+	return m.stopsOnShutdown && m.shutdown(now) != nil && slices.ContainsFunc(m.containers, func(j *containerState) bool {
 		return j.stop != nil && !j.stop.killed && !m.reached(now, m.lastChance(j))
 	})
 }

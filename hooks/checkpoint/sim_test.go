@@ -20,18 +20,18 @@ type sim struct {
 	machine
 
 	now time.Time
-	// deaf holds the jobs in which nothing catches the checkpoint signal.
-	deaf    map[*job]bool
+	// deaf holds the workloads in which nothing catches the checkpoint signal.
+	deaf    map[*containerState]bool
 	log     []string
 	delayed bool
 	// observe sees each action, if it is set.
 	observe func(action)
 }
 
-func newSim() *sim { return &sim{now: epoch, deaf: map[*job]bool{}} }
+func newSim() *sim { return &sim{now: epoch, deaf: map[*containerState]bool{}} }
 
 // saver adds an opted-in container of a pod with 120 s of grace.
-func (s *sim) saver(id string, edits ...func(*config.CheckpointPolicy)) *job {
+func (s *sim) saver(id string, edits ...func(*config.CheckpointPolicy)) *containerState {
 	policy := config.DefaultAnnotations().Checkpoint
 	policy.Signal = syscall.SIGUSR1
 	for _, edit := range edits {
@@ -40,7 +40,7 @@ func (s *sim) saver(id string, edits ...func(*config.CheckpointPolicy)) *job {
 	return s.start(id, policy, 120*time.Second)
 }
 
-func (s *sim) plain(id string) *job {
+func (s *sim) plain(id string) *containerState {
 	return s.saver(id, func(p *config.CheckpointPolicy) { p.Signal = 0 })
 }
 
@@ -50,11 +50,11 @@ func (s *sim) settle() {
 			if s.observe != nil {
 				s.observe(a)
 			}
-			if a.kind == actSignal && !s.deaf[a.job] {
-				s.signalled(s.now, a, true, a.job.id == "go")
+			if a.kind == actSignal && !s.deaf[a.container] {
+				s.signalled(s.now, a, true, a.container.id == "go")
 			}
 			if name := actionNames[a.kind]; name != "" {
-				s.note(name + " " + a.job.id)
+				s.note(name + " " + a.container.id)
 			}
 		}
 	}
@@ -78,17 +78,17 @@ func (s *sim) at(seconds float64, events ...func()) {
 }
 
 // stop is a request whose hold is known at once.
-func (s *sim) stop(j *job, grace, hold time.Duration) func() {
+func (s *sim) stop(j *containerState, grace, hold time.Duration) func() {
 	return func() {
-		s.requestStop(j, stop{signal: syscall.SIGTERM, at: s.now, grace: grace, heeded: !s.deaf[j], hold: hold, assessed: true})
+		s.requestStop(j, stop{signal: syscall.SIGTERM, at: s.now, grace: grace, hasStopHandler: !s.deaf[j], hold: hold, assessed: true})
 	}
 }
 
-func (s *sim) evict(j *job) func() { return s.stop(j, evictionGrace, 90*time.Second) }
-func (s *sim) kill(j *job) func()  { return func() { s.requestKill(s.now, j) } }
-func (s *sim) says(j *job) func()  { return func() { s.done(j, false) } }
-func (s *sim) exits(j *job) func() { return func() { s.exit(s.now, j, true) } }
-func (s *sim) withdraw()           { s.notices = nil }
+func (s *sim) evict(j *containerState) func() { return s.stop(j, evictionGrace, 90*time.Second) }
+func (s *sim) kill(j *containerState) func()  { return func() { s.requestKill(s.now, j) } }
+func (s *sim) says(j *containerState) func()  { return func() { s.done(j, false) } }
+func (s *sim) exits(j *containerState) func() { return func() { s.exit(s.now, j, true) } }
+func (s *sim) withdraw()                      { s.notices = nil }
 
 func (s *sim) notify(left time.Duration) func() {
 	return func() { s.notices = []notice.Notice{{Source: "test", Raised: s.now, Deadline: s.now.Add(left)}} }
@@ -102,7 +102,7 @@ func (s *sim) shutDown(left time.Duration) func() {
 }
 
 // stopAgain logs the signal where the supervisor would pass it on itself.
-func (s *sim) stopAgain(j *job, signal syscall.Signal) func() {
+func (s *sim) stopAgain(j *containerState, signal syscall.Signal) func() {
 	return func() {
 		if s.repeatStop(s.now, j, signal, 30*time.Second) {
 			s.note("again " + j.id)

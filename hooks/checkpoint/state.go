@@ -23,8 +23,8 @@ const (
 	windingUp
 )
 
-// job is the machine's state for one running container.
-type job struct {
+// containerState is the machine's state for one running container.
+type containerState struct {
 	id string
 	// policy has no signal for a container that has not opted in.
 	policy config.CheckpointPolicy
@@ -33,21 +33,21 @@ type job struct {
 
 	phase       phase
 	signalledAt time.Time
-	// notice is the one that the job was signalled for, if it was for one.
+	// notice is the one that the workload was signalled for, if it was for one.
 	notice *notice.Notice
-	// triedStop and triedNotices hold the occasions already used, so that a
-	// job with no catcher is looked at once for each.
+	// triedStop and triedNotices hold the stop and the notice stages that were already acted on, so that a
+	// workload with no catcher is looked at once for each.
 	triedStop    bool
-	triedNotices map[occasion]bool
+	triedNotices map[noticeStage]bool
 	// told holds the notices that the container has heard of, whether or not it acts on them.
 	told map[noticeKey]bool
 	// mainSignalled is set when the stop signal's receiver has had the
 	// checkpoint signal, directly or in its stead.
 	mainSignalled bool
-	// doubtful is set when all that got the signal may be ignoring it.
-	doubtful  bool
-	announced time.Time
-	// finished is the job's word that its work is complete.
+	// mayIgnoreSignal is set when all that got the signal may be ignoring it.
+	mayIgnoreSignal bool
+	announced       time.Time
+	// finished is the workload's word that its work is complete.
 	finished bool
 
 	stop *stop
@@ -60,15 +60,17 @@ type noticeKey struct {
 
 func keyOf(n notice.Notice) noticeKey { return noticeKey{n.Source, n.Raised.UnixNano()} }
 
-// occasion is a notice at one stage. A job that needs long is tried early, and
+// noticeStage is a notice at one stage. A workload that needs long is tried early, and
 // once more when the notice is imminent, in case it had no handler yet.
-type occasion struct {
+type noticeStage struct {
 	noticeKey
 
 	imminent bool
 }
 
-func occasionOf(n notice.Notice, now time.Time) occasion { return occasion{keyOf(n), n.Imminent(now)} }
+func noticeStageOf(n notice.Notice, now time.Time) noticeStage {
+	return noticeStage{keyOf(n), n.Imminent(now)}
+}
 
 // stop is a request to stop a container.
 type stop struct {
@@ -76,15 +78,15 @@ type stop struct {
 	at     time.Time
 	// grace is the time until containerd asks for SIGKILL.
 	grace time.Duration
-	// heeded is false where the stop signal would be dropped, so that waiting
+	// hasStopHandler is false where the stop signal would be dropped, so that waiting
 	// after it gains nothing.
-	heeded bool
+	hasStopHandler bool
 	// hold is the longest that SIGKILL may be held, and 0 where it may not.
 	// It is provisional until assessed is set.
 	hold     time.Duration
 	assessed bool
 	// awaited are the containers whose own stop is known to follow this one.
-	awaited []*job
+	awaited []*containerState
 	// forShutdown is set on a stop that the machine began, until containerd asks for one too.
 	forShutdown bool
 
@@ -105,50 +107,50 @@ type episode struct {
 	hadSaver bool
 }
 
-// timeout is the time that the job asked for.
-func (j *job) timeout() time.Duration {
+// timeout is the time that the workload asked for.
+func (j *containerState) timeout() time.Duration {
 	if j.policy.Timeout > 0 {
 		return j.policy.Timeout
 	}
 	return j.podGrace
 }
 
-// interrupted reports whether an exit now would leave the job's work unfinished.
-func (j *job) interrupted() bool {
+// interrupted reports whether an exit now would leave the workload's work unfinished.
+func (j *containerState) interrupted() bool {
 	return !j.finished && (j.phase != armed || j.policy.Signal != 0 && j.stop != nil && j.stop.forShutdown)
 }
 
 // waitsForSavers reports whether the exit of the signalled processes would change anything.
-func (j *job) waitsForSavers() bool {
+func (j *containerState) waitsForSavers() bool {
 	return j.phase == saving || j.stop != nil && j.stop.withheld && !j.stop.killed
 }
 
-func (j *job) surelySaving() bool { return j.phase == saving && !j.doubtful }
+func (j *containerState) surelySaving() bool { return j.phase == saving && !j.mayIgnoreSignal }
 
 // savesOnStop reports whether a stop that is yet to come would bring the checkpoint signal.
-func (j *job) savesOnStop() bool {
+func (j *containerState) savesOnStop() bool {
 	return j.stop == nil && j.phase == armed && j.policy.Signal != 0 && j.policy.OnStop
 }
 
-// held reports whether the job's SIGKILL is being held back.
-func (j *job) held() bool { return j.stop != nil && j.stop.killHeld && !j.stop.killed }
+// held reports whether the workload's SIGKILL is being held back.
+func (j *containerState) held() bool { return j.stop != nil && j.stop.killHeld && !j.stop.killed }
 
 // actionKind is an effect that the machine asks for.
 type actionKind int
 
 const (
-	// actSignal tells the job and sends the checkpoint signal. The outcome
+	// actSignal tells the workload and sends the checkpoint signal. The outcome
 	// goes back to the machine through signalled.
 	actSignal actionKind = iota
-	// actAnnounce updates the deadline that the job was told.
+	// actAnnounce updates the deadline that the workload was told.
 	actAnnounce
-	// actRearm takes back what the job was told.
+	// actRearm takes back what the workload was told.
 	actRearm
 	// actTell notes a notice that brings the container no signal.
 	actTell
 	// actShutdown notes that the container's stop has begun, for the node's shutdown.
 	actShutdown
-	// actTimeout notes that the job's time is up.
+	// actTimeout notes that the workload's time is up.
 	actTimeout
 	// actForward sends the stop signal.
 	actForward
@@ -159,10 +161,10 @@ const (
 )
 
 type action struct {
-	kind actionKind
-	job  *job
-	// notice is the occasion of the action, and nil for a stop.
+	kind      actionKind
+	container *containerState
+	// notice is the cause of the action, and nil for a stop.
 	notice *notice.Notice
-	// deadline is the time until which the job can count on running.
+	// deadline is the time until which the workload can count on running.
 	deadline time.Time
 }

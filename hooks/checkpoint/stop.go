@@ -16,13 +16,13 @@ func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := s.containers[id]
-	if c == nil || c.job == nil || c.exitCode != nil {
+	if c == nil || c.state == nil || c.exitCode != nil {
 		return true
 	}
-	s.settings = s.env.Config()
+	s.config = s.env.Config()
 	deadline, hasDeadline := ctx.Deadline()
 	left := max(time.Until(deadline), 0)
-	switch j := c.job; {
+	switch j := c.state; {
 	case signal == syscall.SIGKILL && j.stop != nil && j.stop.killed:
 		return true
 	case signal == syscall.SIGKILL:
@@ -43,27 +43,27 @@ func (s *Supervisor) Kill(ctx context.Context, id string, signal syscall.Signal)
 }
 
 func (s *Supervisor) beginStop(c *container, signal syscall.Signal, left time.Duration) {
-	facts := s.env.NodeConfig()
-	c.pressure = gatherEvidence(facts)
-	hold := holdFacts{
-		settings: s.settings,
+	nodeConfig := s.env.NodeConfig()
+	c.pressure = gatherEvidence(nodeConfig)
+	hold := holdInputs{
+		config:   s.config,
 		callTime: left,
-		grace:    realGrace(left, facts.RequestTimeout.Duration, c.Grace),
+		grace:    realGrace(left, nodeConfig.RequestTimeout.Duration, c.Grace),
 		pressure: c.pressure,
 	}
 	main, _ := readProcess(c.pid)
-	request := stop{signal: signal, at: time.Now(), grace: hold.grace, heeded: main.heeds(signal)}
-	mayHold := s.settings.Mode == config.Enforce && c.Role == workload.Member
+	request := stop{signal: signal, at: time.Now(), grace: hold.grace, hasStopHandler: main.reactsTo(signal)}
+	mayHold := s.config.Mode == config.Enforce && c.Role == workload.Member
 	if request.assessed = !mayHold; mayHold {
 		request.hold = hold.limit()
 	}
-	s.machine.requestStop(c.job, request)
-	if s.settings.Mode == config.Off {
+	s.machine.requestStop(c.state, request)
+	if s.config.Mode == config.Off {
 		return
 	}
-	s.record(c, stopEntry(c.job, c.pressure))
+	s.record(c, stopEntry(c.state, c.pressure))
 	if c.Role == workload.Member {
-		s.inquire(c, hold, mayHold)
+		s.queryAgent(c, hold, mayHold)
 	}
 }
 
@@ -90,27 +90,27 @@ func (s *Supervisor) Exited(id string, code uint32) uint32 {
 	if c.exitCode != nil {
 		return *c.exitCode
 	}
-	s.settings = s.env.Config()
+	s.config = s.env.Config()
 	now, reported := time.Now(), code
 	c.exitCode = &reported
 	// A quick container exits before its start has been reported.
-	j := &job{}
-	if c.job != nil {
-		j = c.job
+	j := &containerState{}
+	if c.state != nil {
+		j = c.state
 		s.readMailbox(c)
 		s.machine.exit(now, j, code == 0)
 	}
 	if code == 0 && j.interrupted() {
 		reported = c.policy.InterruptedExitCode
 	}
-	if s.settings.Mode != config.Off {
+	if s.config.Mode != config.Off {
 		s.record(c, exitEntry(j, now, code, reported, c.notice != nil && s.machine.shutdown(now) != nil))
 	}
 	if c.notice != nil && (j.stop != nil || j.interrupted() || s.machine.shutdown(now) != nil) {
-		c.farewell = noticeEntry(*c.notice).Message
+		c.terminationMessage = noticeEntry(*c.notice).Message
 	}
 	if c.notice != nil && j.interrupted() && reported != 0 {
-		s.interruption = c.farewell
+		s.interruption = c.terminationMessage
 	}
 	// At each exit anew: Kubernetes takes the mark off a pod that lives on for 2 minutes.
 	if c.notice != nil && s.interruption != "" && c.Role == workload.Member {

@@ -1,4 +1,4 @@
-// Package checkpoint runs a pod's stop sequence: it tells jobs to save, gives
+// Package checkpoint runs a pod's stop sequence: it tells workloads to save, gives
 // them time, and records what happened.
 //
 // The decisions are pure: the machine (state.go, machine.go, advance.go,
@@ -32,7 +32,7 @@ type Env struct {
 	Notices    notice.Store
 	// Record must not block.
 	Record func(journal.Entry)
-	// Kill sends a signal to a container's main process, as stock containerd would.
+	// Kill sends a signal to a container's main process, as containerd's runc shim would.
 	Kill func(ctx context.Context, id string, signal syscall.Signal) error
 	// Resume thaws a paused container. Without it, one stays paused.
 	Resume func(ctx context.Context, id string) error
@@ -47,17 +47,21 @@ type Supervisor struct {
 	// reports counts the calls to the agent that are under way.
 	reports sync.WaitGroup
 
-	// mu guards all that follows, and the containers' fields. It is never held
-	// across a call to runc or the agent.
+	// mu guards the fields below, and the fields of each container. It is never held across
+	// a call to runc or the agent. It is held while the config file, the notices and /proc
+	// are read, and while notice.json is written.
+	//
+	// Lock order: the shim may hold its service lock when it takes mu. Env.Config and
+	// Env.Record take their own locks under mu, and must not call the Supervisor.
 	mu         sync.Mutex
 	machine    machine
 	containers map[string]*container
 	timer      *time.Timer
-	// settings are read anew as each event comes in.
-	settings config.Checkpoint
+	// config is read again for each event.
+	config config.Checkpoint
 	// actsOnNotices is the pod's, so it holds for containers that get no signal too.
 	actsOnNotices bool
-	// interruption is set once a notice has cost one of the pod's jobs its run.
+	// interruption is set once a notice has cost one of the pod's workloads its run.
 	interruption string
 	// marking counts the calls that mark the pod for it, which need the agent to stay.
 	marking int
@@ -68,25 +72,25 @@ type Supervisor struct {
 // container is what the supervisor knows of a container beside the machine's state.
 type container struct {
 	workload.Container
-	policy  config.CheckpointPolicy
-	logPath string
-	mailbox *mailbox
-	ending  ending
+	policy                 config.CheckpointPolicy
+	logPath                string
+	mailbox                *mailbox
+	terminationMessagePath terminationMessagePath
 
 	pid   int
 	group *cgroup.Group
-	// job is nil until the container starts.
-	job *job
+	// state is nil until the container starts.
+	state *containerState
 	// savers are the processes that got the checkpoint signal.
 	savers   []process
 	pressure evidence
-	account  PodStopInfo
+	stopInfo PodStopInfo
 	// notice is the first with a deadline that the container has heard of.
 	notice *notice.Notice
 	// explanation is that of the stop, if it has one.
 	explanation string
-	// farewell is the termination message, settled at the exit.
-	farewell string
+	// terminationMessage is set when the container exits.
+	terminationMessage string
 	// reports counts the calls to the agent about this container that are under way.
 	reports         sync.WaitGroup
 	oomKill, paused bool
@@ -127,28 +131,28 @@ func (s *Supervisor) Admit(c CreateOptions) error {
 
 // Add takes on a container, and edits the spec of one whose pod has opted in. The
 // signal matters more than the mailbox, so a lack of one only gets logged.
-func (s *Supervisor) Add(ctx context.Context, creation CreateOptions) {
+func (s *Supervisor) Add(ctx context.Context, opts CreateOptions) {
 	enforcing := s.env.Config().Mode == config.Enforce
-	actsOnNotices := creation.Policy.Signal != 0 && creation.Policy.OnNotice
+	actsOnNotices := opts.Policy.Signal != 0 && opts.Policy.OnNotice
 	if enforcing && actsOnNotices {
-		outliveAgent(creation.Spec)
+		outliveAgent(opts.Spec)
 	}
-	if creation.Container.Role == workload.Sandbox {
+	if opts.Container.Role == workload.Sandbox {
 		return
 	}
-	c := &container{Container: creation.Container, policy: creation.Policy, logPath: creation.LogPath, ending: endingOf(creation.Spec)}
+	c := &container{Container: opts.Container, policy: opts.Policy, logPath: opts.LogPath, terminationMessagePath: terminationMessagePathOf(opts.Spec)}
 	if !c.policy.Covers(c.Name) {
 		c.policy.Signal = 0
 	}
 	if enforcing && c.policy.Signal != 0 {
-		giveLaunchersTime(creation.Spec, max(c.Grace, c.policy.Timeout))
+		giveLaunchersTime(opts.Spec, max(c.Grace, c.policy.Timeout))
 		var err error
-		if !canMountMailbox(creation.Spec) {
+		if !canMountMailbox(opts.Spec) {
 			log.G(ctx).Warn("a read-only or bidirectional volume on /run keeps " + mailboxMount + " out of the container")
-		} else if c.mailbox, err = openMailbox(creation.Bundle); err != nil {
+		} else if c.mailbox, err = openMailbox(opts.Bundle); err != nil {
 			log.G(ctx).WithError(err).Error("cannot make the container's " + mailboxMount)
 		} else {
-			creation.Spec.Mounts = append(creation.Spec.Mounts, c.mailbox.mount())
+			opts.Spec.Mounts = append(opts.Spec.Mounts, c.mailbox.mount())
 		}
 	}
 	s.mu.Lock()
@@ -158,7 +162,7 @@ func (s *Supervisor) Add(ctx context.Context, creation CreateOptions) {
 }
 
 // Started begins to supervise a container. Without a cgroup its processes
-// cannot be found, and it stops as on stock containerd.
+// cannot be found, and it stops as it would under containerd's runc shim.
 func (s *Supervisor) Started(id string, pid int, group *cgroup.Group) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -167,13 +171,13 @@ func (s *Supervisor) Started(id string, pid int, group *cgroup.Group) {
 		return
 	}
 	c.pid, c.group = pid, group
-	c.job = s.machine.start(id, c.policy, c.Grace)
+	c.state = s.machine.start(id, c.policy, c.Grace)
 	if c.mailbox != nil {
 		go s.listen(c)
 	}
 	// A far notice may already be up, and has to be scheduled against.
-	s.readBoard()
-	s.machine.overlook(time.Now(), c.job)
+	s.loadNotices()
+	s.machine.skipExistingNotices(time.Now(), c.state)
 	s.run()
 }
 
@@ -196,20 +200,20 @@ func (s *Supervisor) Remove(id string) {
 	delete(s.containers, id)
 }
 
-// ReadNotices acts on the board, and returns how many containers it signalled.
+// ReadNotices acts on the stored notices, and returns how many containers it signalled.
 func (s *Supervisor) ReadNotices() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.readBoard()
+	s.loadNotices()
 	return s.run()
 }
 
-// AwaitShutdown acts on the board, and returns once the pod needs no more of a shutdown's time.
+// AwaitShutdown acts on the stored notices, and returns once the pod needs no more of a shutdown's time.
 func (s *Supervisor) AwaitShutdown(ctx context.Context) error {
 	released := make(chan struct{})
 	s.mu.Lock()
 	s.shutdownWaiters = append(s.shutdownWaiters, released)
-	s.readBoard()
+	s.loadNotices()
 	s.run()
 	s.mu.Unlock()
 	select {
@@ -230,9 +234,9 @@ func (s *Supervisor) releaseShutdown() {
 	s.shutdownWaiters = nil
 }
 
-func (s *Supervisor) readBoard() {
-	s.settings, s.machine.notices = s.env.Config(), s.listNotices()
-	s.machine.stopsOnShutdown = s.actsOnNotices && s.settings.Mode == config.Enforce
+func (s *Supervisor) loadNotices() {
+	s.config, s.machine.notices = s.env.Config(), s.listNotices()
+	s.machine.stopsOnShutdown = s.actsOnNotices && s.config.Mode == config.Enforce
 }
 
 // Wait waits until the agent has been told of every stop.
@@ -246,7 +250,7 @@ func (s *Supervisor) listNotices() []notice.Notice {
 	return notices
 }
 
-// mailboxPause keeps a job that floods its FIFO from using a core that is not its own.
+// mailboxPause keeps a workload that floods its FIFO from using a core that is not its own.
 const mailboxPause = 10 * time.Millisecond
 
 func (s *Supervisor) listen(c *container) {
@@ -261,16 +265,16 @@ func (s *Supervisor) listen(c *container) {
 	}
 }
 
-// readMailbox reports whether the job has ended its save.
+// readMailbox reports whether the workload has ended its save.
 func (s *Supervisor) readMailbox(c *container) bool {
 	if c.mailbox == nil {
 		return false
 	}
 	wrote, finished := c.mailbox.take()
-	if !wrote || !s.machine.done(c.job, finished) {
+	if !wrote || !s.machine.done(c.state, finished) {
 		return false
 	}
-	s.record(c, doneEntry(c.job, time.Now()))
+	s.record(c, doneEntry(c.state, time.Now()))
 	return true
 }
 

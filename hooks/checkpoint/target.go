@@ -25,9 +25,9 @@ type process struct {
 
 func (p process) catches(signal syscall.Signal) bool { return p.caught&(1<<(signal-1)) != 0 }
 
-// heeds reports whether a signal to a container's main process has any effect.
+// reactsTo reports whether a signal to a container's main process has any effect.
 // Init wrappers wait for signals without a handler.
-func (p process) heeds(signal syscall.Signal) bool { return p.catches(signal) || p.isInitWrapper() }
+func (p process) reactsTo(signal syscall.Signal) bool { return p.catches(signal) || p.isInitWrapper() }
 
 // matches looks at the program's name and at those of the files in its arguments.
 // A launcher has its workers' script among them, and matches only by its own name.
@@ -54,7 +54,7 @@ type tree struct {
 func (t tree) choose(target config.Target, signal syscall.Signal) []process {
 	switch target.Mode {
 	case config.TargetMain:
-		if t.main.heeds(signal) {
+		if t.main.reactsTo(signal) {
 			return []process{t.main}
 		}
 		return nil

@@ -43,25 +43,27 @@ type Admission struct {
 	// LedgerPath is the file that carries the verifier's reservations over a restart.
 	LedgerPath string
 
-	once      sync.Once
-	estimator *estimate.Estimator
-	ledger    ledger.Ledger
-	flight    *flight
-	removal   removal
-	door      door
-	// pause is the guard's last, in nanoseconds.
-	pause    atomic.Int64
-	lastSite atomic.Pointer[site]
+	once          sync.Once
+	estimator     *estimate.Estimator
+	ledger        ledger.Ledger
+	tracker       *pullTracker
+	removal       removal
+	verifierPulls verifierPulls
+	// lastWatchdogInterval is the watchdog's latest poll interval, in nanoseconds.
+	lastWatchdogInterval atomic.Int64
+	lastLayout           atomic.Pointer[storageLayout]
 	// stalls counts how often each image's pull was cancelled as stalled.
 	stalls *lru.Cache
 	// nodeKnown is set once the API server has listed a pod under the node's name.
-	nodeKnown   atomic.Bool
-	handingBack sync.Mutex
+	nodeKnown atomic.Bool
+	// evictMu guards no field. It serializes evictForReschedule, and is held across calls to the
+	// API server. The History's lock is taken under it, and no other lock of the gate.
+	evictMu sync.Mutex
 }
 
 func (a *Admission) prepare(ctx context.Context) {
 	a.once.Do(func() {
-		a.estimator, a.flight, a.stalls = estimate.New(), newFlight(), lru.New(rememberedStalls)
+		a.estimator, a.tracker, a.stalls = estimate.New(), newPullTracker(), lru.New(rememberedStalls)
 		if a.History == nil {
 			a.History = history.Open(ctx, "")
 		}
@@ -74,9 +76,9 @@ func (a *Admission) prepare(ctx context.Context) {
 // Server returns the whole gate, in front of upstream. [Admission.Watch] has to run beside it.
 func (a *Admission) Server(ctx context.Context, upstream *grpc.ClientConn) *grpc.Server {
 	a.prepare(ctx)
-	a.restoreDoor(ctx)
+	a.restoreVerifierPulls(ctx)
 	p := proxy{upstream: upstream, handlers: api.Handlers{}}
-	p.onPull(a.carry, func(imageID string) { a.History.Used(imageID, time.Now()) })
+	p.onPull(a.handlePull, func(imageID string) { a.History.Used(imageID, time.Now()) })
 	p.onImageStatus(a.imageAskedFor)
 	api.StatusMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Status(ctx) })
 	api.BudgetMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Budget(ctx) })
@@ -89,7 +91,7 @@ func (a *Admission) Server(ctx context.Context, upstream *grpc.ClientConn) *grpc
 func (a *Admission) Watch(ctx context.Context) {
 	a.prepare(ctx)
 	var tasks sync.WaitGroup
-	for _, task := range []func(context.Context){a.guard, a.survey, a.keepRoom, a.noteImagesInUse, a.History.SaveLoop} {
+	for _, task := range []func(context.Context){a.runWatchdog, a.trackProgress, a.runImageGC, a.noteImagesInUse, a.History.SaveLoop} {
 		tasks.Go(func() { task(ctx) })
 	}
 	tasks.Wait()

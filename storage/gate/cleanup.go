@@ -15,7 +15,7 @@ import (
 const (
 	// cleanUpTimeout bounds the wait for containerd to remove what a cancelled pull wrote.
 	cleanUpTimeout = 5 * time.Second
-	// freeingTimeout bounds the wait for the filesystem to have that room again.
+	// freeingTimeout bounds the wait for the filesystem to free that space.
 	freeingTimeout = 15 * time.Second
 	// restartTimeout is how long containerd may take to come back.
 	restartTimeout = 2 * time.Minute
@@ -27,8 +27,8 @@ func (a *Admission) awaitCleanUp(ctx context.Context, p *pull) {
 	defer cancel()
 	for ctx.Err() == nil {
 		// The look comes first: what containerd drops during a collection is left for the next.
-		unfinished := a.anyUnfinished(ctx, p, a.flight.unshared(p.need))
-		if p.site.store.Collect(ctx) != nil || !unfinished {
+		unfinished := a.anyUnfinished(ctx, p, a.tracker.unshared(p.need))
+		if p.layout.store.Collect(ctx) != nil || !unfinished {
 			return
 		}
 		clock.Sleep(ctx, 20*time.Millisecond)
@@ -39,12 +39,12 @@ func (a *Admission) awaitCleanUp(ctx context.Context, p *pull) {
 func (a *Admission) anyUnfinished(ctx context.Context, p *pull, need ledger.Need) bool {
 	since := p.snapshotsSince()
 	maps.DeleteFunc(since, func(key ledger.Key, _ time.Time) bool { _, own := need[key]; return !own })
-	unpacking, _ := p.site.store.Unpacking(ctx, since)
-	stored, _ := p.site.store.Stored(ctx, slices.Collect(maps.Keys(need)))
+	unpacking, _ := p.layout.store.Unpacking(ctx, since)
+	stored, _ := p.layout.store.Stored(ctx, slices.Collect(maps.Keys(need)))
 	return len(unpacking) > 0 || slices.ContainsFunc(slices.Collect(maps.Values(stored)), func(l imagestore.Usage) bool { return l.Bytes > 0 && !l.Complete })
 }
 
-// admitOnceFreed repeats a refused admission while a cancelled pull's room may be on its way back. containerd
+// admitOnceFreed repeats a refused admission while a cancelled pull's space may still be freed. containerd
 // syncs a download before it closes it, so on a busy disk the file keeps its blocks well after its removal.
 func admitOnceFreed(ctx context.Context, verdict error, admit func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, freeingTimeout)
@@ -64,10 +64,10 @@ func admitOnceFreed(ctx context.Context, verdict error, admit func() error) erro
 func (a *Admission) removeOrphans(ctx context.Context, p *pull, ended time.Time) {
 	ctx, cancel := context.WithTimeout(ctx, restartTimeout)
 	defer cancel()
-	for p.site != nil && clock.Sleep(ctx, time.Second/2) {
+	for p.layout != nil && clock.Sleep(ctx, time.Second/2) {
 		// If it is the same containerd, it has cleaned up, and the snapshots are another pull's.
-		daemon, err := containerd.FindDaemon(ctx, p.settings.Containerd.Address)
-		if err == nil && daemon.PID != p.site.daemon.PID && p.site.store.RemoveUnpacking(ctx, p.snapshotsSince(), ended) == nil {
+		daemon, err := containerd.FindDaemon(ctx, p.config.Containerd.Address)
+		if err == nil && daemon.PID != p.layout.daemon.PID && p.layout.store.RemoveUnpacking(ctx, p.snapshotsSince(), ended) == nil {
 			return
 		}
 	}

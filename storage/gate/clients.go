@@ -21,8 +21,9 @@ type clientLog struct {
 	credentials.TransportCredentials
 
 	began time.Time
-	mu    sync.Mutex
-	pids  []int32
+	// mu guards pids. No other lock is taken while it is held.
+	mu   sync.Mutex
+	pids []int32
 }
 
 func newClientLog() *clientLog {

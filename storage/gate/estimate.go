@@ -11,50 +11,50 @@ import (
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
-// Estimate judges a pull as the gate would now, and reserves nothing.
-func (a *Admission) Estimate(ctx context.Context, query api.EstimateRequest) (api.EstimateResponse, error) {
+// Estimate checks a pull as the gate would now, and reserves nothing.
+func (a *Admission) Estimate(ctx context.Context, request api.EstimateRequest) (api.EstimateResponse, error) {
 	a.prepare(ctx)
-	image, err := estimate.Normalize(query.Image)
+	image, err := estimate.Normalize(request.Image)
 	if err != nil {
 		return api.EstimateResponse{}, err
 	}
-	p := newPull(&cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}, Auth: &cri.AuthConfig{Username: query.Username, Password: query.Password}}, a.Config(ctx))
-	p.request.Own, p.cancel = min(query.Request, maxRequest), func(error) {}
+	p := newPull(&cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}, Auth: &cri.AuthConfig{Username: request.Username, Password: request.Password}}, a.Config(ctx))
+	p.request.Own, p.cancel = min(request.Request, maxRequest), func(error) {}
 	// Among the pulls, its layers count as wanted.
-	a.flight.add(p)
-	defer a.flight.remove(p)
+	a.tracker.add(p)
+	defer a.tracker.remove(p)
 	if err := a.assess(ctx, p); err != nil {
 		return api.EstimateResponse{}, err
 	}
-	quote, node := api.EstimateResponse{Image: image, Digest: p.plan.Digest, Layers: apiLayers(p.plan.Layers), Verdict: api.Fits}, ledgerNode{p.site, a}
+	response, node := api.EstimateResponse{Image: image, Digest: p.plan.Digest, Layers: apiLayers(p.plan.Layers), Verdict: api.Fits}, ledgerNode{p.layout, a}
 	unwritten, err := node.Unwritten(ctx, p.need)
 	if err != nil {
 		return api.EstimateResponse{}, err
 	}
 	for _, item := range unwritten {
-		quote.Need.Bytes, quote.Need.Inodes = quote.Need.Bytes+item.Bytes, quote.Need.Inodes+item.Inodes
+		response.Need.Bytes, response.Need.Inodes = response.Need.Bytes+item.Bytes, response.Need.Inodes+item.Inodes
 	}
-	if _, quote.Filesystems, err = a.filesystems(ctx, p.site); err != nil {
+	if _, response.Filesystems, err = a.filesystems(ctx, p.layout); err != nil {
 		return api.EstimateResponse{}, err
 	}
 
-	grant, err := a.ledger.Check(ctx, node, a.claimOf(p))
+	decision, err := a.ledger.Check(ctx, node, a.claimOf(p))
 	shortfall, short := errors.AsType[*ledger.Shortfall](err)
 	if !short {
-		if grant.NeedsImageGC {
-			quote.Verdict = api.FitsAfterRemoval
+		if decision.NeedsImageGC {
+			response.Verdict = api.FitsAfterRemoval
 		}
-		return quote, err
+		return response, err
 	}
-	if quote.Verdict, quote.Shortfall = api.NotNow, shortfall.Error(); shortfall.NeverFits() {
-		quote.Verdict = api.Never
+	if response.Verdict, response.Shortfall = api.NotNow, shortfall.Error(); shortfall.NeverFits() {
+		response.Verdict = api.Never
 	}
 	if trial, worthIt := trialOf(p, err); worthIt {
 		if _, err := a.ledger.Check(ctx, node, trial); err == nil {
-			quote.Verdict = api.MayFit
+			response.Verdict = api.MayFit
 		}
 	}
-	return quote, nil
+	return response, nil
 }
 
 func apiLayers(layers []estimate.Layer) []api.Layer {

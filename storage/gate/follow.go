@@ -23,12 +23,12 @@ const (
 
 // followPod cancels a pull whose pod has gone, which kubelet does not, and tells the pod of a long one's progress.
 func (a *Admission) followPod(ctx context.Context, p *pull) {
-	if !p.fromAPI || p.site == nil {
+	if !p.fromAPI || p.layout == nil {
 		return
 	}
-	period := p.settings.Reserve.ProgressAfter.Duration
+	period := p.config.Reserve.ProgressAfter.Duration
 	for next := time.Now().Add(period); clock.Sleep(ctx, podPeriod); {
-		pods, known := a.nodePods(ctx, p.site, &p.pod)
+		pods, known := a.nodePods(ctx, p.layout, &p.pod)
 		// Under a wrong name for the node, every pod would look gone.
 		if known && a.nodeKnown.Load() && !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return string(pod.UID) == p.pod.UID && !isLeaving(&pod) }) {
 			a.stop(ctx, p, &stop{why: podDeleted})
@@ -36,7 +36,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 		}
 		if period > 0 && time.Now().After(next) && len(p.need) > 0 {
 			var progress api.Pull
-			a.flight.locked(func() { progress = describePull(p) })
+			a.tracker.locked(func() { progress = describePull(p) })
 			go a.emit(ctx, p, kubeapi.Event{Reason: "PullProgress", Message: fmt.Sprintf("pulling image %q: %s", p.image, progress.DescribeProgress())})
 			period = min(2*period, max(period, maxProgressPeriod))
 			next = time.Now().Add(period)
@@ -46,7 +46,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 
 // emit sends an Event that is of no use in the journal.
 func (a *Admission) emit(ctx context.Context, p *pull, event kubeapi.Event) {
-	cluster := a.Cluster(ctx, p.settings)
+	cluster := a.Cluster(ctx, p.config)
 	if cluster == nil || !p.fromAPI {
 		return
 	}

@@ -23,8 +23,8 @@ const (
 )
 
 // nodePods returns nothing where the API server cannot be asked.
-func (a *Admission) nodePods(ctx context.Context, site *site, only *workload.Pod) (pods []corev1.Pod, known bool) {
-	cluster := a.Cluster(ctx, site.settings)
+func (a *Admission) nodePods(ctx context.Context, layout *storageLayout, only *workload.Pod) (pods []corev1.Pod, known bool) {
+	cluster := a.Cluster(ctx, layout.config)
 	if cluster == nil {
 		return nil, false
 	}
@@ -67,10 +67,10 @@ func storageRequests(pods []corev1.Pod) map[string]int64 {
 // maxRequest keeps a sum of requests from overflowing.
 const maxRequest = 1 << 50
 
-// requests returns what the pull's pod, and by a setting the others, were promised and have yet to write.
+// requests returns what the pull's pod, and by a setting the others, have requested and have yet to write.
 func (a *Admission) requests(ctx context.Context, p *pull) ledger.Requests {
-	all := p.settings.Reserve.CountPodRequests
-	total := ledger.Requests{Device: p.site.layout.NodeFS, Own: p.request.Own}
+	all := p.config.Reserve.CountPodRequests
+	total := ledger.Requests{Device: p.layout.filesystems.NodeFS, Own: p.request.Own}
 	if p.pod.Name == "" && !all {
 		return total
 	}
@@ -78,8 +78,8 @@ func (a *Admission) requests(ctx context.Context, p *pull) ledger.Requests {
 	if all {
 		only = nil
 	}
-	pods, known := a.nodePods(ctx, p.site, only)
-	if !known && a.Cluster(ctx, p.settings) != nil {
+	pods, known := a.nodePods(ctx, p.layout, only)
+	if !known && a.Cluster(ctx, p.config) != nil {
 		log.G(ctx).Warn("the API server did not answer: ephemeral-storage requests are not counted")
 	}
 	requests := storageRequests(pods)
@@ -89,8 +89,8 @@ func (a *Admission) requests(ctx context.Context, p *pull) ledger.Requests {
 	if len(requests) == 0 {
 		return total
 	}
-	// Only pods with a sandbox count. The others may never start, and are judged when they pull.
-	for _, use := range a.podUse(ctx, p.site, requests, true) {
+	// Only pods with a sandbox count. The others may never start, and are checked when they pull.
+	for _, use := range a.podUse(ctx, p.layout, requests, true) {
 		if use.Pod.UID == p.pod.UID {
 			total.Own = use.Unwritten()
 		} else {
@@ -101,7 +101,7 @@ func (a *Admission) requests(ctx context.Context, p *pull) ledger.Requests {
 }
 
 // podUse measures the node's pods, or only the started ones that have a request.
-func (a *Admission) podUse(ctx context.Context, site *site, requests map[string]int64, onlyRequesting bool) []poduse.Usage {
+func (a *Admission) podUse(ctx context.Context, layout *storageLayout, requests map[string]int64, onlyRequesting bool) []poduse.Usage {
 	ctx, cancel := context.WithTimeout(ctx, walkTimeout)
 	defer cancel()
 	pods, err := containerd.ListPods(ctx, a.Containerd)
@@ -111,22 +111,22 @@ func (a *Admission) podUse(ctx context.Context, site *site, requests map[string]
 	if onlyRequesting {
 		maps.DeleteFunc(pods, func(uid string, pod containerd.Pod) bool { return requests[uid] == 0 || !pod.Ready })
 	}
-	uses := poduse.Meter{Store: site.store, KubeletRoot: site.facts.KubeletRoot}.Measure(ctx, slices.Collect(maps.Values(pods)))
+	uses := poduse.Meter{Store: layout.store, KubeletRoot: layout.nodeConfig.KubeletRoot}.Measure(ctx, slices.Collect(maps.Values(pods)))
 	for i := range uses {
 		uses[i].Request = requests[uses[i].Pod.UID]
 	}
 	return uses
 }
 
-func (a *Admission) allPodUse(ctx context.Context, site *site) []poduse.Usage {
-	pods, _ := a.nodePods(ctx, site, nil)
-	return a.podUse(ctx, site, storageRequests(pods), false)
+func (a *Admission) allPodUse(ctx context.Context, layout *storageLayout) []poduse.Usage {
+	pods, _ := a.nodePods(ctx, layout, nil)
+	return a.podUse(ctx, layout, storageRequests(pods), false)
 }
 
-func (a *Admission) fillingPod(ctx context.Context, site *site) (poduse.Usage, bool) {
-	budgets, err := site.Budgets()
+func (a *Admission) fillingPod(ctx context.Context, layout *storageLayout) (poduse.Usage, bool) {
+	budgets, err := layout.Budgets()
 	if err != nil {
 		return poduse.Usage{}, false
 	}
-	return poduse.Filling(a.allPodUse(ctx, site), budgets[0].Usage)
+	return poduse.Filling(a.allPodUse(ctx, layout), budgets[0].Usage)
 }

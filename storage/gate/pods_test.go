@@ -24,7 +24,7 @@ func TestStorageRequests(t *testing.T) {
 	}))
 }
 
-func TestOnlyAPodThatWouldBeMadeAgainIsHandedBack(t *testing.T) {
+func TestReplacedByAcceptsOnlyAnUnstartedPodWithAController(t *testing.T) {
 	pending := corev1.PodStatus{Phase: corev1.PodPending}
 	for name, c := range map[string]struct {
 		owner  string

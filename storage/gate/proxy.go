@@ -1,5 +1,5 @@
 // Package gate is kubelet's image service: a proxy for containerd's that lets
-// a pull through only when there is room for it.
+// a pull through only when there is space for it.
 package gate
 
 import (

@@ -30,45 +30,46 @@ type pull struct {
 	auth  *cri.AuthConfig
 	pod   workload.Pod
 	// fromAPI is set if the pod is one of the API server's, and not a static one or crictl's.
-	fromAPI  bool
-	settings config.Config
-	started  time.Time
-	// restarted is set if it follows an attempt that was cancelled, and headStart is the room which that has earned it.
-	restarted bool
-	headStart ledger.Need
+	fromAPI bool
+	config  config.Config
+	started time.Time
+	// restarted is set if it follows an attempt that was cancelled.
+	// initialAllowance is the space that image GC frees for it up front, based on what that attempt wrote.
+	restarted        bool
+	initialAllowance ledger.Need
 	// stallTimeout is 0 for a pull that is never cancelled as stalled.
 	stallTimeout time.Duration
 	// root is set for a pull that came through the verifier.
 	root ocispec.Descriptor
-	// cancel is nil for a pull that the gate does not carry.
+	// cancel is nil for a pull that the gate does not proxy.
 	cancel context.CancelCauseFunc
 	ended  chan struct{}
 
 	// Admission sets these, and they do not change once the pull is admitted.
-	site    *site
-	plan    estimate.Plan
-	need    ledger.Need
-	request ledger.Requests
-	grant   ledger.Decision
-	budgets []ledger.Budget
-	release func()
+	layout   *storageLayout
+	plan     estimate.Plan
+	need     ledger.Need
+	request  ledger.Requests
+	decision ledger.Decision
+	budgets  []ledger.Budget
+	release  func()
 
-	// The flight's lock guards the rest.
+	// pullTracker.mu guards the remaining fields.
 	admitted bool
 	// watched is set while containerd is being asked for it.
 	watched bool
-	// promised is set once it has landed, to the pods' requests that are to be made room for.
-	promised *ledger.Requests
-	// spare is the least that any admission since has left over each floor.
-	spare    map[eviction.FilesystemID]ledger.Item
+	// pendingRequests is set when the pull has finished. It has the pods' requests that image GC must free space for.
+	pendingRequests *ledger.Requests
+	// headroom is the least space above each eviction threshold that this or a later admission left.
+	headroom map[eviction.FilesystemID]ledger.Item
 	progress watchdog.Progress
-	// proven is the most that the pull has really written, and writes is set once it has begun on a layer.
-	proven  ledger.Need
-	writes  bool
-	stopped *stop
+	// peakWritten is the most that the pull has really written, and writes is set once it has begun on a layer.
+	peakWritten ledger.Need
+	writes      bool
+	stopped     *stop
 }
 
-func newPull(request *cri.PullImageRequest, settings config.Config) *pull {
+func newPull(request *cri.PullImageRequest, cfg config.Config) *pull {
 	sandbox := request.GetSandboxConfig()
 	name := sandbox.GetMetadata()
 	return &pull{
@@ -76,10 +77,10 @@ func newPull(request *cri.PullImageRequest, settings config.Config) *pull {
 		auth:     request.GetAuth(),
 		pod:      workload.Pod{Namespace: name.GetNamespace(), Name: name.GetName(), UID: name.GetUid()},
 		fromAPI:  sandbox.GetAnnotations()["kubernetes.io/config.source"] == "api",
-		settings: settings,
+		config:   cfg,
 		started:  time.Now(),
 		ended:    make(chan struct{}),
-		spare:    map[eviction.FilesystemID]ledger.Item{},
+		headroom: map[eviction.FilesystemID]ledger.Item{},
 	}
 }
 
@@ -93,10 +94,10 @@ func (p *pull) logging(ctx context.Context) context.Context {
 
 func (p *pull) viaVerifier() bool { return p.root.Digest != "" }
 
-func (p *pull) audited() bool { return p.settings.Reserve.Mode == config.Audit }
+func (p *pull) audited() bool { return p.config.Reserve.Mode == config.Audit }
 
-// blind reports whether the pull may write what its need does not name.
-func (p *pull) blind() bool {
+// sizeUnknown reports whether the pull may write what its need does not name.
+func (p *pull) sizeUnknown() bool {
 	for _, layer := range p.plan.Layers {
 		if layer.Lazy && !layer.Present {
 			return true
@@ -105,27 +106,27 @@ func (p *pull) blind() bool {
 	return p.plan.Digest == "" || p.plan.Partial
 }
 
-// carry sees one of kubelet's pulls through.
-func (a *Admission) carry(ctx context.Context, request *cri.PullImageRequest, send sender) error {
-	var headStart ledger.Need
+// handlePull admits, forwards and watches one of kubelet's pulls, and restarts it if it outruns image GC.
+func (a *Admission) handlePull(ctx context.Context, request *cri.PullImageRequest, send sender) error {
+	var initialAllowance ledger.Need
 	for attempt := 1; ; attempt++ {
 		p := newPull(request, a.Config(ctx))
-		if p.settings.Reserve.Mode == config.Off {
+		if p.config.Reserve.Mode == config.Off {
 			return send(ctx)
 		}
-		p.restarted, p.headStart, p.stallTimeout = attempt > 1, headStart, a.stallTimeout(p)
+		p.restarted, p.initialAllowance, p.stallTimeout = attempt > 1, initialAllowance, a.stallTimeout(p)
 		ctx := p.logging(ctx)
 		err := a.attempt(ctx, p, send)
 		stopped, cancelled := errors.AsType[*stop](err)
 		if !cancelled {
 			return err
 		}
-		if !stopped.forWantOfRemoval(p) || attempt == maxAttempts {
+		if !stopped.outranImageGC(p) || attempt == maxAttempts {
 			return ownError(a.explain(ctx, p, stopped))
 		}
 		log.G(ctx).Info("the pull outran the removal of unused images; starting it again")
 		a.awaitCleanUp(ctx, p)
-		a.flight.locked(func() { headStart = doubled(ledger.Union(p.proven, p.headStart)) })
+		a.tracker.locked(func() { initialAllowance = doubled(ledger.Union(p.peakWritten, p.initialAllowance)) })
 	}
 }
 
@@ -137,11 +138,11 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 	if refusal := a.admit(ctx, p); refusal != nil {
 		return ownError(refusal)
 	}
-	defer a.leave(p)
-	if p.grant.NeedsImageGC {
-		a.makeRoom(ctx)
+	defer a.releasePull(p)
+	if p.decision.NeedsImageGC {
+		a.freeSpace(ctx)
 	}
-	a.flight.watch(p)
+	a.tracker.watch(p)
 	go a.followPod(pulling, p)
 
 	err := send(pulling)
@@ -157,27 +158,27 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 	return err
 }
 
-// finish records a pull that has landed, and frees the rest of what it and its pod were promised.
+// finish records a successful pull, and frees the space that the pull and its pod still need.
 func (a *Admission) finish(ctx context.Context, p *pull) {
 	if len(p.need) == 0 {
 		return
 	}
-	if p.grant.NeedsImageGC {
-		// Where containerd discards blobs, their room is about to be free.
-		_ = p.site.store.Collect(ctx)
+	if p.decision.NeedsImageGC {
+		// Where containerd discards blobs, their space is about to be free.
+		_ = p.layout.store.Collect(ctx)
 		// The pods have written since the admission.
-		a.flight.promise(p, a.requests(ctx, p))
-		a.makeRoom(ctx)
+		a.tracker.markPulled(p, a.requests(ctx, p))
+		a.freeSpace(ctx)
 	}
 	a.learnSizes(ctx, p)
 }
 
-// leave ends a pull's reservation.
-func (a *Admission) leave(p *pull) {
+// releasePull ends a pull's reservation.
+func (a *Admission) releasePull(p *pull) {
 	if p.release != nil {
 		p.release()
 	}
-	a.flight.remove(p)
+	a.tracker.remove(p)
 	close(p.ended)
 }
 

@@ -19,9 +19,11 @@ const inUsePeriod = time.Minute
 
 // removal keeps the removal of an image apart from kubelet's asking for it.
 type removal struct {
-	// making is held while room is made.
-	making sync.Mutex
+	// gcMu guards no field. It serializes freeSpace, and is held across calls to containerd.
+	// Lock order: gcMu, then mu, then either the History's lock or pullTracker.mu.
+	gcMu sync.Mutex
 
+	// mu guards the fields below. It is never held across a call to containerd.
 	mu sync.Mutex
 	// image is the one that is being removed, until done is closed.
 	image string
@@ -67,7 +69,7 @@ func (a *Admission) imageAskedFor(ctx context.Context, id string) (stays bool) {
 	return !removing
 }
 
-// noteImagesInUse keeps the image of a long job from looking old the moment that the job ends.
+// noteImagesInUse keeps the image of a long-running container from looking unused as soon as the container exits.
 func (a *Admission) noteImagesInUse(ctx context.Context) {
 	for clock.Sleep(ctx, inUsePeriod) {
 		asking, cancel := context.WithTimeout(ctx, containerdTimeout)
@@ -83,7 +85,7 @@ func (a *Admission) remove(ctx context.Context, p *pull, s step) error {
 	image, done := s.image, make(chan struct{})
 	a.removal.mu.Lock()
 	asked := a.History.LastUsed(image.ID).After(image.LastUsed)
-	for key := range a.flight.wantedLayers() {
+	for key := range a.tracker.wantedLayers() {
 		_, wanted := s.frees[key]
 		asked = asked || wanted
 	}
@@ -94,7 +96,7 @@ func (a *Admission) remove(ctx context.Context, p *pull, s step) error {
 	if asked {
 		return nil
 	}
-	err := p.site.store.RemoveImage(ctx, image.ID)
+	err := p.layout.store.RemoveImage(ctx, image.ID)
 	a.removal.mu.Lock()
 	a.removal.image, a.removal.ended = "", a.removal.ended+1
 	a.removal.mu.Unlock()

@@ -23,15 +23,15 @@ const (
 var snapshotOverhead = estimate.Footprint{Bytes: 8 << 10, Inodes: 2}
 
 // sizeKey names both digests, since a manifest can pair any blob with any snapshot.
-func (s *site) sizeKey(layer estimate.Layer) string {
+func (s *storageLayout) sizeKey(layer estimate.Layer) string {
 	return s.store.Snapshotter() + " " + layer.Blob.String() + " " + layer.ChainID.String()
 }
 
 // recall puts what earlier pulls wrote in the place of estimates.
-func (a *Admission) recall(site *site, layers []estimate.Layer) {
+func (a *Admission) recall(layout *storageLayout, layers []estimate.Layer) {
 	for i := range layers {
 		layer := &layers[i]
-		size, known := a.History.Size(site.sizeKey(*layer))
+		size, known := a.History.Size(layout.sizeKey(*layer))
 		if !known || layer.Present || !size.Whole && time.Since(size.Time) > boundLifetime {
 			continue
 		}
@@ -39,7 +39,8 @@ func (a *Admission) recall(site *site, layers []estimate.Layer) {
 		if size.Whole || written.Bytes > layer.Snapshot.Bytes {
 			layer.Basis, layer.Assumed = estimate.Measured, false
 		}
-		if layer.Lazy = false; size.Whole {
+		layer.Lazy = false
+		if size.Whole {
 			layer.Snapshot, layer.Least = written, written
 		} else {
 			layer.Snapshot, layer.Least = larger(layer.Snapshot, written), larger(layer.Least, written)
@@ -51,69 +52,69 @@ func larger(a, b estimate.Footprint) estimate.Footprint {
 	return estimate.Footprint{Bytes: max(a.Bytes, b.Bytes), Inodes: max(a.Inodes, b.Inodes)}
 }
 
-// learnSizes records the layers of a pull that has landed.
+// learnSizes records the layers of a finished pull.
 func (a *Admission) learnSizes(ctx context.Context, p *pull) {
 	ctx, cancel := context.WithTimeout(ctx, containerdTimeout)
 	defer cancel()
-	if landings, err := p.site.store.Stored(ctx, slices.Collect(maps.Keys(p.need))); err == nil {
-		a.learnWhole(p, landings)
+	if usageByKey, err := p.layout.store.Stored(ctx, slices.Collect(maps.Keys(p.need))); err == nil {
+		a.learnWhole(p, usageByKey)
 	}
 }
 
-func (a *Admission) learnWhole(p *pull, landings imagestore.UsageByKey) {
+func (a *Admission) learnWhole(p *pull, usageByKey imagestore.UsageByKey) {
 	for _, layer := range p.plan.Layers {
 		// A layer that was mounted lazily has not shown its size.
-		if blob, snapshot := keysOf(layer, p.viaVerifier()); landings[snapshot].Complete && (!layer.Lazy || landings[blob].Complete) {
-			landed := landings[snapshot]
-			a.History.Measured(p.site.sizeKey(layer), history.Size{
-				Bytes: landed.Bytes + snapshotOverhead.Bytes, Inodes: landed.Inodes + snapshotOverhead.Inodes, Whole: true, Time: time.Now(),
+		if blob, snapshot := keysOf(layer, p.viaVerifier()); usageByKey[snapshot].Complete && (!layer.Lazy || usageByKey[blob].Complete) {
+			layerUsage := usageByKey[snapshot]
+			a.History.Measured(p.layout.sizeKey(layer), history.Size{
+				Bytes: layerUsage.Bytes + snapshotOverhead.Bytes, Inodes: layerUsage.Inodes + snapshotOverhead.Inodes, Whole: true, Time: time.Now(),
 			})
 		}
 	}
 }
 
 // learnFromStop records what a cancelled pull itself wrote, so that its retry is
-// judged by that. How full the disk got says nothing: neighbours write too.
+// checked against that size. How full the disk got says nothing: neighbours write too.
 func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
-	a.learnWhole(p, s.landings)
-	if s.why != nearFloor && s.why != crowding {
+	a.learnWhole(p, s.usage)
+	if s.why != nearThreshold && s.why != crowding {
 		return
 	}
-	// containerd is removing the files by now, so a last look can only add to the survey's.
-	looking, cancel := context.WithTimeout(ctx, unpackingPatience)
+	// containerd is removing the files by now, so this measurement counts only where it is larger than the last.
+	looking, cancel := context.WithTimeout(ctx, unpackingTimeout)
 	defer cancel()
-	last, _ := p.site.store.Unpacking(looking, p.snapshotsSince())
-	sinceSurvey := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.Seen), maxExtrapolation).Seconds())
-	written := maps.Clone(s.landings)
-	for key, landed := range last {
-		written[key] = imagestore.Usage{Bytes: max(landed.Bytes, written[key].Bytes), Inodes: max(landed.Inodes, written[key].Inodes)}
+	last, _ := p.layout.store.Unpacking(looking, p.snapshotsSince())
+	sinceMeasurement := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.Seen), maxExtrapolation).Seconds())
+	written := maps.Clone(s.usage)
+	for key, layerUsage := range last {
+		written[key] = imagestore.Usage{Bytes: max(layerUsage.Bytes, written[key].Bytes), Inodes: max(layerUsage.Inodes, written[key].Inodes)}
 	}
-	s.overran = s.overran || s.blames(written, p.need)
+	s.overran = s.overran || s.exceededEstimate(written, p.need)
 	for _, layer := range p.plan.Layers {
 		if layer.Lazy && !layer.Present {
 			a.learnNotLazy(looking, p, layer)
 		}
 		_, key := keysOf(layer, false)
 		item, needed := p.need[key]
-		landed := written[key]
-		if !needed || landed.Complete || s.resource.of(ledger.Item{Bytes: landed.Bytes, Inodes: landed.Inodes}) <= s.resource.of(item) {
+		layerUsage := written[key]
+		if !needed || layerUsage.Complete || s.resource.of(ledger.Item{Bytes: layerUsage.Bytes, Inodes: layerUsage.Inodes}) <= s.resource.of(item) {
 			continue
 		}
-		size := history.Size{Bytes: landed.Bytes, Inodes: landed.Inodes, Time: time.Now()}
-		// With the room that it was denied, the same disk turns the retry down.
+		size := history.Size{Bytes: layerUsage.Bytes, Inodes: layerUsage.Inodes, Time: time.Now()}
+		// Add the space that the pull was denied, so that a retry on the same disk is refused.
 		if s.overran && s.resource.inodes {
 			size.Inodes += s.distance
 		} else if s.overran {
-			size.Bytes = max(size.Bytes, s.landings[key].Bytes+sinceSurvey) + s.distance
+			size.Bytes = max(size.Bytes, s.usage[key].Bytes+sinceMeasurement) + s.distance
 		}
-		a.History.Measured(p.site.sizeKey(layer), size)
+		a.History.Measured(p.layout.sizeKey(layer), size)
 	}
 }
 
 // learnNotLazy records a layer that a lazy snapshotter had containerd download after all.
 func (a *Admission) learnNotLazy(ctx context.Context, p *pull, layer estimate.Layer) {
 	blob, _ := keysOf(layer, false)
-	if landings, _ := p.site.store.Stored(ctx, []ledger.Key{blob}); landings[blob].Bytes > 0 {
-		a.History.Measured(p.site.sizeKey(layer), history.Size{Time: time.Now()})
+	if usageByKey, _ := p.layout.store.Stored(ctx, []ledger.Key{blob}); usageByKey[blob].Bytes > 0 {
+		a.History.Measured(p.layout.sizeKey(layer), history.Size{Time: time.Now()})
 	}
 }

@@ -17,7 +17,7 @@ const (
 
 // stallTimeout doubles with each cancellation, so that a registry which is merely slow to begin gets its turn.
 func (a *Admission) stallTimeout(p *pull) time.Duration {
-	return p.settings.Reserve.StallTimeout.Duration << a.timesStalled(p)
+	return p.config.Reserve.StallTimeout.Duration << a.timesStalled(p)
 }
 
 func (a *Admission) timesStalled(p *pull) int {
@@ -32,8 +32,8 @@ func (a *Admission) stopStalled(ctx context.Context, p *pull) {
 }
 
 // stalledPulls returns those that the gate can end, the oldest first.
-func (f *flight) stalledPulls() []*pull {
-	pulls := slices.DeleteFunc(f.running(), func(p *pull) bool {
+func (t *pullTracker) stalledPulls() []*pull {
+	pulls := slices.DeleteFunc(t.running(), func(p *pull) bool {
 		return p.cancel == nil || !p.progress.Stalled(p.stallTimeout)
 	})
 	slices.SortStableFunc(pulls, func(a, b *pull) int { return a.started.Compare(b.started) })
@@ -42,10 +42,10 @@ func (f *flight) stalledPulls() []*pull {
 
 // cancelStalls ends a stalled pull that others wait for: in kubelet's queue, or
 // in containerd, for a shared layer or for one of its few download slots.
-func (a *Admission) cancelStalls(ctx context.Context, site *site) {
+func (a *Admission) cancelStalls(ctx context.Context, layout *storageLayout) {
 	var stalls, all []*pull
-	a.flight.locked(func() {
-		stalls, all = a.flight.stalledPulls(), slices.DeleteFunc(a.flight.running(), (*pull).viaVerifier)
+	a.tracker.locked(func() {
+		stalls, all = a.tracker.stalledPulls(), slices.DeleteFunc(a.tracker.running(), (*pull).viaVerifier)
 	})
 	if len(stalls) == 0 {
 		return
@@ -53,14 +53,14 @@ func (a *Admission) cancelStalls(ctx context.Context, site *site) {
 	first := stalls[0]
 	// Pulls of the very same layers gain nothing by each other's end.
 	othersWait := len(stalls) == len(all) && slices.ContainsFunc(stalls, func(p *pull) bool {
-		return p.image != first.image && (p.blind() || !covers(first.need, p.need))
+		return p.image != first.image && (p.sizeUnknown() || !covers(first.need, p.need))
 	})
-	if !othersWait && !a.podsAreQueued(ctx, site, first) {
+	if !othersWait && !a.podsAreQueued(ctx, layout, first) {
 		return
 	}
 	a.stopStalled(ctx, first)
 	// The others get their full time, now that the way may be free.
-	a.flight.locked(func() {
+	a.tracker.locked(func() {
 		for _, p := range stalls[1:] {
 			p.progress.Moved = p.progress.Seen
 		}
@@ -68,8 +68,8 @@ func (a *Admission) cancelStalls(ctx context.Context, site *site) {
 }
 
 // podsAreQueued reports whether another pod may be waiting for kubelet's one pull.
-func (a *Admission) podsAreQueued(ctx context.Context, site *site, p *pull) bool {
-	if site.facts.ParallelPulls || p.pod.UID == "" {
+func (a *Admission) podsAreQueued(ctx context.Context, layout *storageLayout, p *pull) bool {
+	if layout.nodeConfig.ParallelPulls || p.pod.UID == "" {
 		return false
 	}
 	pods, _ := containerd.ListPods(ctx, a.Containerd)
@@ -81,14 +81,14 @@ func (a *Admission) podsAreQueued(ctx context.Context, site *site, p *pull) bool
 	return false
 }
 
-// cancelBlockers ends the stalled pulls if their room is all that another
+// cancelBlockers ends the stalled pulls if their space is all that another
 // lacks, and reports whether it did.
 func (a *Admission) cancelBlockers(ctx context.Context, p *pull, shortfall *ledger.Shortfall) bool {
 	if shortfall.NeverFits() || p.audited() {
 		return false
 	}
 	var stalls []*pull
-	a.flight.locked(func() { stalls = slices.DeleteFunc(a.flight.stalledPulls(), (*pull).audited) })
+	a.tracker.locked(func() { stalls = slices.DeleteFunc(a.tracker.stalledPulls(), (*pull).audited) })
 	r := resource{device: shortfall.Device, inodes: shortfall.Inodes}
 	for count := 1; count <= len(stalls); count++ {
 		if r.of(needOf(stalls[:count]).On(r.device)) < shortfall.Missing()-shortfall.Reclaimable {

@@ -10,7 +10,7 @@ import (
 	"github.com/gpuguard/gpuguard/storage/poduse"
 )
 
-// describePull needs the flight's lock.
+// describePull must be called with pullTracker.mu held.
 func describePull(p *pull) api.Pull {
 	download, unpack := p.progress.Download, p.progress.Unpack
 	pull := api.Pull{
@@ -24,7 +24,7 @@ func describePull(p *pull) api.Pull {
 	if p.pod.Name != "" {
 		pull.Pod = &p.pod
 	}
-	if left, known := p.progress.TimeLeft(); known && !p.blind() {
+	if left, known := p.progress.TimeLeft(); known && !p.sizeUnknown() {
 		pull.SecondsLeft = new(left.Round(time.Second).Seconds())
 	}
 	return pull
@@ -37,24 +37,24 @@ func (a *Admission) Status(ctx context.Context) (api.Status, error) {
 
 // Budget is [Admission.Status] without the pods, whose files can take seconds to walk.
 func (a *Admission) Budget(ctx context.Context) (api.Status, error) {
-	return a.status(ctx, func(context.Context, *site) []poduse.Usage { return nil })
+	return a.status(ctx, func(context.Context, *storageLayout) []poduse.Usage { return nil })
 }
 
-func (a *Admission) status(ctx context.Context, pods func(context.Context, *site) []poduse.Usage) (api.Status, error) {
+func (a *Admission) status(ctx context.Context, pods func(context.Context, *storageLayout) []poduse.Usage) (api.Status, error) {
 	a.prepare(ctx)
-	site, err := a.openSite(ctx, a.Config(ctx))
+	layout, err := a.readLayout(ctx, a.Config(ctx))
 	if err != nil {
 		return api.Status{}, fmt.Errorf("ask containerd: %w", err)
 	}
-	uses := pods(ctx, site)
-	status := api.Status{Mode: string(site.settings.Reserve.Mode), Thresholds: site.facts.Source, Pulls: []api.Pull{}, Pods: []api.PodUsage{}}
+	uses := pods(ctx, layout)
+	status := api.Status{Mode: string(layout.config.Reserve.Mode), Thresholds: layout.nodeConfig.Source, Pulls: []api.Pull{}, Pods: []api.PodUsage{}}
 	for _, use := range uses {
 		status.Pods = append(status.Pods, api.PodUsage(use))
 	}
 	if status.Thresholds == "" {
 		status.Thresholds = api.AssumedThresholds
 	}
-	budgets, filesystems, err := a.filesystems(ctx, site)
+	budgets, filesystems, err := a.filesystems(ctx, layout)
 	if err != nil {
 		return api.Status{}, err
 	}
@@ -62,20 +62,20 @@ func (a *Admission) status(ctx context.Context, pods func(context.Context, *site
 	if use, found := poduse.Filling(uses, budgets[0].Usage); found {
 		status.Filling = new(api.PodUsage(use))
 	}
-	a.flight.locked(func() {
-		for _, p := range a.flight.running() {
+	a.tracker.locked(func() {
+		for _, p := range a.tracker.running() {
 			status.Pulls = append(status.Pulls, describePull(p))
 		}
 	})
 	return status, nil
 }
 
-func (a *Admission) filesystems(ctx context.Context, site *site) ([]ledger.Budget, []api.Filesystem, error) {
+func (a *Admission) filesystems(ctx context.Context, layout *storageLayout) ([]ledger.Budget, []api.Filesystem, error) {
 	need := a.ledger.Reserved()
-	a.refresh(ctx, site, need, unpackingPatience)
+	a.refresh(ctx, layout, need, unpackingTimeout)
 	var unwritten ledger.Need
-	a.flight.locked(func() { unwritten = a.flight.landings.Unwritten(need) })
-	budgets, err := site.Budgets()
+	a.tracker.locked(func() { unwritten = a.tracker.usage.Unwritten(need) })
+	budgets, err := layout.Budgets()
 	filesystems := make([]api.Filesystem, len(budgets))
 	for i, b := range budgets {
 		usage, reserved := b.Usage, unwritten.On(b.Usage.Device)

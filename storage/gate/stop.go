@@ -17,8 +17,8 @@ import (
 type stopReason int
 
 const (
-	nearFloor stopReason = iota
-	// crowding is a pull past its estimate, in the room that others have reserved.
+	nearThreshold stopReason = iota
+	// crowding is a pull past its estimate, in the space that others have reserved.
 	crowding
 	stalled
 	podDeleted
@@ -27,17 +27,17 @@ const (
 // stop is why the gate cancelled a pull.
 type stop struct {
 	why stopReason
-	// With nearFloor and crowding, these say what ran short.
-	resource resource
-	path     string
-	free     int64
-	floor    eviction.Level
-	// distance is how far above the floor the pull was stopped.
+	// With nearThreshold and crowding, these say what ran short.
+	resource  resource
+	path      string
+	free      int64
+	threshold eviction.Level
+	// distance is how far above the eviction threshold the pull was stopped.
 	margin, distance int64
 
 	// These are the pull's state when it was stopped.
 	at       time.Time
-	landings imagestore.UsageByKey
+	usage    imagestore.UsageByKey
 	progress watchdog.Progress
 	// overran is set if the lack is down to what the pull itself wrote beyond its estimate.
 	overran bool
@@ -48,7 +48,7 @@ func (s *stop) Error() string {
 	if s.resource.inodes {
 		format = units.Inodes
 	}
-	disk := fmt.Sprintf("free %s on %s, eviction threshold %s (%s)", format(s.free), s.path, format(s.floor.Value), s.floor.Source)
+	disk := fmt.Sprintf("free %s on %s, eviction threshold %s (%s)", format(s.free), s.path, format(s.threshold.Value), s.threshold.Source)
 	written := units.Bytes(s.progress.Download.Done + s.progress.Unpack.Done)
 	switch {
 	case s.why == podDeleted:
@@ -65,18 +65,18 @@ func (s *stop) Error() string {
 	return fmt.Sprintf("the disk is filling: %s", disk)
 }
 
-// forWantOfRemoval reports whether the pull would have gone on had images been removed faster.
-func (s *stop) forWantOfRemoval(p *pull) bool {
-	return s.why == nearFloor && p.grant.NeedsImageGC && !s.overran
+// outranImageGC reports whether the pull would have gone on had images been removed faster.
+func (s *stop) outranImageGC(p *pull) bool {
+	return s.why == nearThreshold && p.decision.NeedsImageGC && !s.overran
 }
 
 // stop cancels a pull, once. In audit mode it only reports that it would have.
 func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
 	first := false
-	a.flight.locked(func() {
+	a.tracker.locked(func() {
 		if first = p.stopped == nil; first {
-			s.at, s.progress, s.landings = time.Now(), p.progress, a.flight.landingsOf(p.need)
-			s.overran, p.stopped = s.blames(s.landings, p.need), s
+			s.at, s.progress, s.usage = time.Now(), p.progress, a.tracker.usageOf(p.need)
+			s.overran, p.stopped = s.exceededEstimate(s.usage, p.need), s
 		}
 	})
 	switch {
@@ -88,14 +88,14 @@ func (a *Admission) stop(ctx context.Context, p *pull, s *stop) {
 	}
 }
 
-// blames reports whether a pull is over its estimate by a real part of the margin, which is there for small errors.
-func (s *stop) blames(landings imagestore.UsageByKey, need ledger.Need) bool {
-	return overrun(landings, need, s.resource) > s.margin/4
+// exceededEstimate reports whether a pull is over its estimate by a real part of the margin, which is there for small errors.
+func (s *stop) exceededEstimate(usageByKey imagestore.UsageByKey, need ledger.Need) bool {
+	return overrun(usageByKey, need, s.resource) > s.margin/4
 }
 
 // overrun returns how much the layers have written beyond their estimates, all together.
-func overrun(landings imagestore.UsageByKey, need ledger.Need, r resource) int64 {
-	return r.of(landings.Written(need).On(r.device)) + r.of(landings.Unwritten(need).On(r.device)) - r.of(need.On(r.device))
+func overrun(usageByKey imagestore.UsageByKey, need ledger.Need, r resource) int64 {
+	return r.of(usageByKey.Written(need).On(r.device)) + r.of(usageByKey.Unwritten(need).On(r.device)) - r.of(need.On(r.device))
 }
 
 // explain journals a cancelled pull, and returns the error for its pod.
@@ -108,7 +108,7 @@ func (a *Admission) explain(ctx context.Context, p *pull, s *stop) error {
 	case s.why == stalled:
 		entry.Cause = journal.CausePullStalled
 	case !s.overran:
-		if use, found := a.fillingPod(ctx, p.site); found {
+		if use, found := a.fillingPod(ctx, p.layout); found {
 			err = fmt.Errorf("%w; pod %s has written %s", err, use.Pod, units.Bytes(use.Written))
 		}
 	}
@@ -120,31 +120,31 @@ func (a *Admission) explain(ctx context.Context, p *pull, s *stop) error {
 // cancelOverruns ends a pull that has outgrown its estimate, before the watchdog has to end the others with it.
 func (a *Admission) cancelOverruns(ctx context.Context) {
 	var (
-		pulls    []*pull
-		landings imagestore.UsageByKey
+		pulls      []*pull
+		usageByKey imagestore.UsageByKey
 	)
-	a.flight.locked(func() {
-		pulls = a.flight.running()
-		landings = a.flight.landingsOf(needOf(pulls))
+	a.tracker.locked(func() {
+		pulls = a.tracker.running()
+		usageByKey = a.tracker.usageOf(needOf(pulls))
 	})
-	// Images are yet to be removed for a pull on credit, so its sum proves nothing.
-	if len(pulls) < 2 || slices.ContainsFunc(pulls, func(p *pull) bool { return p.grant.NeedsImageGC }) {
+	// Skip the check while image GC is pending, because free space is then expected to be too low.
+	if len(pulls) < 2 || slices.ContainsFunc(pulls, func(p *pull) bool { return p.decision.NeedsImageGC }) {
 		return
 	}
-	budgets, _ := pulls[len(pulls)-1].site.Budgets()
-	unwritten := landings.Unwritten(needOf(pulls))
+	budgets, _ := pulls[len(pulls)-1].layout.Budgets()
+	unwritten := usageByKey.Unwritten(needOf(pulls))
 	for _, budget := range budgets {
 		r := resource{device: budget.Usage.Device}
 		missing := budget.Thresholds.Bytes.Value + budget.Margin/2 + unwritten.On(r.device).Bytes - budget.Usage.Available
 		for _, p := range pulls {
-			excess := overrun(landings, p.need, r)
-			if _, writes := a.flight.exposure(p, r); p.blind() && writes {
-				// What it writes cannot be told from a pod's writes, and it has no claim to the room.
+			excess := overrun(usageByKey, p.need, r)
+			if _, writes := a.tracker.headroom(p, r); p.sizeUnknown() && writes {
+				// What it writes cannot be told from a pod's writes, and it has no reservation.
 				excess = missing
 			}
 			// Only one whose own excess accounts for the lack, and whose end helps another.
 			if p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
-				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, floor: budget.Thresholds.Bytes, margin: budget.Margin, distance: budget.Margin})
+				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, threshold: budget.Thresholds.Bytes, margin: budget.Margin, distance: budget.Margin})
 				return
 			}
 		}

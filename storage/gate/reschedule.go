@@ -13,18 +13,18 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// handBack evicts a refused pod, so that its controller makes another for the
+// evictForReschedule evicts a refused pod, so that its controller makes another for the
 // scheduler to place, and this one's GPUs are free.
-func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
-	limit := p.settings.Reserve.RescheduleAttempts
+func (a *Admission) evictForReschedule(ctx context.Context, p *pull, refusal error) {
+	limit := p.config.Reserve.RescheduleAttempts
 	if limit == 0 || !p.fromAPI {
 		return
 	}
-	cluster := a.Cluster(ctx, p.settings)
+	cluster := a.Cluster(ctx, p.config)
 	// Kubelet tries each of a pod's credentials in turn, and the pod counts once.
-	a.handingBack.Lock()
-	defer a.handingBack.Unlock()
-	pods, _ := a.nodePods(ctx, p.site, &p.pod)
+	a.evictMu.Lock()
+	defer a.evictMu.Unlock()
+	pods, _ := a.nodePods(ctx, p.layout, &p.pod)
 	if cluster == nil || len(pods) != 1 || string(pods[0].UID) != p.pod.UID {
 		return
 	}
@@ -34,11 +34,11 @@ func (a *Admission) handBack(ctx context.Context, p *pull, refusal error) {
 	}
 	count, allowed := a.History.CountEviction(string(controller.UID), limit, time.Now())
 	if !allowed {
-		log.G(ctx).Infof("keeping the pod: %s %q has had its %d handed back", controller.Kind, controller.Name, limit)
+		log.G(ctx).Infof("not evicting the pod: %s %q has reached its limit of %d evictions", controller.Kind, controller.Name, limit)
 		return
 	}
 	if err := cluster.Evict(ctx, p.pod); err != nil {
-		log.G(ctx).WithError(err).Warn("cannot hand the pod back")
+		log.G(ctx).WithError(err).Warn("cannot evict the pod for rescheduling")
 		return
 	}
 	a.report(ctx, p, journal.Entry{

@@ -22,9 +22,9 @@ type step struct {
 	frees ledger.Need
 }
 
-func (a *Admission) removable(ctx context.Context, site *site) ([]step, error) {
-	images, err := site.store.Images(ctx, func(ctx context.Context, root ocispec.Descriptor) (keys []ledger.Key, err error) {
-		layers, err := estimate.Local(ctx, root, site.store)
+func (a *Admission) removable(ctx context.Context, layout *storageLayout) ([]step, error) {
+	images, err := layout.store.Images(ctx, func(ctx context.Context, root ocispec.Descriptor) (keys []ledger.Key, err error) {
+		layers, err := estimate.Local(ctx, root, layout.store)
 		for _, layer := range layers {
 			blob, snapshot := keysOf(layer, false)
 			keys = append(keys, blob, snapshot)
@@ -39,18 +39,18 @@ func (a *Admission) removable(ctx context.Context, site *site) ([]step, error) {
 			images[i].LastUsed = used
 		}
 	}
-	reserve := site.settings.Reserve
-	planned := reclaim.Steps(images, reclaim.Policy{Keep: reserve.KeepImages, Since: time.Now().Add(-reserve.KeepRecent.Duration), Wanted: a.flight.wantedLayers()})
+	reserve := layout.config.Reserve
+	planned := reclaim.Steps(images, reclaim.Policy{Keep: reserve.KeepImages, Since: time.Now().Add(-reserve.KeepRecent.Duration), Wanted: a.tracker.wantedLayers()})
 	var keys []ledger.Key
 	for _, s := range planned {
 		keys = append(keys, s.Frees...)
 	}
-	sizes, err := site.store.Stored(ctx, keys)
+	sizes, err := layout.store.Stored(ctx, keys)
 	steps := make([]step, len(planned))
 	for i, s := range planned {
 		steps[i] = step{image: s.Image, frees: ledger.Need{}}
 		for _, key := range s.Frees {
-			steps[i].frees[key] = ledger.Item{Device: site.deviceOf(key), Bytes: sizes[key].Bytes, Inodes: sizes[key].Inodes}
+			steps[i].frees[key] = ledger.Item{Device: layout.deviceOf(key), Bytes: sizes[key].Bytes, Inodes: sizes[key].Inodes}
 		}
 	}
 	return steps, err
@@ -65,8 +65,8 @@ func freedBy(steps []step) ledger.Need {
 }
 
 // reclaimable returns what the removal of every unused image would free.
-func (a *Admission) reclaimable(ctx context.Context, site *site) ledger.Need {
-	steps, err := a.removable(ctx, site)
+func (a *Admission) reclaimable(ctx context.Context, layout *storageLayout) ledger.Need {
+	steps, err := a.removable(ctx, layout)
 	if err != nil {
 		log.G(ctx).WithError(err).Warn("cannot tell which images are unused")
 		return nil
@@ -74,17 +74,18 @@ func (a *Admission) reclaimable(ctx context.Context, site *site) ledger.Need {
 	return freedBy(steps)
 }
 
-// keepRoom makes room after each survey.
-func (a *Admission) keepRoom(ctx context.Context) {
-	for a.flight.toKeepRoom.wait(ctx, 0) {
-		a.makeRoom(ctx)
+// runImageGC frees space after each measurement of the pulls.
+func (a *Admission) runImageGC(ctx context.Context) {
+	for a.tracker.wakeImageGC.wait(ctx, 0) {
+		a.freeSpace(ctx)
 	}
 }
 
-// makeRoom removes images, one at a time, until the pulls on credit have the room that they have earned.
-func (a *Admission) makeRoom(ctx context.Context) {
-	a.removal.making.Lock()
-	defer a.removal.making.Unlock()
+// freeSpace removes unused images, one at a time, until every pull that needs image GC
+// has free space for 25% more than it has written.
+func (a *Admission) freeSpace(ctx context.Context) {
+	a.removal.gcMu.Lock()
+	defer a.removal.gcMu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, removalTimeout)
 	defer cancel()
 	for tried := map[string]bool{}; ; {
@@ -94,10 +95,10 @@ func (a *Admission) makeRoom(ctx context.Context) {
 		}
 		ctx := p.logging(ctx)
 		// The list is made anew each time, since a removal takes a while.
-		steps, err := a.removable(ctx, p.site)
+		steps, err := a.removable(ctx, p.layout)
 		steps = slices.DeleteFunc(steps, func(s step) bool { return tried[s.image.ID] })
 		// The listing took time too.
-		a.refresh(ctx, p.site, a.ledger.Reserved(), unpackingPatience)
+		a.refresh(ctx, p.layout, a.ledger.Reserved(), unpackingTimeout)
 		if _, due, whole := a.deficit(); err != nil || len(steps) == 0 || !due.Any() || !whole.CoveredBy(freedBy(steps)) {
 			return
 		}
@@ -109,24 +110,24 @@ func (a *Admission) makeRoom(ctx context.Context) {
 }
 
 // deficit returns what has to be freed now and in all, and a pull that it is for.
-func (a *Admission) deficit() (creditor *pull, due, whole reclaim.Deficit) {
+func (a *Admission) deficit() (requester *pull, due, whole reclaim.Deficit) {
 	var claims reclaim.Claims
-	a.flight.locked(func() {
-		f := a.flight
-		claims.Reserved = f.landings.Unwritten(needOf(f.where(func(p *pull) bool { return !p.grant.NeedsImageGC })))
-		for _, p := range f.where(func(p *pull) bool { return p.grant.NeedsImageGC && p.stopped == nil }) {
-			creditor = p
-			if requests := p.promised; requests == nil {
-				claims.PullsNeedingGC = append(claims.PullsNeedingGC, reclaim.PullNeedingGC{Unwritten: f.landings.Unwritten(p.need), Written: p.proven, InitialAllowance: p.headStart})
+	a.tracker.locked(func() {
+		f := a.tracker
+		claims.Reserved = f.usage.Unwritten(needOf(f.where(func(p *pull) bool { return !p.decision.NeedsImageGC })))
+		for _, p := range f.where(func(p *pull) bool { return p.decision.NeedsImageGC && p.stopped == nil }) {
+			requester = p
+			if requests := p.pendingRequests; requests == nil {
+				claims.PullsNeedingGC = append(claims.PullsNeedingGC, reclaim.PullNeedingGC{Unwritten: f.usage.Unwritten(p.need), Written: p.peakWritten, InitialAllowance: p.initialAllowance})
 			} else if requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
 				claims.Requests = *requests
 			}
 		}
 	})
-	if creditor == nil || creditor.settings.Reserve.Mode != config.Enforce {
+	if requester == nil || requester.config.Reserve.Mode != config.Enforce {
 		return nil, nil, nil
 	}
-	budgets, _ := creditor.site.Budgets()
+	budgets, _ := requester.layout.Budgets()
 	due, whole = claims.Deficits(budgets)
-	return creditor, due, whole
+	return requester, due, whole
 }

@@ -16,25 +16,25 @@ const (
 	messagePolicyKey = "io.kubernetes.container.terminationMessagePolicy"
 )
 
-// ending is the host's file of a container's termination message, or empty to write none.
-type ending string
+// terminationMessagePath is the host's file of a container's termination message, or empty to write none.
+type terminationMessagePath string
 
-// endingOf leaves out a container that falls back on its log: any message would
+// terminationMessagePathOf leaves out a container that falls back on its log: any message would
 // turn that off, and the log has gpuguard's line already.
-func endingOf(spec *specs.Spec) (file ending) {
+func terminationMessagePathOf(spec *specs.Spec) (file terminationMessagePath) {
 	if spec.Annotations[messagePolicyKey] != "File" {
 		return ""
 	}
 	for _, m := range spec.Mounts {
 		if m.Destination == spec.Annotations[messagePathKey] && !slices.Contains(m.Options, "ro") {
-			file = ending(m.Source)
+			file = terminationMessagePath(m.Source)
 		}
 	}
 	return file
 }
 
-// leave writes a message unless the job has left one, which a program may parse.
-func (e ending) leave(message string) error {
+// write writes a message unless the workload has left one, which a program may parse.
+func (e terminationMessagePath) write(message string) error {
 	if e == "" {
 		return nil
 	}

@@ -15,18 +15,19 @@ import (
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
-// site is the node as a pull finds it. Blobs and snapshots may lie on different filesystems.
-type site struct {
-	store    *imagestore.Store
-	daemon   containerd.Daemon
-	settings config.Config
-	facts    eviction.NodeConfig
-	layout   eviction.Filesystems
+// storageLayout describes where containerd stores a pull, and the config that applies to the pull.
+// Blobs and snapshots may lie on different filesystems.
+type storageLayout struct {
+	store       *imagestore.Store
+	daemon      containerd.Daemon
+	config      config.Config
+	nodeConfig  eviction.NodeConfig
+	filesystems eviction.Filesystems
 	// blobs is the filesystem of the content store. That of the snapshots is layout.ImageFS.
 	blobs eviction.FilesystemID
 }
 
-func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site, error) {
+func (a *Admission) readLayout(ctx context.Context, cfg config.Config) (*storageLayout, error) {
 	store, err := imagestore.Open(ctx, a.Containerd)
 	if err != nil {
 		return nil, err
@@ -40,32 +41,32 @@ func (a *Admission) openSite(ctx context.Context, settings config.Config) (*site
 		// A proxy snapshotter need not keep its files where CRI guesses.
 		store.SnapshotRoot, snapshots = store.ContentRoot, blobs
 	}
-	facts := a.NodeConfig(ctx, settings)
+	nodeConfig := a.NodeConfig(ctx, cfg)
 	// With no kubelet here, there is no nodefs to watch.
-	kubelet, _ := eviction.MeasureFilesystem(facts.KubeletRoot)
-	s := &site{store: store, settings: settings, facts: facts, layout: eviction.Filesystems{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
-	if s.daemon, err = containerd.FindDaemon(ctx, settings.Containerd.Address); err != nil {
-		log.G(ctx).WithError(err).Debug("cannot read containerd's own settings")
+	kubelet, _ := eviction.MeasureFilesystem(nodeConfig.KubeletRoot)
+	s := &storageLayout{store: store, config: cfg, nodeConfig: nodeConfig, filesystems: eviction.Filesystems{NodeFS: kubelet.Device, ImageFS: snapshots.Device}, blobs: blobs.Device}
+	if s.daemon, err = containerd.FindDaemon(ctx, cfg.Containerd.Address); err != nil {
+		log.G(ctx).WithError(err).Debug("cannot read containerd's own config")
 	}
-	a.lastSite.Store(s)
+	a.lastLayout.Store(s)
 	return s, nil
 }
 
-// siteOrLast falls back on the last site, which still serves the watchdog: that needs only the paths.
-func (a *Admission) siteOrLast(ctx context.Context, settings config.Config) (*site, error) {
-	s, err := a.openSite(ctx, settings)
-	if last := a.lastSite.Load(); err != nil && last != nil {
+// readLayoutOrLast falls back on the last layout that was read. The watchdog can still use it, because it needs only the paths.
+func (a *Admission) readLayoutOrLast(ctx context.Context, cfg config.Config) (*storageLayout, error) {
+	s, err := a.readLayout(ctx, cfg)
+	if last := a.lastLayout.Load(); err != nil && last != nil {
 		stale := *last
-		stale.settings = settings
+		stale.config = cfg
 		return &stale, nil
 	}
 	return s, err
 }
 
 // Budgets measures the filesystem of the snapshots, and that of the blobs if it is another.
-func (s *site) Budgets() ([]ledger.Budget, error) {
+func (s *storageLayout) Budgets() ([]ledger.Budget, error) {
 	roots := []string{s.store.SnapshotRoot}
-	if s.blobs != s.layout.ImageFS {
+	if s.blobs != s.filesystems.ImageFS {
 		roots = append(roots, s.store.ContentRoot)
 	}
 	var budgets []ledger.Budget
@@ -74,27 +75,27 @@ func (s *site) Budgets() ([]ledger.Budget, error) {
 		if err != nil {
 			return nil, err
 		}
-		reserve := s.settings.Reserve
+		reserve := s.config.Reserve
 		budgets = append(budgets, ledger.Budget{
 			Usage:      usage,
-			Thresholds: eviction.ThresholdsFor(usage, s.layout, s.facts, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
+			Thresholds: eviction.ThresholdsFor(usage, s.filesystems, s.nodeConfig, reserve.Floor).WithInodes(usage, reserve.FloorInodes),
 			Margin:     reserve.Margin.Of(usage.Capacity),
 		})
 	}
 	return budgets, nil
 }
 
-func (s *site) deviceOf(key ledger.Key) eviction.FilesystemID {
+func (s *storageLayout) deviceOf(key ledger.Key) eviction.FilesystemID {
 	if key.Snapshot {
-		return s.layout.ImageFS
+		return s.filesystems.ImageFS
 	}
 	return s.blobs
 }
 
-func (s *site) source(image string, auth *cri.AuthConfig) estimate.Source {
+func (s *storageLayout) source(image string, auth *cri.AuthConfig) estimate.Source {
 	source := estimate.Source{Image: image, Auth: auth, HostDirs: s.store.HostDirs, Snapshotter: s.store.Snapshotter()}
 	source.Proxy = s.daemon.Proxy()
-	if dirs := s.settings.Containerd.RegistryConfigPath; dirs != "" {
+	if dirs := s.config.Containerd.RegistryConfigPath; dirs != "" {
 		source.HostDirs = filepath.SplitList(dirs)
 	} else if !s.store.HostDirsReported {
 		// The defaults are no fallback behind these.
@@ -110,7 +111,7 @@ func keysOf(layer estimate.Layer, anywhere bool) (blob, snapshot ledger.Key) {
 }
 
 // need is what the missing layers are likely to write.
-func (s *site) need(layers []estimate.Layer, anywhere bool) ledger.Need {
+func (s *storageLayout) need(layers []estimate.Layer, anywhere bool) ledger.Need {
 	need := ledger.Need{}
 	for _, layer := range layers {
 		if !layer.Present {
@@ -123,7 +124,7 @@ func (s *site) need(layers []estimate.Layer, anywhere bool) ledger.Need {
 }
 
 // leastNeed is what they write at the least. A lazy layer may write nothing.
-func (s *site) leastNeed(layers []estimate.Layer) ledger.Need {
+func (s *storageLayout) leastNeed(layers []estimate.Layer) ledger.Need {
 	var least []estimate.Layer
 	for _, layer := range layers {
 		if layer.Snapshot = layer.Least; !layer.Lazy {

@@ -29,34 +29,34 @@ func prepared(t *testing.T) *Admission {
 	return a
 }
 
-func TestALaterAdmissionLowersTheSpareRoomForGood(t *testing.T) {
-	f := newFlight()
+func TestAdmitLowersTheHeadroomOfEarlierPullsPermanently(t *testing.T) {
+	f := newPullTracker()
 	first, later := plannedPull("first"), plannedPull("later")
 	for p, bytes := range map[*pull]int64{first: 500, later: 20} {
-		p.grant.Headroom = map[eviction.FilesystemID]ledger.Item{0: {Bytes: bytes}}
+		p.decision.Headroom = map[eviction.FilesystemID]ledger.Item{0: {Bytes: bytes}}
 	}
 	for _, p := range []*pull{first, later} {
 		f.add(p)
 		f.admit(p)
 	}
 	f.remove(later)
-	spare, _ := f.exposure(first, resource{})
+	spare, _ := f.headroom(first, resource{})
 	assert.EqualValues(t, 20, spare)
 }
 
-func TestOnlyAnExcessBeyondSmallErrorsIsBlamed(t *testing.T) {
+func TestExceededEstimateIgnoresSmallErrors(t *testing.T) {
 	key := ledger.Key{Snapshot: true}
 	need, s := ledger.Need{key: {Bytes: 1000}}, &stop{margin: 100}
-	assert.False(t, s.blames(imagestore.UsageByKey{key: {Bytes: 1020}}, need))
-	assert.True(t, s.blames(imagestore.UsageByKey{key: {Bytes: 1050}}, need))
+	assert.False(t, s.exceededEstimate(imagestore.UsageByKey{key: {Bytes: 1020}}, need))
+	assert.True(t, s.exceededEstimate(imagestore.UsageByKey{key: {Bytes: 1050}}, need))
 }
 
 func TestALazyLayerIsReservedInFullOrNotAtAll(t *testing.T) {
 	size := estimate.Footprint{Bytes: 30}
 	layers := []estimate.Layer{{Blob: "a", ChainID: "a", Download: 10, Snapshot: size, Least: size, Lazy: true}}
-	assert.EqualValues(t, 40, new(site).need(layers, false).On(0).Bytes)
-	assert.Empty(t, new(site).leastNeed(layers))
-	assert.True(t, plannedPull("lazy", layers...).blind())
+	assert.EqualValues(t, 40, new(storageLayout).need(layers, false).On(0).Bytes)
+	assert.Empty(t, new(storageLayout).leastNeed(layers))
+	assert.True(t, plannedPull("lazy", layers...).sizeUnknown())
 }
 
 func TestTheStallTimeoutDoubles(t *testing.T) {

@@ -45,31 +45,31 @@ type PodUsage struct {
 	Partial bool
 }
 
-// inquire asks the agent about a stop in the background, settles the hold and
+// queryAgent asks the agent about a stop in the background, settles the hold and
 // explains the stop. The caller holds mu.
-func (s *Supervisor) inquire(c *container, hold holdFacts, enforcing bool) {
+func (s *Supervisor) queryAgent(c *container, hold holdInputs, enforcing bool) {
 	// Both are taken now, since the container may exit at its first signal.
 	var pipe logPipe
 	if enforcing {
 		pipe = openLog(c.logPath)
 	}
-	scene := stopScene{podGrace: c.Grace, heardNotice: c.notice != nil}
+	stopCtx := stopContext{podGrace: c.Grace, hadNotice: c.notice != nil}
 	if c.pressure.memory && c.group != nil {
 		if pod, found := c.group.PodParent(c.Pod.UID); found {
-			scene.use.Bytes = pod.WorkingSet()
+			stopCtx.usage.Bytes = pod.WorkingSet()
 		}
 	}
 	s.report(c, func() {
 		defer pipe.close()
-		scene.account = askAgent(s.ctx, c.Pod, s.env.Agent.PodStopping)
-		hold.deletion = scene.account.Deletion
-		if scene.holdFacts = hold; enforcing {
-			s.assess(c, scene)
+		stopCtx.stopInfo = callAgent(s.ctx, c.Pod, s.env.Agent.PodStopping)
+		hold.deletion = stopCtx.stopInfo.Deletion
+		if stopCtx.holdInputs = hold; enforcing {
+			s.assess(c, stopCtx)
 		}
-		if scene.concernsDisk() {
-			scene.use = askAgent(s.ctx, c.Pod, s.env.Agent.PodDiskUsage)
+		if stopCtx.concernsDisk() {
+			stopCtx.usage = callAgent(s.ctx, c.Pod, s.env.Agent.PodDiskUsage)
 		}
-		if entry, worthIt := scene.explain(); worthIt {
+		if entry, worthIt := stopCtx.explain(); worthIt {
 			pipe.write(entry.Message)
 			s.mu.Lock()
 			defer s.mu.Unlock()
@@ -106,7 +106,7 @@ func (s *Supervisor) markInterrupted(c *container) {
 	})
 }
 
-func askAgent[T any](ctx context.Context, pod workload.Pod, call func(context.Context, workload.Pod) (T, error)) T {
+func callAgent[T any](ctx context.Context, pod workload.Pod, call func(context.Context, workload.Pod) (T, error)) T {
 	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
 	defer cancel()
 	answer, err := call(ctx, pod)
@@ -116,26 +116,26 @@ func askAgent[T any](ctx context.Context, pod workload.Pod, call func(context.Co
 	return answer
 }
 
-func (s *Supervisor) assess(c *container, scene stopScene) {
+func (s *Supervisor) assess(c *container, stopCtx stopContext) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var awaited []*job
+	var awaited []*containerState
 	// A failed probe stops one container, and no other stop follows.
-	if scene.evicted() || scene.deletion == DeletionRequested {
-		awaited = slices.DeleteFunc(slices.Clone(s.machine.jobs), func(j *job) bool {
+	if stopCtx.evicted() || stopCtx.deletion == DeletionRequested {
+		awaited = slices.DeleteFunc(slices.Clone(s.machine.containers), func(j *containerState) bool {
 			other := s.containers[j.id]
-			return !slices.Contains(scene.account.Delayed, other.Name) || !j.savesOnStop() || !s.wouldSave(other)
+			return !slices.Contains(stopCtx.stopInfo.Delayed, other.Name) || !j.savesOnStop() || !s.wouldSave(other)
 		})
 	}
-	c.account = scene.account
-	s.machine.assess(c.job, scene.limit(), awaited...)
+	c.stopInfo = stopCtx.stopInfo
+	s.machine.assess(c.state, stopCtx.limit(), awaited...)
 	s.repost(c)
 	s.run()
 }
 
-// repost brings what a job has been told up to date.
+// repost brings what a workload has been told up to date.
 func (s *Supervisor) repost(c *container) {
-	if j := c.job; j.phase != armed && c.exitCode == nil {
+	if j := c.state; j.phase != armed && c.exitCode == nil {
 		s.post(c, action{notice: j.notice, deadline: j.announced})
 	}
 }
@@ -152,7 +152,7 @@ func (s *Supervisor) WriteTerminationMessage(id string) {
 	c.reports.Wait()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if farewell := cmp.Or(c.explanation, c.farewell); farewell != "" && s.settings.Mode == config.Enforce {
-		s.logFault(c, c.ending.leave(linePrefix+farewell))
+	if message := cmp.Or(c.explanation, c.terminationMessage); message != "" && s.config.Mode == config.Enforce {
+		s.logError(c, c.terminationMessagePath.write(linePrefix+message))
 	}
 }

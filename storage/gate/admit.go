@@ -24,9 +24,9 @@ const (
 )
 
 // admit refuses only on the strength of an estimate. Where it can make none,
-// the pull goes on with no reservation. Unless it refuses, the caller calls leave.
+// the pull goes on with no reservation. Unless it refuses, the caller calls releasePull.
 func (a *Admission) admit(ctx context.Context, p *pull) (refusal error) {
-	a.flight.add(p)
+	a.tracker.add(p)
 	err := a.reserve(ctx, p)
 	shortfall, tooLarge := errors.AsType[*ledger.Shortfall](err)
 	if tooLarge {
@@ -34,22 +34,22 @@ func (a *Admission) admit(ctx context.Context, p *pull) (refusal error) {
 	}
 	switch {
 	case tooLarge && !p.audited():
-		a.leave(p)
+		a.releasePull(p)
 		a.report(ctx, p, journal.Entry{Kind: journal.KindPullRefused, Cause: journal.CauseImageTooLarge, Message: refusal.Error()})
-		go a.handBack(context.WithoutCancel(ctx), p, refusal)
+		go a.evictForReschedule(context.WithoutCancel(ctx), p, refusal)
 		return refusal
 	case tooLarge:
 		a.reportAudit(ctx, p, "refuse: %v", refusal)
 	case err != nil:
 		log.G(ctx).WithError(err).Warn("cannot tell whether the image fits: pulling it under the watchdog alone")
-	case p.grant.NeedsImageGC && p.audited():
+	case p.decision.NeedsImageGC && p.audited():
 		a.reportAudit(ctx, p, "remove unused images to make room for %q", p.image)
-		p.grant.NeedsImageGC = false
+		p.decision.NeedsImageGC = false
 	}
 	if p.release == nil {
 		p.release = a.ledger.ReserveUnchecked(p.need)
 	}
-	a.flight.admit(p)
+	a.tracker.admit(p)
 	return nil
 }
 
@@ -64,15 +64,15 @@ func describeRefusal(p *pull, shortfall *ledger.Shortfall) error {
 func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 	// Kubelet can neither start pods nor evict them without its image service.
 	defer func() {
-		if fault := recover(); fault != nil {
-			err = fmt.Errorf("panic: %v\n%s", fault, debug.Stack())
+		if panicValue := recover(); panicValue != nil {
+			err = fmt.Errorf("panic: %v\n%s", panicValue, debug.Stack())
 		}
 	}()
 	if err := a.assess(ctx, p); err != nil {
 		return err
 	}
 	admit := func(claim ledger.Claim) (err error) {
-		p.grant, p.release, err = a.ledger.Admit(ctx, ledgerNode{p.site, a}, claim)
+		p.decision, p.release, err = a.ledger.Admit(ctx, ledgerNode{p.layout, a}, claim)
 		return err
 	}
 	claim := a.claimOf(p)
@@ -92,15 +92,15 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, estimateTimeout)
 	defer cancel()
-	site, err := a.siteOrLast(ctx, p.settings)
+	layout, err := a.readLayoutOrLast(ctx, p.config)
 	if err != nil {
 		return err
 	}
-	if p.budgets, err = site.Budgets(); err != nil {
+	if p.budgets, err = layout.Budgets(); err != nil {
 		return err
 	}
-	p.site = site
-	source, store := site.source(p.image, p.auth), site.store
+	p.layout = layout
+	source, store := layout.source(p.image, p.auth), layout.store
 	if p.viaVerifier() {
 		source.Root, store = p.root, store.Anywhere()
 	}
@@ -115,15 +115,15 @@ func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 		removals := a.removal.count()
 		plan, err := a.estimator.Plan(estimating, source, store)
 		if err != nil {
-			a.flight.setPlan(p, estimate.Plan{})
+			a.tracker.setPlan(p, estimate.Plan{})
 			return err
 		}
-		a.recall(site, plan.Layers)
-		if a.flight.setPlan(p, plan); !a.removal.since(estimating, removals) {
+		a.recall(layout, plan.Layers)
+		if a.tracker.setPlan(p, plan); !a.removal.since(estimating, removals) {
 			break
 		}
 	}
-	if p.need = site.need(p.plan.Layers, p.viaVerifier()); len(p.need) > 0 {
+	if p.need = layout.need(p.plan.Layers, p.viaVerifier()); len(p.need) > 0 {
 		p.request = a.requests(context.WithoutCancel(ctx), p)
 	}
 	return nil
@@ -131,8 +131,8 @@ func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 
 func (a *Admission) claimOf(p *pull) ledger.Claim {
 	claim := ledger.Claim{Need: p.need, Requests: p.request}
-	if p.settings.Reserve.RemoveImages && p.cancel != nil {
-		claim.Reclaimable = func(ctx context.Context) ledger.Need { return a.reclaimable(ctx, p.site) }
+	if p.config.Reserve.RemoveImages && p.cancel != nil {
+		claim.Reclaimable = func(ctx context.Context) ledger.Need { return a.reclaimable(ctx, p.layout) }
 	}
 	return claim
 }
@@ -143,23 +143,23 @@ func isShortfall(err error) bool {
 }
 
 // trialOf returns the least that a refused pull may need. Only a try can tell
-// whether that fits, and only the watchdog makes the try safe. It does not guard pods' requests.
+// whether that fits, and only the watchdog makes the try safe. The watchdog does not protect pods' requests.
 func trialOf(p *pull, verdict error) (ledger.Claim, bool) {
 	if !isShortfall(verdict) || p.cancel == nil || p.request.Own+p.request.Others > 0 {
 		return ledger.Claim{}, false
 	}
-	need := p.site.leastNeed(p.plan.Layers)
+	need := p.layout.leastNeed(p.plan.Layers)
 	return ledger.Claim{Need: need}, !maps.Equal(need, p.need)
 }
 
 // ledgerNode is the [ledger.Node] of a real machine.
 type ledgerNode struct {
-	*site
+	*storageLayout
 
 	admission *Admission
 }
 
 func (n ledgerNode) Unwritten(ctx context.Context, need ledger.Need) (ledger.Need, error) {
-	landings, err := n.admission.measure(ctx, n.site, need, unpackingPatience)
-	return landings.Unwritten(need), err
+	usageByKey, err := n.admission.measure(ctx, n.storageLayout, need, unpackingTimeout)
+	return usageByKey.Unwritten(need), err
 }

@@ -27,29 +27,30 @@ const (
 	defaultExpiry = time.Minute
 )
 
-// door is the way in for the pulls that containerd's verifier reports. The gate
-// hears of no end to them, and they go on when it restarts.
-type door struct {
-	// saving keeps the file's versions in order.
+// verifierPulls tracks the pulls that containerd's image verifier reports. The gate is not
+// told when they finish, so they expire. They continue while the gate restarts.
+type verifierPulls struct {
+	// saving guards the ledger's file, so that a newer version is never overwritten by an older
+	// version. It is held across the write, and pullTracker.mu is taken under it.
 	saving sync.Mutex
 }
 
-// doorEntry is such a pull in the ledger's file.
-type doorEntry struct {
+// persistedReservation is such a pull in the ledger's file.
+type persistedReservation struct {
 	Image   string             `json:"image"`
 	Root    ocispec.Descriptor `json:"root"`
 	Started time.Time          `json:"started"`
 	Plan    estimate.Plan      `json:"plan"`
 }
 
-func (e doorEntry) damaged() bool {
+func (e persistedReservation) damaged() bool {
 	return e.Root.Digest.Validate() != nil || slices.ContainsFunc(e.Plan.Layers, func(l estimate.Layer) bool {
 		return errors.Join(l.Blob.Validate(), l.ChainID.Validate()) != nil || min(l.Download, l.Snapshot.Bytes, l.Snapshot.Inodes) < 0
 	})
 }
 
-func newDoorPull(image string, root ocispec.Descriptor, settings config.Config) *pull {
-	p := newPull(&cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}}, settings)
+func newVerifierPull(image string, root ocispec.Descriptor, cfg config.Config) *pull {
+	p := newPull(&cri.PullImageRequest{Image: &cri.ImageSpec{Image: image}}, cfg)
 	p.root = ocispec.Descriptor{MediaType: root.MediaType, Digest: root.Digest, Size: root.Size}
 	return p
 }
@@ -58,26 +59,26 @@ func (a *Admission) verify(ctx context.Context, request api.VerifyRequest) (api.
 	if err := request.Root.Digest.Validate(); err != nil {
 		return api.VerifyResponse{}, err
 	}
-	p := newDoorPull(request.Image, request.Root, a.Config(ctx))
-	if p.settings.Reserve.Mode == config.Off || a.carries(p.image) {
+	p := newVerifierPull(request.Image, request.Root, a.Config(ctx))
+	if p.config.Reserve.Mode == config.Off || a.isProxying(p.image) {
 		return api.VerifyResponse{}, nil
 	}
 	if refusal := a.admit(p.logging(ctx), p); refusal != nil {
 		return api.VerifyResponse{Refusal: refusal.Error()}, nil
 	}
 	if len(p.need) == 0 {
-		a.leave(p)
+		a.releasePull(p)
 		return api.VerifyResponse{}, nil
 	}
-	a.flight.watch(p)
-	a.saveDoor(ctx)
+	a.tracker.watch(p)
+	a.saveVerifierPulls(ctx)
 	return api.VerifyResponse{}, nil
 }
 
-// carries reports whether a pull of the image has come through the gate, and so has been judged.
-func (a *Admission) carries(image string) (found bool) {
-	a.flight.locked(func() {
-		found = len(a.flight.where(func(p *pull) bool {
+// isProxying reports whether a pull of the image has come through the gate, and so has been admitted.
+func (a *Admission) isProxying(image string) (found bool) {
+	a.tracker.locked(func() {
+		found = len(a.tracker.where(func(p *pull) bool {
 			name, _ := estimate.Normalize(p.image)
 			return !p.viaVerifier() && name == image
 		})) > 0
@@ -85,17 +86,17 @@ func (a *Admission) carries(image string) (found bool) {
 	return found
 }
 
-// expireDoor ends the reservations whose layers have all landed, or have stopped arriving.
-func (a *Admission) expireDoor(ctx context.Context) {
+// expireVerifierPulls ends the reservations whose layers have all been written, or have stopped arriving.
+func (a *Admission) expireVerifierPulls(ctx context.Context) {
 	var over []*pull
-	a.flight.locked(func() {
-		over = slices.DeleteFunc(a.flight.running(), func(p *pull) bool {
-			expiry := p.settings.Reserve.StallTimeout.Duration
+	a.tracker.locked(func() {
+		over = slices.DeleteFunc(a.tracker.running(), func(p *pull) bool {
+			expiry := p.config.Reserve.StallTimeout.Duration
 			if expiry == 0 {
 				expiry = defaultExpiry
 			}
 			unpacking := false
-			for key := range a.flight.landings.Unwritten(p.need) {
+			for key := range a.tracker.usage.Unwritten(p.need) {
 				unpacking = unpacking || key.Snapshot
 			}
 			return !p.viaVerifier() || unpacking && !p.progress.Stalled(expiry)
@@ -103,23 +104,23 @@ func (a *Admission) expireDoor(ctx context.Context) {
 	})
 	for _, p := range over {
 		a.learnSizes(ctx, p)
-		a.leave(p)
+		a.releasePull(p)
 	}
 	if len(over) > 0 {
-		a.saveDoor(ctx)
+		a.saveVerifierPulls(ctx)
 	}
 }
 
-func (a *Admission) saveDoor(ctx context.Context) {
+func (a *Admission) saveVerifierPulls(ctx context.Context) {
 	if a.LedgerPath == "" {
 		return
 	}
-	a.door.saving.Lock()
-	defer a.door.saving.Unlock()
-	entries := []doorEntry{}
-	a.flight.locked(func() {
-		for _, p := range a.flight.where((*pull).viaVerifier) {
-			entries = append(entries, doorEntry{Image: p.image, Root: p.root, Started: p.started, Plan: p.plan})
+	a.verifierPulls.saving.Lock()
+	defer a.verifierPulls.saving.Unlock()
+	entries := []persistedReservation{}
+	a.tracker.locked(func() {
+		for _, p := range a.tracker.where((*pull).viaVerifier) {
+			entries = append(entries, persistedReservation{Image: p.image, Root: p.root, Started: p.started, Plan: p.plan})
 		}
 	})
 	if err := statefile.Save(a.LedgerPath, entries); err != nil {
@@ -127,27 +128,27 @@ func (a *Admission) saveDoor(ctx context.Context) {
 	}
 }
 
-// restoreDoor takes up the reservations of the last gate. If containerd is away, so are their pulls.
-func (a *Admission) restoreDoor(ctx context.Context) {
-	entries, err := statefile.Load[[]doorEntry](a.LedgerPath)
+// restoreVerifierPulls takes up the reservations of the last gate. If containerd is away, so are their pulls.
+func (a *Admission) restoreVerifierPulls(ctx context.Context) {
+	entries, err := statefile.Load[[]persistedReservation](a.LedgerPath)
 	if errors.Is(err, fs.ErrNotExist) || err == nil && len(entries) == 0 {
 		return
 	}
-	defer a.saveDoor(ctx)
-	settings := a.Config(ctx)
+	defer a.saveVerifierPulls(ctx)
+	cfg := a.Config(ctx)
 	opening, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
-	site, siteErr := a.openSite(opening, settings)
-	if err := errors.Join(err, siteErr); err != nil {
+	layout, layoutErr := a.readLayout(opening, cfg)
+	if err := errors.Join(err, layoutErr); err != nil {
 		log.G(ctx).WithError(err).Warn("starting with an empty ledger")
 		return
 	}
-	for _, entry := range slices.DeleteFunc(entries, doorEntry.damaged) {
-		p := newDoorPull(entry.Image, entry.Root, settings)
-		p.site, p.started, p.plan, p.need = site, entry.Started, entry.Plan, site.need(entry.Plan.Layers, true)
+	for _, entry := range slices.DeleteFunc(entries, persistedReservation.damaged) {
+		p := newVerifierPull(entry.Image, entry.Root, cfg)
+		p.layout, p.started, p.plan, p.need = layout, entry.Started, entry.Plan, layout.need(entry.Plan.Layers, true)
 		p.release = a.ledger.ReserveUnchecked(p.need)
-		a.flight.add(p)
-		a.flight.admit(p)
-		a.flight.watch(p)
+		a.tracker.add(p)
+		a.tracker.admit(p)
+		a.tracker.watch(p)
 	}
 }
