@@ -67,7 +67,7 @@ func TestFreezingTheGateInMidPull(t *testing.T) {
 	stall := g.Stall(g.Push(t, "app"))
 	pull := g.Begin(t, "app")
 	stall.AwaitHalf(t)
-	require.NoError(t, syscall.Kill(g.Gate.PID(), syscall.SIGSTOP))
+	require.NoError(t, node.Freeze(t.Context(), g.Gate.PID()))
 	stall.Resume()
 	err := node.Eventually(t.Context(), node.Timeout(), "the pull to land", func() error {
 		if len(g.Has(t, "app")) == 0 {

@@ -43,7 +43,8 @@ func TestUnderSystemdEveryNewCallIsAnswered(t *testing.T) {
 	require.NoError(t, callOnce(t), "the socket outlives it")
 
 	frozen := mainPID()
-	require.NoError(t, syscall.Kill(frozen, syscall.SIGSTOP))
+	// A connection that the gate has already accepted ends with the gate, so the call must come after the freeze.
+	require.NoError(t, node.Freeze(t.Context(), frozen))
 	require.NoError(t, callOnce(t), "the watchdog replaces a frozen gate")
 	healthy := mainPID()
 	assert.NotEqual(t, frozen, healthy)

@@ -82,7 +82,7 @@ func TestTheVerifierAllowsWhatItCannotJudge(t *testing.T) {
 		g.PushSized(t, name, mb)
 	}
 	// containerd blocks the pull if the verifier takes too long.
-	require.NoError(t, syscall.Kill(g.Gate.PID(), syscall.SIGSTOP))
+	require.NoError(t, node.Freeze(t.Context(), g.Gate.PID()))
 	err := gatetest.CtrPull(t.Context(), "frozen")
 	g.Gate.Stop(syscall.SIGKILL)
 	require.NoError(t, err)
