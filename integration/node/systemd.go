@@ -18,11 +18,12 @@ import (
 
 const systemdDir = workDir + "/systemd"
 
-// A manager that is not PID 1 takes over the cgroup that it starts in, and wants
-// to find that the machine was booted by one. runc must not find that too.
-const startSystemd = `echo $$ >"$1/cgroup.procs" && mount -t tmpfs tmpfs /run/systemd && mkdir /run/systemd/system && exec "$2" --user --log-target=console`
+// startSystemd starts a user manager. Such a manager takes over the cgroup that it starts in, and
+// requires /run/systemd/system to exist. runc must not see that directory, so it is in a private mount.
+const startSystemd = `echo $$ >"$1/cgroup.procs" && mount -t tmpfs tmpfs /run/systemd && mkdir /run/systemd/system && ` +
+	`exec "$2" --user --log-target=console`
 
-// systemdProgram finds one of those that are on no PATH.
+// systemdProgram returns the path of one of systemd's programs that are not on PATH.
 func systemdProgram(name string) string {
 	if found, _ := filepath.Glob(debianDir() + "/lib/systemd/" + name); len(found) > 0 {
 		return found[0]
@@ -30,7 +31,7 @@ func systemdProgram(name string) string {
 	return debianDir() + "/usr/lib/systemd/" + name
 }
 
-// managerVariables make a manager that knows only the node's units, and those in further directories.
+// managerVariables returns the environment of a manager that loads only the node's units and the units in unitDirs.
 func managerVariables(unitDirs ...string) []string {
 	return []string{
 		"XDG_RUNTIME_DIR=" + systemdDir + "/run", "XDG_CONFIG_HOME=" + systemdDir + "/config",
@@ -41,8 +42,10 @@ func managerVariables(unitDirs ...string) []string {
 	}
 }
 
-// startManager runs a real systemd with the given units, and starts those in first.
-func startManager(ctx context.Context, variables []string, units map[string]string, first ...string) (systemd *Daemon, systemctl Exec, err error) {
+// startManager runs a real systemd with the given units, and starts the units named in first.
+func startManager(
+	ctx context.Context, variables []string, units map[string]string, first ...string,
+) (systemd *Daemon, systemctl Exec, err error) {
 	group := filepath.Join(cgroup.Mountpoint, "systemd", "manager")
 	if _, err := os.Stat(filepath.Dir(group)); err != nil {
 		group = filepath.Join(cgroup.Mountpoint, "manager")
@@ -91,8 +94,8 @@ func shippedUnit(name string) (string, error) {
 	return strings.Replace(string(text), "ExecStart=", "ExecStart="+buildDir()+"/", 1), err
 }
 
-// GateUnderSystemd hands the gate to a real systemd, with the units that are
-// shipped, until the test ends. Only the socket is started. The result runs systemctl.
+// GateUnderSystemd runs the gate under a real systemd, with the units from
+// packaging/, until the test ends. Only the socket is started. The result runs systemctl.
 func (n *Node) GateUnderSystemd(t *testing.T) (systemctl Exec) {
 	t.Helper()
 	units := map[string]string{}
