@@ -16,64 +16,84 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// Kind is that of the CDI specs that describe the driver.
+// Kind is the CDI kind of the specs that describe NVIDIA GPUs and their driver.
 const Kind = "nvidia.com/gpu"
 
 // Driver is a CDI description of the host's GPUs and their driver files.
 type Driver struct {
-	devices []device
-	// origin says in an error where the description is from, and remedy how to renew it.
-	origin, remedy string
+	devices []cdiDevice
+	// source names the CDI spec in error messages.
+	source string
+	// advice tells the operator, in error messages, how to get an up-to-date spec.
+	advice string
 }
 
-// device has the edits for one CDI device, and those that its spec has for all.
-type device struct{ own, common *cdispecs.ContainerEdits }
+// cdiDevice is one device of a CDI spec.
+type cdiDevice struct {
+	// edits apply to this device only.
+	edits *cdispecs.ContainerEdits
+	// commonEdits apply to every device of the spec. All devices of a spec share the pointer.
+	commonEdits *cdispecs.ContainerEdits
+}
 
-// LoadDriver reads the host's CDI specs of kind nvidia.com/gpu. A host may have
-// none; a broken spec is an error only when no good one is left.
+// LoadDriver reads the host's CDI specs of kind nvidia.com/gpu. It is not an error
+// if the host has no such spec. An invalid spec with "nvidia" in its file name is
+// an error only if no valid spec describes a GPU.
 func LoadDriver(specDirs []string) (Driver, error) {
 	cache := loadSpecs(specDirs)
-	driver := Driver{remedy: "make it again with nvidia-ctk cdi generate"}
+	driver := Driver{advice: "regenerate it with nvidia-ctk cdi generate"}
 	for _, name := range cache.ListDevices() {
-		if strings.HasPrefix(name, Kind+"=") {
-			found := cache.GetDevice(name)
-			driver.origin = "CDI spec " + found.GetSpec().GetPath()
-			driver.devices = append(driver.devices, device{&found.ContainerEdits, &found.GetSpec().ContainerEdits})
+		if !strings.HasPrefix(name, Kind+"=") {
+			continue
 		}
+		device := cache.GetDevice(name)
+		spec := device.GetSpec()
+		driver.source = "CDI spec " + spec.GetPath()
+		driver.devices = append(driver.devices, cdiDevice{
+			edits:       &device.ContainerEdits,
+			commonEdits: &spec.ContainerEdits,
+		})
 	}
 	if driver.Found() {
 		return driver, nil
 	}
-	faults := cache.GetErrors()
-	for _, path := range slices.Sorted(maps.Keys(faults)) {
+
+	errsByPath := cache.GetErrors()
+	for _, path := range slices.Sorted(maps.Keys(errsByPath)) {
 		if strings.Contains(filepath.Base(path), "nvidia") {
-			return Driver{}, fmt.Errorf("CDI spec %s: %w", path, errors.Join(faults[path]...))
+			return Driver{}, fmt.Errorf("CDI spec %s: %w", path, errors.Join(errsByPath[path]...))
 		}
 	}
 	return driver, nil
 }
 
 func loadSpecs(dirs []string) *cdi.Cache {
-	// The cache keeps errors for each file, and loads the other files.
+	// The cache records the errors of each invalid file, and still loads the other files.
 	cache, _ := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
 	return cache
 }
 
-// ScannedDriver is the driver as the agent has described it, if it has. The
-// host may lack NVIDIA's hooks, so gpuguard's take their place.
+// ScannedDriver returns the driver that the agent's CDI spec describes. The spec is
+// nil if the agent has not published one. NVIDIA's hook programs may not be
+// installed on the host, so gpuguard-hook replaces the spec's hooks.
 func ScannedDriver(spec *cdispecs.Spec, hookPath string) Driver {
-	driver := Driver{origin: "the agent's CDI spec", remedy: "see that the gpuguard agent runs, and its log"}
-	if spec != nil {
-		common := new(WithOwnHook(spec.ContainerEdits, hookPath))
-		for _, scanned := range spec.Devices {
-			driver.devices = append(driver.devices, device{new(WithOwnHook(scanned.ContainerEdits, hookPath)), common})
-		}
+	driver := Driver{
+		source: "the agent's CDI spec",
+		advice: "check that the gpuguard agent is running, and read its log",
+	}
+	if spec == nil {
+		return driver
+	}
+	commonEdits := ReplaceHooks(spec.ContainerEdits, hookPath)
+	for _, device := range spec.Devices {
+		edits := ReplaceHooks(device.ContainerEdits, hookPath)
+		driver.devices = append(driver.devices, cdiDevice{edits: &edits, commonEdits: &commonEdits})
 	}
 	return driver
 }
 
-// Resolver returns a function that tells what CDI devices would add to an empty
-// spec. It reads the directories at its first call.
+// Resolver returns a function that injects the named CDI devices into an empty OCI
+// spec and returns that spec. The function reads the directories on its first call.
 func Resolver(specDirs []string) func(names []string) (*specs.Spec, error) {
 	var cache *cdi.Cache
 	return func(names []string) (*specs.Spec, error) {
@@ -88,44 +108,47 @@ func Resolver(specDirs []string) func(names []string) (*specs.Spec, error) {
 	}
 }
 
-func emptySpec() *specs.Spec { return &specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}} }
+func emptySpec() *specs.Spec {
+	return &specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}}
+}
 
-// Found reports whether there is a spec.
+// Found reports whether a CDI spec with at least one device was found.
 func (d Driver) Found() bool { return len(d.devices) > 0 }
 
-// Check reports what would keep a container with the GPUs from starting, such
-// as a spec from before a driver upgrade.
+// Check returns an error if the CDI spec would prevent a container with the GPUs
+// from starting, for example because it was generated before a driver upgrade.
 func (d Driver) Check(gpus []inventory.GPU) error {
 	if !d.Found() {
 		return nil
 	}
-	edits, err := d.edits(gpus)
+	edits, err := d.editsFor(gpus)
 	if err != nil {
 		return err
 	}
-	var needed []string
+
+	var hostPaths []string
 	for _, mount := range edits.Mounts {
-		needed = append(needed, mount.HostPath)
+		hostPaths = append(hostPaths, mount.HostPath)
 	}
 	for _, hook := range edits.Hooks {
-		needed = append(needed, hook.Path)
+		hostPaths = append(hostPaths, hook.Path)
 	}
-	for _, path := range needed {
-		// The source of a tmpfs is no path.
+	for _, path := range hostPaths {
+		// Errors for relative names are ignored, because the source of a tmpfs mount is not a path.
 		if _, err := os.Stat(path); err != nil && filepath.IsAbs(path) {
-			return fmt.Errorf("%s is out of date (%w); %s", d.origin, err, d.remedy)
+			return fmt.Errorf("%s is out of date (%w); %s", d.source, err, d.advice)
 		}
 	}
-	return (&cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{DeviceNodes: edits.DeviceNodes}}).Apply(emptySpec())
+	return applyNodes(emptySpec(), edits.DeviceNodes...)
 }
 
-// Inject gives the container its GPUs' nodes and, unless the device plugin
-// has already done so, the driver's files.
+// Inject adds the GPUs' device nodes to the spec. It also adds the driver's files,
+// unless the device plugin has already added them.
 func (d Driver) Inject(spec *specs.Spec, gpus []inventory.GPU) error {
 	if !d.Found() || HasDriver(spec) {
 		return d.InjectNodes(spec, gpus)
 	}
-	edits, err := d.edits(gpus)
+	edits, err := d.editsFor(gpus)
 	if err != nil {
 		return err
 	}
@@ -139,56 +162,68 @@ func HasDriver(spec *specs.Spec) bool {
 	})
 }
 
-// Common returns the edits that come with any of the GPUs: the driver's files
-// and their hooks. A host can have several specs, not all of them current.
+// Common returns the edits that all GPUs need: the driver's files and their hooks.
+// A host can have several CDI specs, some of them out of date, so the edits are
+// taken from a spec that describes one of the given GPUs.
 func (d Driver) Common(gpus []inventory.GPU) cdispecs.ContainerEdits {
 	for _, gpu := range gpus {
-		if found, ok := d.find(gpu); ok {
-			return *found.common
+		if device, ok := d.findDevice(gpu); ok {
+			return *device.commonEdits
 		}
 	}
 	return cdispecs.ContainerEdits{}
 }
 
-func (d Driver) edits(gpus []inventory.GPU) (*cdi.ContainerEdits, error) {
+// editsFor merges the edits of the GPUs. It includes the common edits of each CDI spec only once.
+func (d Driver) editsFor(gpus []inventory.GPU) (*cdi.ContainerEdits, error) {
 	edits := &cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{}}
 	seen := map[*cdispecs.ContainerEdits]bool{}
 	for _, gpu := range gpus {
-		found, ok := d.find(gpu)
+		device, ok := d.findDevice(gpu)
 		if !ok {
-			return nil, fmt.Errorf("%s has no device for %s (%s); %s", d.origin, gpu.UUID, gpu.DevicePath(), d.remedy)
+			return nil, fmt.Errorf("%s has no device for %s (%s); %s", d.source, gpu.UUID, gpu.DevicePath(), d.advice)
 		}
-		if !seen[found.common] {
-			seen[found.common] = true
-			edits.Append(&cdi.ContainerEdits{ContainerEdits: found.common})
+		if !seen[device.commonEdits] {
+			seen[device.commonEdits] = true
+			edits.Append(&cdi.ContainerEdits{ContainerEdits: device.commonEdits})
 		}
-		edits.Append(&cdi.ContainerEdits{ContainerEdits: found.own})
+		edits.Append(&cdi.ContainerEdits{ContainerEdits: device.edits})
 	}
 	return edits, nil
 }
 
-// find matches by device nodes: a spec may name its devices by NVML's index
-// alone, and the nodes are what the fence decides.
-func (d Driver) find(gpu inventory.GPU) (device, bool) {
-	wanted := map[string]bool{}
-	byNumber := &cdispecs.ContainerEdits{}
+// findDevice returns the CDI device for a GPU. It compares device nodes and not names,
+// because a spec may name its devices only by NVML index, and because the fence
+// allows and denies device nodes.
+func (d Driver) findDevice(gpu inventory.GPU) (cdiDevice, bool) {
+	wantPaths := map[string]bool{}
 	for _, node := range gpu.Nodes() {
-		wanted[node.Path] = true
-		byNumber.DeviceNodes = append(byNumber.DeviceNodes, CDINode(node))
+		wantPaths[node.Path] = true
 	}
-	if i := slices.IndexFunc(d.devices, func(c device) bool { return maps.Equal(c.gpuNodes(), wanted) }); i >= 0 {
-		return d.devices[i], true
+	for _, device := range d.devices {
+		if maps.Equal(device.gpuNodePaths(), wantPaths) {
+			return device, true
+		}
 	}
-	// The toolkit leaves out a slice's capabilities if nothing has made their nodes yet.
-	if i := slices.IndexFunc(d.devices, func(c device) bool { return c.gpuNodes()[gpu.DevicePath()] }); i >= 0 && gpu.IsMIG() {
-		return device{byNumber, d.devices[i].common}, true
+	if !gpu.IsMIG() {
+		return cdiDevice{}, false
 	}
-	return device{}, false
+
+	// NVIDIA's toolkit omits the capability nodes of a MIG device if they do not exist yet.
+	// Take the nodes from the inventory, and the common edits from a spec that has the parent GPU.
+	for _, device := range d.devices {
+		if device.gpuNodePaths()[gpu.DevicePath()] {
+			edits := &cdispecs.ContainerEdits{DeviceNodes: CDINodes(gpu.Nodes())}
+			return cdiDevice{edits: edits, commonEdits: device.commonEdits}, true
+		}
+	}
+	return cdiDevice{}, false
 }
 
-func (d device) gpuNodes() map[string]bool {
+// gpuNodePaths returns the set of the device's /dev/nvidia* nodes, except the nodes that all GPUs share.
+func (d cdiDevice) gpuNodePaths() map[string]bool {
 	paths := map[string]bool{}
-	for _, node := range d.own.DeviceNodes {
+	for _, node := range d.edits.DeviceNodes {
 		if strings.HasPrefix(node.Path, "/dev/nvidia") && !IsShared(node.Path) {
 			paths[node.Path] = true
 		}

@@ -8,9 +8,12 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/allocation"
 )
 
-// MPSMounts connects a container to an MPS daemon. The pipes go where CUDA looks
-// by default, since neither an exec nor a prestart hook could be given a variable.
-func MPSMounts(mps allocation.MPS) (mounts []specs.Mount) {
+// MPSMounts returns the mounts that connect a container to a CUDA Multi-Process
+// Service (MPS) daemon. The pipe directory is mounted at CUDA's default path,
+// because an environment variable with another path could not be set for an exec
+// or by a prestart hook.
+func MPSMounts(mps allocation.MPS) []specs.Mount {
+	var mounts []specs.Mount
 	if mps.PipeDir != "" {
 		mounts = append(mounts, BindMount(mps.PipeDir, allocation.DefaultMPSPipeDir, "rw"))
 	}
@@ -20,10 +23,11 @@ func MPSMounts(mps allocation.MPS) (mounts []specs.Mount) {
 	return mounts
 }
 
-// AddMPS connects a container that has the pod's GPUs, but no allocation of its
-// own, to the daemon that shares them.
+// AddMPS adds the MPS mounts, unless the spec already mounts the pipe directory.
+// A container needs them if it uses the pod's GPUs but has no allocation of its own.
 func AddMPS(spec *specs.Spec, mps allocation.MPS) {
-	if !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return m.Source == mps.PipeDir }) {
+	hasPipeDir := slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return m.Source == mps.PipeDir })
+	if !hasPipeDir {
 		spec.Mounts = append(spec.Mounts, MPSMounts(mps)...)
 	}
 }

@@ -11,52 +11,72 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-var sharedNodes = []string{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"}
+var sharedNodePaths = []string{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"}
 
-// IsShared reports whether a node is needed with any GPU, and gives access to none.
-func IsShared(path string) bool { return slices.Contains(sharedNodes, path) }
+// IsShared reports whether path is one of the device nodes that all GPUs share.
+// Such a node is needed to use any GPU, but gives no access to a GPU by itself.
+func IsShared(path string) bool { return slices.Contains(sharedNodePaths, path) }
 
-// CDINode describes a node by its numbers. The host's /dev need not have it, except for a pod with a user
-// namespace, where runc binds it: a driver container keeps its own, and capabilities get theirs at first use.
+// CDINode converts a device node to its CDI form, with explicit major and minor
+// numbers so that the node does not have to exist in the host's /dev. It may be missing
+// there because a driver container has its own /dev, and because capability nodes are
+// created on first use. A pod with a user namespace still needs the node on the host,
+// because runc bind-mounts it.
 func CDINode(node inventory.DeviceNode) *cdispecs.DeviceNode {
 	return &cdispecs.DeviceNode{Path: node.Path, Type: "c", Major: int64(node.Major), Minor: int64(node.Minor)}
 }
 
-// InjectNodes adds those nodes of the GPUs, and shared ones, that the spec lacks.
+// CDINodes applies [CDINode] to each device node.
+func CDINodes(nodes []inventory.DeviceNode) []*cdispecs.DeviceNode {
+	var cdiNodes []*cdispecs.DeviceNode
+	for _, node := range nodes {
+		cdiNodes = append(cdiNodes, CDINode(node))
+	}
+	return cdiNodes
+}
+
+// InjectNodes adds the GPUs' device nodes and the shared device nodes to the spec.
+// It skips nodes that the spec already has.
 func (d Driver) InjectNodes(spec *specs.Spec, gpus []inventory.GPU) error {
 	for _, gpu := range gpus {
 		if err := AddNodes(spec, gpu.Nodes()); err != nil {
 			return err
 		}
 	}
-	shared := slices.DeleteFunc(slices.Clone(d.Common(gpus).DeviceNodes), func(node *cdispecs.DeviceNode) bool { return !IsShared(node.Path) })
-	for _, path := range sharedNodes {
+
+	var sharedNodes []*cdispecs.DeviceNode
+	for _, node := range d.Common(gpus).DeviceNodes {
+		if IsShared(node.Path) {
+			sharedNodes = append(sharedNodes, node)
+		}
+	}
+	for _, path := range sharedNodePaths {
 		if _, err := os.Stat(path); err == nil {
-			shared = append(shared, &cdispecs.DeviceNode{Path: path})
+			sharedNodes = append(sharedNodes, &cdispecs.DeviceNode{Path: path})
 		}
 	}
-	return addMissing(spec, shared...)
+	return addMissingNodes(spec, sharedNodes)
 }
 
-// AddNodes adds those of the nodes that the spec lacks.
+// AddNodes adds device nodes to the spec. It skips nodes that the spec already has.
 func AddNodes(spec *specs.Spec, nodes []inventory.DeviceNode) error {
-	for _, node := range nodes {
-		if err := addMissing(spec, CDINode(node)); err != nil {
-			return err
-		}
-	}
-	return nil
+	return addMissingNodes(spec, CDINodes(nodes))
 }
 
-func addMissing(spec *specs.Spec, nodes ...*cdispecs.DeviceNode) error {
+func addMissingNodes(spec *specs.Spec, nodes []*cdispecs.DeviceNode) error {
 	for _, node := range nodes {
 		if slices.ContainsFunc(spec.Linux.Devices, func(d specs.LinuxDevice) bool { return d.Path == node.Path }) {
 			continue
 		}
-		edits := cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{DeviceNodes: []*cdispecs.DeviceNode{node}}}
-		if err := edits.Apply(spec); err != nil {
+		if err := applyNodes(spec, node); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// applyNodes adds device nodes, and the cgroup rules that allow them, to the spec.
+func applyNodes(spec *specs.Spec, nodes ...*cdispecs.DeviceNode) error {
+	edits := cdi.ContainerEdits{ContainerEdits: &cdispecs.ContainerEdits{DeviceNodes: nodes}}
+	return edits.Apply(spec)
 }

@@ -11,7 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func FuzzReadNeverGuesses(f *testing.F) {
+// FuzzReadGPUs checks that every minor and UUID in the result appears in the information file.
+func FuzzReadGPUs(f *testing.F) {
 	dir := f.TempDir()
 	require.NoError(f, os.Mkdir(filepath.Join(dir, "0000:17:00.0"), 0o755))
 	f.Add("Model: \t\t NVIDIA H100\nGPU UUID: \t GPU-1234\nBus Location: \t 0000:17:00.0\nDevice Minor: \t 3\n")
@@ -22,7 +23,7 @@ func FuzzReadNeverGuesses(f *testing.F) {
 		gpus, err := ReadGPUs(dir)
 		require.NoError(t, err)
 		for _, gpu := range gpus {
-			assert.True(t, IsGPU(Major, int64(gpu.Minor)), "a node that all GPUs share is none")
+			assert.True(t, IsGPU(Major, int64(gpu.Minor)), "a node that all GPUs share is not a GPU")
 			assert.Regexp(t, fmt.Sprintf(`(?m)^Device Minor:\D*0*%d\D*$`, gpu.Minor), information)
 			assert.Contains(t, information, gpu.UUID)
 			assert.NotContains(t, gpu.UUID, "?")
@@ -30,32 +31,33 @@ func FuzzReadNeverGuesses(f *testing.F) {
 	})
 }
 
-func FuzzCharMajor(f *testing.F) {
+func FuzzParseCharMajor(f *testing.F) {
 	f.Add(uint32(511), "nvidia-caps-imex-channels")
 	f.Add(uint32(7), "/dev/vc/0")
-	f.Fuzz(func(t *testing.T, major uint32, other string) {
-		if strings.TrimSpace(other) == "nvidia-caps" || strings.ContainsAny(other, ":\n") {
+	f.Fuzz(func(t *testing.T, major uint32, otherDriver string) {
+		if strings.TrimSpace(otherDriver) == "nvidia-caps" || strings.ContainsAny(otherDriver, ":\n") {
 			return
 		}
-		listing := func(line string) string {
-			return "Character devices:\n234 " + other + "\n" + line + "\nBlock devices:\n  8 nvidia-caps\n"
+		procDevices := func(line string) string {
+			return "Character devices:\n234 " + otherDriver + "\n" + line + "\nBlock devices:\n  8 nvidia-caps\n"
 		}
-		assert.Equal(t, major, charMajor(listing(fmt.Sprintf("%3d nvidia-caps\n", major)), "nvidia-caps"))
-		assert.Zero(t, charMajor(listing(""), "nvidia-caps"))
+		assert.Equal(t, major, parseCharMajor(procDevices(fmt.Sprintf("%3d nvidia-caps\n", major)), "nvidia-caps"))
+		assert.Zero(t, parseCharMajor(procDevices(""), "nvidia-caps"))
 	})
 }
 
-func FuzzCapabilitiesAreOfTheHostsGPUs(f *testing.F) {
+// FuzzReadCapabilities checks that a GPU's capabilities are listed only if the host has that GPU.
+func FuzzReadCapabilities(f *testing.F) {
 	dir := f.TempDir()
 	f.Add(uint8(1), uint8(10), uint32(138))
 	f.Add(uint8(0), uint8(0), uint32(3))
-	f.Fuzz(func(t *testing.T, present, listed uint8, minor uint32) {
-		table := fmt.Sprintf("config 1\ngpu%d/gi0/ci0/access %d\n", listed, minor)
+	f.Fuzz(func(t *testing.T, presentGPU, listedGPU uint8, minor uint32) {
+		table := fmt.Sprintf("config 1\ngpu%d/gi0/ci0/access %d\n", listedGPU, minor)
 		require.NoError(t, os.WriteFile(filepath.Join(dir, "mig-minors"), []byte(table), 0o600))
 		want := []uint32{1}
-		if listed == present {
+		if listedGPU == presentGPU {
 			want = append(want, minor)
 		}
-		assert.Equal(t, want, readCapabilities(dir, []GPU{{Minor: uint32(present)}}))
+		assert.Equal(t, want, readCapabilities(dir, []GPU{{Minor: uint32(presentGPU)}}))
 	})
 }

@@ -9,120 +9,151 @@ import (
 )
 
 const (
-	// DRMMajor is shared by the graphics drivers of all vendors.
+	// DRMMajor is the device major of the nodes in /dev/dri. The graphics drivers of all vendors share it.
 	DRMMajor = 226
 
-	// defaultChannels is the driver's default for ImexChannelCount.
-	defaultChannels = 2048
+	// defaultChannelCount is the driver's default for its ImexChannelCount parameter.
+	defaultChannelCount = 2048
 )
 
-// Host is all of a host's devices that lead to a GPU or to its memory.
+// Host lists all devices of a host that give access to a GPU or to GPU memory.
 type Host struct {
-	// GPUs is in bus order, each whole GPU followed by its slices.
+	// GPUs is in PCI bus order. Each whole GPU is followed by its MIG devices.
 	GPUs []GPU
-	// CapsMajor and ChannelMajor are dynamic, and 0 where the driver has none.
-	CapsMajor, ChannelMajor uint32
-	// Capabilities are the minors that the GPUs and the node itself can have
-	// capabilities under, if those have been read.
+	// CapsMajor is the dynamically assigned major of the capability devices, or 0 if the driver has none.
+	CapsMajor uint32
+	// ChannelMajor is the dynamically assigned major of the IMEX channels, or 0 if the driver has none.
+	ChannelMajor uint32
+	// Capabilities lists every minor that a capability device can have on this host, whether it
+	// belongs to a GPU or to the whole system. It is nil if the driver's tables were not read.
 	Capabilities []uint32
-	// Channels is how many IMEX channels the driver offers.
+	// Channels is the number of IMEX channels that the driver provides.
 	Channels uint32
-	// DRM has the nodes of every vendor, on a host with an NVIDIA GPU.
+	// DRM lists the DRM nodes of all vendors. It is empty on a host without an NVIDIA GPU.
 	DRM []DRMNode
 }
 
-// DRMNode is a card or render node.
+// DRMNode is a card or render node in /dev/dri.
 type DRMNode struct {
 	DeviceNode
 
-	// BusID is that of the device it belongs to.
+	// BusID is the bus address of the device that the node belongs to.
 	BusID string
 }
 
-// Sources are the kernel's files that describe a [Host].
+// Sources holds the paths of the procfs and sysfs files that describe a [Host].
 type Sources struct {
-	// GPUDir is [ProcDir]; its parent has the driver's other files.
+	// GPUDir is normally [ProcDir]. The driver's other files are read from its parent directory.
 	GPUDir string
-	// Devices is /proc/devices, and CharDir is /sys/dev/char.
-	Devices, CharDir string
-	// CapsDir is [CapsDir], or empty to leave its thousands of lines unread.
+	// Devices is normally /proc/devices.
+	Devices string
+	// CharDir is normally /sys/dev/char.
+	CharDir string
+	// CapsDir is normally [CapsDir]. Leave it empty to skip the capability tables, which have thousands of lines.
 	CapsDir string
 }
 
-// System returns the sources of the running kernel.
+// System returns the sources of the running kernel, without the capability tables.
 func System() Sources {
 	return Sources{GPUDir: ProcDir, Devices: "/proc/devices", CharDir: "/sys/dev/char"}
 }
 
-// ReadHost reads the host's devices as they are now.
+// ReadHost reads the host's current devices.
 func (s Sources) ReadHost() (Host, error) {
-	whole, err := ReadGPUs(s.GPUDir)
-	if err != nil || len(whole) == 0 {
-		return Host{}, err
-	}
-	majors, err := os.ReadFile(s.Devices)
+	wholeGPUs, err := ReadGPUs(s.GPUDir)
 	if err != nil {
 		return Host{}, err
 	}
-	host := Host{CapsMajor: charMajor(string(majors), "nvidia-caps"), ChannelMajor: charMajor(string(majors), "nvidia-caps-imex-channels")}
+	if len(wholeGPUs) == 0 {
+		return Host{}, nil
+	}
+
+	procDevices, err := os.ReadFile(s.Devices)
+	if err != nil {
+		return Host{}, err
+	}
+	host := Host{
+		CapsMajor:    parseCharMajor(string(procDevices), "nvidia-caps"),
+		ChannelMajor: parseCharMajor(string(procDevices), "nvidia-caps-imex-channels"),
+	}
+
 	driverDir := filepath.Dir(s.GPUDir)
-	for _, gpu := range whole {
-		host.GPUs = append(append(host.GPUs, gpu), readSlices(driverDir, gpu, host.CapsMajor)...)
+	for _, gpu := range wholeGPUs {
+		host.GPUs = append(host.GPUs, gpu)
+		host.GPUs = append(host.GPUs, readMIGDevices(driverDir, gpu, host.CapsMajor)...)
 	}
 	if s.CapsDir != "" {
-		host.Capabilities = readCapabilities(s.CapsDir, whole)
+		host.Capabilities = readCapabilities(s.CapsDir, wholeGPUs)
 	}
 	if host.ChannelMajor != 0 {
-		var known bool
-		if host.Channels, known = number(readFields(filepath.Join(driverDir, "params"))["ImexChannelCount"]); !known {
-			host.Channels = defaultChannels
-		}
+		host.Channels = readChannelCount(driverDir)
 	}
-	host.DRM, err = readDRM(s.CharDir)
+	host.DRM, err = readDRMNodes(s.CharDir)
 	return host, err
 }
 
-func charMajor(listing, driver string) uint32 {
-	characterDevices, _, _ := strings.Cut(listing, "Block devices:")
-	for line := range strings.Lines(characterDevices) {
-		if digits, name, _ := strings.Cut(strings.TrimSpace(line), " "); name == driver {
-			major, _ := number(digits)
+// parseCharMajor returns the major of a character device driver from the content
+// of /proc/devices, or 0 if the driver is not listed.
+func parseCharMajor(procDevices, driver string) uint32 {
+	charDevices, _, _ := strings.Cut(procDevices, "Block devices:")
+	for line := range strings.Lines(charDevices) {
+		digits, name, _ := strings.Cut(strings.TrimSpace(line), " ")
+		if name == driver {
+			major, _ := parseUint32(digits)
 			return major
 		}
 	}
 	return 0
 }
 
-// readDRM follows the links "226:N" to ".../<bus ID>/drm/<name>".
-func readDRM(charDir string) (nodes []DRMNode, err error) {
-	entries, err := os.ReadDir(charDir)
-	prefix := fmt.Sprint(DRMMajor, ":")
+func readChannelCount(driverDir string) uint32 {
+	params := readFields(filepath.Join(driverDir, "params"))
+	if count, ok := parseUint32(params["ImexChannelCount"]); ok {
+		return count
+	}
+	return defaultChannelCount
+}
+
+// readDRMNodes lists the DRM nodes in /sys/dev/char. Each node has a symlink there,
+// named "226:<minor>", that points to ".../<bus ID>/drm/<node name>". If the directory
+// can be read only in part, it returns the nodes found so far together with the error.
+func readDRMNodes(charDir string) ([]DRMNode, error) {
+	entries, readDirErr := os.ReadDir(charDir)
+	prefix := fmt.Sprintf("%d:", DRMMajor)
+	var nodes []DRMNode
 	for _, entry := range entries {
 		digits, isDRM := strings.CutPrefix(entry.Name(), prefix)
 		if !isDRM {
 			continue
 		}
-		// One that has just gone stays denied.
-		if target, err := os.Readlink(filepath.Join(charDir, entry.Name())); err == nil {
-			minor, _ := number(digits)
-			node := DeviceNode{Path: "/dev/dri/" + filepath.Base(target), Major: DRMMajor, Minor: minor}
-			nodes = append(nodes, DRMNode{node, filepath.Base(filepath.Dir(filepath.Dir(target)))})
+		target, err := os.Readlink(filepath.Join(charDir, entry.Name()))
+		if err != nil {
+			// The device was just removed. Skipping it is safe, because the fence denies unlisted DRM nodes.
+			continue
 		}
+		minor, _ := parseUint32(digits)
+		deviceDir := filepath.Dir(filepath.Dir(target))
+		nodes = append(nodes, DRMNode{
+			DeviceNode: DeviceNode{Path: "/dev/dri/" + filepath.Base(target), Major: DRMMajor, Minor: minor},
+			BusID:      filepath.Base(deviceDir),
+		})
 	}
-	return nodes, err
+	return nodes, readDirErr
 }
 
-// Channel returns the node of an IMEX channel, through which GPUs of several
-// hosts share memory.
+// Channel returns the device node of an IMEX channel. GPUs on different hosts share
+// memory through these channels.
 func (h Host) Channel(id uint32) (DeviceNode, error) {
 	if id >= h.Channels {
-		return DeviceNode{}, fmt.Errorf("the driver has %d IMEX channels, and so no channel %d", h.Channels, id)
+		return DeviceNode{}, fmt.Errorf("IMEX channel %d does not exist: the driver has %d IMEX channels", id, h.Channels)
 	}
-	return DeviceNode{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: h.ChannelMajor, Minor: id}, nil
+	path := fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id)
+	return DeviceNode{Path: path, Major: h.ChannelMajor, Minor: id}, nil
 }
 
 // DRMOf returns the DRM nodes of the given GPUs.
-func (h Host) DRMOf(gpus ...GPU) (nodes []DeviceNode) {
+func (h Host) DRMOf(gpus ...GPU) []DeviceNode {
+	var nodes []DeviceNode
 	for _, drm := range h.DRM {
 		if slices.ContainsFunc(gpus, func(gpu GPU) bool { return gpu.BusID == drm.BusID }) {
 			nodes = append(nodes, drm.DeviceNode)

@@ -9,10 +9,17 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestSurvey(t *testing.T) {
+func TestReadHost(t *testing.T) {
+	const procDevices = `Character devices:
+234 nvidia-caps-imex-channels
+511 nvidia-caps
+
+Block devices:
+  7 nvidia-caps
+`
 	dir := t.TempDir()
 	for name, text := range map[string]string{
-		"devices":                               "Character devices:\n234 nvidia-caps-imex-channels\n511 nvidia-caps\n\nBlock devices:\n  7 nvidia-caps\n",
+		"devices":                               procDevices,
 		"params":                                "ImexChannelCount: 16\n",
 		"gpus/0000:17:00.0/information":         "GPU UUID: \t GPU-????????-????\nDevice Minor: \t 1\n",
 		"capabilities/gpu1/mig/gi10/access":     "DeviceFileMinor: 228\n",
@@ -21,27 +28,42 @@ func TestSurvey(t *testing.T) {
 		"capabilities/gpu1/mig/gi2/ci1/access":  "DeviceFileMinor: 158\n",
 		"mig-minors":                            "config 1\ngpu0/gi0/access 3\ngpu1/gi0/access 138\ngpu10/gi0/access 1353\n",
 		"sys-minors":                            "fabric-imex-mgmt 4323\n",
-		// It has no compute instance yet.
+		// This GPU instance has no compute instance yet.
 		"capabilities/gpu1/mig/gi3/access": "DeviceFileMinor: 165\n",
 	} {
 		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o755))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
-	for name, target := range map[string]string{"226:0": "0000:03:00.0/drm/card0", "226:129": "0000:17:00.0/drm/renderD129", "1:3": "mem/null"} {
+	for name, target := range map[string]string{
+		"226:0":   "0000:03:00.0/drm/card0",
+		"226:129": "0000:17:00.0/drm/renderD129",
+		"1:3":     "mem/null",
+	} {
 		require.NoError(t, os.Symlink("../../devices/pci0000:00/"+target, filepath.Join(dir, name)))
 	}
 	host, err := Sources{GPUDir: dir + "/gpus", Devices: dir + "/devices", CharDir: dir, CapsDir: dir}.ReadHost()
 	require.NoError(t, err)
 
 	parent := GPU{BusID: "0000:17:00.0", Minor: 1}
-	slice := func(gi, ci, giMinor, ciMinor uint32) GPU {
-		return GPU{BusID: parent.BusID, Minor: 1, MIG: MIGDevice{gi, ci, [2]DeviceNode{CapabilityNode(511, giMinor), CapabilityNode(511, ciMinor)}}}
+	migDevice := func(gi, ci, giMinor, ciMinor uint32) GPU {
+		return GPU{BusID: parent.BusID, Minor: 1, MIG: MIGDevice{
+			GPUInstance:     gi,
+			ComputeInstance: ci,
+			Capabilities:    [2]DeviceNode{CapabilityNode(511, giMinor), CapabilityNode(511, ciMinor)},
+		}}
 	}
-	render := DeviceNode{"/dev/dri/renderD129", DRMMajor, 129}
+	otherCard := DeviceNode{Path: "/dev/dri/card0", Major: DRMMajor, Minor: 0}
+	render := DeviceNode{Path: "/dev/dri/renderD129", Major: DRMMajor, Minor: 129}
 	assert.Equal(t, Host{
-		GPUs:      []GPU{parent, slice(2, 1, 156, 158), slice(10, 0, 228, 229)},
-		CapsMajor: 511, ChannelMajor: 234, Channels: 16, Capabilities: []uint32{1, 138, 4323},
-		DRM: []DRMNode{{DeviceNode{"/dev/dri/card0", DRMMajor, 0}, "0000:03:00.0"}, {render, parent.BusID}},
+		GPUs:         []GPU{parent, migDevice(2, 1, 156, 158), migDevice(10, 0, 228, 229)},
+		CapsMajor:    511,
+		ChannelMajor: 234,
+		Channels:     16,
+		Capabilities: []uint32{1, 138, 4323},
+		DRM: []DRMNode{
+			{DeviceNode: otherCard, BusID: "0000:03:00.0"},
+			{DeviceNode: render, BusID: parent.BusID},
+		},
 	}, host)
 	assert.Equal(t, host.GPUs[1:], Usable(host.GPUs))
 	assert.Equal(t, []DeviceNode{render}, host.DRMOf(parent))

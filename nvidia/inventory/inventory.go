@@ -1,5 +1,5 @@
 // Package inventory lists the host's NVIDIA GPUs from the driver's procfs
-// files, which needs neither NVML nor cgo.
+// files. It needs neither NVML nor cgo.
 package inventory
 
 import (
@@ -18,32 +18,33 @@ const (
 
 	// Major is the device major of whole GPUs.
 	Major = 195
-	// LastGPUMinor leaves out nvidia-modeset and nvidiactl, which all GPUs share.
+	// LastGPUMinor is the highest minor that a GPU can have. The next two minors belong
+	// to nvidia-modeset and nvidiactl, which all GPUs share.
 	LastGPUMinor = 253
 )
 
-// GPU is a whole GPU, or a MIG slice of one.
+// GPU is a whole GPU, or a MIG device on a GPU.
 type GPU struct {
-	// UUID is empty where only NVML knows it: for a slice, and while the driver
-	// has not read it from the card.
+	// UUID is empty if only NVML can provide it: for a MIG device, and for a GPU whose
+	// UUID the driver has not yet read from the card.
 	UUID  string
 	BusID string
-	// Minor is the N of /dev/nvidiaN: neither NVML's index nor CUDA's ordinal.
+	// Minor is the N of /dev/nvidiaN. It is not the NVML index or the CUDA ordinal.
 	Minor uint32
-	// MIG is zero for a whole GPU. A slice has its parent's BusID and Minor.
+	// MIG is zero for a whole GPU. A MIG device has the BusID and Minor of its parent GPU.
 	MIG MIGDevice
 }
 
-// DeviceNode is a character device, under the name that the driver's libraries expect.
+// DeviceNode is a character device. Path is where the driver's libraries expect it.
 type DeviceNode struct {
 	Path         string
 	Major, Minor uint32
 }
 
-// IsMIG reports whether this is a MIG slice.
+// IsMIG reports whether g is a MIG device.
 func (g GPU) IsMIG() bool { return g.MIG != MIGDevice{} }
 
-// Nodes returns the devices that a process must open to compute on the GPU.
+// Nodes returns the device nodes that a process must open to use the GPU.
 func (g GPU) Nodes() []DeviceNode {
 	nodes := []DeviceNode{{Path: g.DevicePath(), Major: Major, Minor: g.Minor}}
 	if g.IsMIG() {
@@ -52,11 +53,12 @@ func (g GPU) Nodes() []DeviceNode {
 	return nodes
 }
 
-// DevicePath returns the GPU's device node.
+// DevicePath returns the path of the GPU's /dev/nvidiaN node.
 func (g GPU) DevicePath() string { return "/dev/nvidia" + strconv.FormatUint(uint64(g.Minor), 10) }
 
-// BusIDs returns the addresses of the cards that the GPUs are on.
-func BusIDs(gpus []GPU) (ids []string) {
+// BusIDs returns the bus addresses of the cards that the GPUs are on, without duplicates.
+func BusIDs(gpus []GPU) []string {
+	var ids []string
 	for _, gpu := range gpus {
 		if !slices.Contains(ids, gpu.BusID) {
 			ids = append(ids, gpu.BusID)
@@ -70,9 +72,10 @@ func IsGPU(major, minor int64) bool {
 	return major == Major && minor >= 0 && minor <= LastGPUMinor
 }
 
-// ReadGPUs lists the whole GPUs in bus order, which is NVML's. A host with no driver
-// has none. A card that cannot be read is left out, and so fails only its own pod.
-// So is one that the driver is told to exclude, which NVML does not count.
+// ReadGPUs lists the whole GPUs in PCI bus order, which is also the order of NVML's indexes.
+// A host without the driver has no GPUs. A card that cannot be read is skipped, so that only
+// the pod that uses it fails. A card that the driver is configured to exclude is also skipped,
+// because NVML does not count it.
 func ReadGPUs(dir string) ([]GPU, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -84,23 +87,25 @@ func ReadGPUs(dir string) ([]GPU, error) {
 	gpus := make([]GPU, 0, len(entries))
 	for _, entry := range entries {
 		information := readFields(filepath.Join(dir, entry.Name(), "information"))
-		if minor, ok := number(information["Device Minor"]); ok && minor <= LastGPUMinor && information["GPU Excluded"] != "Yes" {
-			gpus = append(gpus, GPU{UUID: uuidIn(information), BusID: entry.Name(), Minor: minor})
+		minor, ok := parseUint32(information["Device Minor"])
+		if !ok || minor > LastGPUMinor || information["GPU Excluded"] == "Yes" {
+			continue
 		}
+		gpus = append(gpus, GPU{UUID: parseUUID(information["GPU UUID"]), BusID: entry.Name(), Minor: minor})
 	}
 	return gpus, nil
 }
 
-// uuidIn takes the question marks of older drivers for no UUID.
-func uuidIn(information map[string]string) string {
-	if uuid := information["GPU UUID"]; !strings.Contains(uuid, "?") {
-		return uuid
+// parseUUID returns "" for an unknown UUID, which older drivers print as question marks.
+func parseUUID(text string) string {
+	if strings.Contains(text, "?") {
+		return ""
 	}
-	return ""
+	return text
 }
 
-// readFields reads one of the driver's files of "key: value" lines, which is
-// empty if it cannot be read.
+// readFields reads a procfs file of "key: value" lines. It returns an empty map
+// if the file cannot be read.
 func readFields(path string) map[string]string {
 	text, _ := os.ReadFile(path)
 	fields := map[string]string{}
@@ -111,7 +116,7 @@ func readFields(path string) map[string]string {
 	return fields
 }
 
-func number(text string) (uint32, bool) {
+func parseUint32(text string) (uint32, bool) {
 	value, err := strconv.ParseUint(text, 10, 32)
 	return uint32(value), err == nil
 }

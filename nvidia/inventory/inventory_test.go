@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestRead(t *testing.T) {
+func TestReadGPUs(t *testing.T) {
 	dir := t.TempDir()
 	for busID, information := range map[string]string{
 		"0000:17:00.0": "Model: \t\t NVIDIA H100\nGPU UUID: \t GPU-1234\nBus Location: \t 0000:17:00.0\nDevice Minor: \t 3\n",
@@ -26,7 +26,7 @@ func TestRead(t *testing.T) {
 	assert.Equal(t, []GPU{{UUID: "GPU-1234", BusID: "0000:17:00.0", Minor: 3}, {BusID: "0000:1a:00.0"}}, gpus)
 }
 
-func TestAHostWithNoDriverHasNoGPUs(t *testing.T) {
+func TestReadGPUsReturnsNoGPUsWithoutADriver(t *testing.T) {
 	gpus, err := ReadGPUs(filepath.Join(t.TempDir(), "absent"))
 	require.NoError(t, err)
 	assert.Empty(t, gpus)

@@ -7,43 +7,52 @@ import (
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
 )
 
-// This file holds the facts that only NVML knows. The agent publishes them in a file,
-// so that the shim needs no cgo and never waits for the driver.
-
-// ErrNVMLUnavailable is a scan of a driver that is installed, but hangs or does not start.
+// ErrNVMLUnavailable means that a driver is installed, but NVML hangs or fails to initialize.
 var ErrNVMLUnavailable = errors.New("NVML is unavailable")
 
-// ScanReport is the result of one scan.
+// ScanReport is the result of one scan, and holds the information that only NVML provides.
+// The agent publishes it in a file, so that the shim needs no cgo and never blocks in the driver.
 type ScanReport struct {
 	DriverRoot    string       `json:"driverRoot"`
 	DriverVersion string       `json:"driverVersion"`
 	GPUs          []ScannedGPU `json:"gpus"`
-	// Spec is as NVIDIA's toolkit would write it, and absent if that failed.
+	// Spec is the CDI spec that NVIDIA's toolkit would write, or nil if it could not be generated.
 	Spec *cdispecs.Spec `json:"spec,omitempty"`
-	// Errors is what could not be found out.
+	// Errors describes the parts of the scan that failed.
 	Errors []string `json:"faults,omitempty"`
 }
 
-// ScannedGPU is the UUID of a GPU or a slice, and its place.
+// ScannedGPU holds the UUID and the location of a whole GPU or a MIG device.
 type ScannedGPU struct {
 	UUID  string `json:"uuid"`
 	BusID string `json:"busID"`
-	// The instances mean something only for a slice.
+	// MIG is true for a MIG device. GPUInstance and ComputeInstance are only set in that case.
 	MIG             bool   `json:"slice,omitempty"`
 	GPUInstance     uint32 `json:"gpuInstance,omitempty"`
 	ComputeInstance uint32 `json:"computeInstance,omitempty"`
 }
 
-// FillUUIDs fills in the UUIDs that procfs lacks. Which devices there are is for
-// procfs alone to say, so an old report can bring none back.
+// hasSameLocation reports whether gpu has the same bus address and MIG instances.
+func (s ScannedGPU) hasSameLocation(gpu GPU) bool {
+	return s.BusID == gpu.BusID &&
+		s.MIG == gpu.IsMIG() &&
+		s.GPUInstance == gpu.MIG.GPUInstance &&
+		s.ComputeInstance == gpu.MIG.ComputeInstance
+}
+
+// FillUUIDs returns a copy of gpus in which missing UUIDs are filled in from the report. Only
+// procfs decides which devices exist, so an old report cannot add a device that was removed.
 func (r ScanReport) FillUUIDs(gpus []GPU) []GPU {
-	named := slices.Clone(gpus)
-	for i, gpu := range named {
-		for _, known := range r.GPUs {
-			if gpu.UUID == "" && known == (ScannedGPU{known.UUID, gpu.BusID, gpu.IsMIG(), gpu.MIG.GPUInstance, gpu.MIG.ComputeInstance}) {
-				named[i].UUID = known.UUID
+	filled := slices.Clone(gpus)
+	for i, gpu := range gpus {
+		if gpu.UUID != "" {
+			continue
+		}
+		for _, scanned := range r.GPUs {
+			if scanned.hasSameLocation(gpu) {
+				filled[i].UUID = scanned.UUID
 			}
 		}
 	}
-	return named
+	return filled
 }

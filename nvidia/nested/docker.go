@@ -15,58 +15,92 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// cdiVersion is the first with names that begin with a digit.
+// cdiVersion is the first CDI version that allows a device name to begin with a digit.
 const cdiVersion = "0.5.0"
 
-// DockerSupport is what a privileged container's Docker daemon is to hand on.
+// DockerSupport describes the devices and files that the Docker daemon in a
+// privileged container can give to its own containers.
 type DockerSupport struct {
 	Devices allocation.DeviceSet
 	Host    inventory.Host
 	Driver  inject.Driver
-	// HookPath and SpecPath are the host's files for the [kit].
-	HookPath, SpecPath string
-	// Chained is set if NVIDIA's runtime is beneath the shim.
+	// HookPath is the file on the host that is mounted at [dockergpu.HookPath].
+	HookPath string
+	// SpecPath is the file on the host that is mounted at [dockergpu.SpecPath].
+	SpecPath string
+	// Chained is true if the shim runs nvidia-container-runtime as its OCI runtime.
 	Chained bool
 }
 
-// CanAddDockerSupport reports whether the kit's mount points would stay out of the
-// pod's volumes, which may be read-only or the host's.
+// CanAddDockerSupport reports whether [dockergpu.Dir] is outside all of the container's
+// mounts. Mount points must not be created in a volume, which may be read-only or a
+// directory of the host.
 func CanAddDockerSupport(spec *specs.Spec) bool {
-	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return within(dockergpu.Dir, m.Destination) })
+	return !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return isWithin(dockergpu.Dir, m.Destination) })
 }
 
-// AddDockerSupport adds the kit to a spec that already has its GPUs, and returns the CDI
-// spec that the caller must write to SpecPath. Its host is the container.
-func AddDockerSupport(spec *specs.Spec, e DockerSupport) *cdispecs.Spec {
-	spec.Mounts = append(spec.Mounts, inject.BindMount(e.HookPath, dockergpu.HookPath, "ro"), inject.BindMount(e.SpecPath, dockergpu.SpecPath, "ro"))
+// AddDockerSupport adds the mounts for Docker GPU support to an OCI spec that already has
+// its GPUs. It returns a CDI spec, which the caller must write to support.SpecPath. The
+// nested Docker daemon reads that spec, so its "host" paths are paths in the container.
+func AddDockerSupport(spec *specs.Spec, support DockerSupport) *cdispecs.Spec {
+	spec.Mounts = append(spec.Mounts,
+		inject.BindMount(support.HookPath, dockergpu.HookPath, "ro"),
+		inject.BindMount(support.SpecPath, dockergpu.SpecPath, "ro"),
+	)
 
-	driver := inject.WithOwnHook(e.Driver.Common(e.Devices.GPUs), dockergpu.HookPath)
-	common := cdispecs.ContainerEdits{Hooks: driver.Hooks, DeviceNodes: cdiNodes(e.Devices.Nodes)}
+	driverEdits := inject.ReplaceHooks(support.Driver.Common(support.Devices.GPUs), dockergpu.HookPath)
+	commonEdits := cdispecs.ContainerEdits{
+		Hooks:       driverEdits.Hooks,
+		DeviceNodes: inject.CDINodes(slices.Concat(support.Devices.Nodes, sharedNodes(spec))),
+	}
+
+	addMount := func(source, destination string, options []string) {
+		pathInContainer := ensureMounted(spec, source, options)
+		commonEdits.Mounts = append(commonEdits.Mounts, &cdispecs.Mount{
+			HostPath:      pathInContainer,
+			ContainerPath: destination,
+			Options:       options,
+		})
+	}
+	for _, mount := range driverEdits.Mounts {
+		// The source of a tmpfs is not a path, and a mount of /dev/null is only a marker for NVIDIA's runtime.
+		if path.IsAbs(mount.HostPath) && mount.HostPath != "/dev/null" {
+			addMount(mount.HostPath, mount.ContainerPath, mount.Options)
+		}
+	}
+	for _, mount := range inject.MPSMounts(support.Devices.MPS) {
+		addMount(mount.Source, mount.Destination, mount.Options)
+	}
+
+	return &cdispecs.Spec{
+		Version:        cdiVersion,
+		Kind:           inject.Kind,
+		ContainerEdits: commonEdits,
+		Devices:        cdiDevices(support),
+	}
+}
+
+// sharedNodes returns the device nodes in the spec that all GPUs share, such as /dev/nvidiactl.
+func sharedNodes(spec *specs.Spec) []inventory.DeviceNode {
+	var nodes []inventory.DeviceNode
 	for _, device := range spec.Linux.Devices {
 		if inject.IsShared(device.Path) {
-			common.DeviceNodes = append(common.DeviceNodes, inject.CDINode(inventory.DeviceNode{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}))
+			nodes = append(nodes, inventory.DeviceNode{
+				Path:  device.Path,
+				Major: uint32(device.Major),
+				Minor: uint32(device.Minor),
+			})
 		}
 	}
-	handOn := func(source, destination string, options []string) {
-		common.Mounts = append(common.Mounts, &cdispecs.Mount{HostPath: reach(spec, source, options), ContainerPath: destination, Options: options})
-	}
-	for _, mount := range driver.Mounts {
-		// /dev/null only marks the spec for NVIDIA's runtime, and a tmpfs has no source.
-		if path.IsAbs(mount.HostPath) && mount.HostPath != "/dev/null" {
-			handOn(mount.HostPath, mount.ContainerPath, mount.Options)
-		}
-	}
-	for _, mount := range inject.MPSMounts(e.Devices.MPS) {
-		handOn(mount.Source, mount.Destination, mount.Options)
-	}
-	return &cdispecs.Spec{Version: cdiVersion, Kind: inject.Kind, ContainerEdits: common, Devices: devices(e)}
+	return nodes
 }
 
-// reach returns where the container has a host's file, and mounts it in the kit
-// unless it has it in a place that its entrypoint will not cover.
-func reach(spec *specs.Spec, source string, options []string) string {
+// ensureMounted returns the path at which the container sees a file of the host. It reuses
+// an existing mount only in a system directory, because the container's entrypoint may
+// mount over other directories. Otherwise it adds a mount under [dockergpu.Dir].
+func ensureMounted(spec *specs.Spec, source string, options []string) string {
 	for _, mount := range spec.Mounts {
-		if mount.Source == source && slices.ContainsFunc([]string{"/usr", "/lib", "/lib64"}, func(dir string) bool { return within(mount.Destination, dir) }) {
+		if mount.Source == source && isInSystemDir(mount.Destination) {
 			return mount.Destination
 		}
 	}
@@ -79,45 +113,53 @@ func reach(spec *specs.Spec, source string, options []string) string {
 	return destination
 }
 
-// devices names the GPUs as the toolkit would on a host that had no others. A
-// slice also gets a plain number, which is what "--gpus 1" asks for.
-func devices(e DockerSupport) (named []cdispecs.Device) {
-	gpus := e.Devices.GPUs
-	add := func(name string, nodes []inventory.DeviceNode) {
-		if name != "" {
-			named = append(named, cdispecs.Device{Name: name, ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: cdiNodes(nodes)}})
-		}
+func isInSystemDir(name string) bool {
+	return isWithin(name, "/usr") || isWithin(name, "/lib") || isWithin(name, "/lib64")
+}
+
+// cdiDevices names the GPUs as NVIDIA's toolkit would on a host that had no other GPUs.
+// A MIG device also gets a plain index as a name, because "--gpus 1" selects by index.
+func cdiDevices(support DockerSupport) []cdispecs.Device {
+	var devices []cdispecs.Device
+	addDevice := func(name string, nodes []inventory.DeviceNode) {
+		edits := cdispecs.ContainerEdits{DeviceNodes: inject.CDINodes(nodes)}
+		devices = append(devices, cdispecs.Device{Name: name, ContainerEdits: edits})
 	}
-	var all []inventory.DeviceNode
-	slicesSeen := map[string]int{}
+
+	gpus := support.Devices.GPUs
+	var allNodes []inventory.DeviceNode
+	migCountByBusID := map[string]int{}
 	for index, gpu := range gpus {
-		nodes := append(gpu.Nodes(), e.Host.DRMOf(gpu)...)
-		add(strconv.Itoa(index), nodes)
-		add(gpu.UUID, nodes)
-		if gpu.IsMIG() {
-			add(fmt.Sprintf("%d:%d", slices.Index(inventory.BusIDs(gpus), gpu.BusID), slicesSeen[gpu.BusID]), nodes)
-			slicesSeen[gpu.BusID]++
+		nodes := append(gpu.Nodes(), support.Host.DRMOf(gpu)...)
+		addDevice(strconv.Itoa(index), nodes)
+		if gpu.UUID != "" {
+			addDevice(gpu.UUID, nodes)
 		}
-		all = append(all, nodes...)
+		if gpu.IsMIG() {
+			parentIndex := slices.Index(inventory.BusIDs(gpus), gpu.BusID)
+			addDevice(fmt.Sprintf("%d:%d", parentIndex, migCountByBusID[gpu.BusID]), nodes)
+			migCountByBusID[gpu.BusID]++
+		}
+		allNodes = append(allNodes, nodes...)
 	}
-	add("all", all)
-	// That runtime leaves this in NVIDIA_VISIBLE_DEVICES, which CI scripts pass to --gpus.
-	if e.Chained {
-		add("void", all)
+
+	addDevice("all", allNodes)
+	// With NVIDIA's runtime, NVIDIA_VISIBLE_DEVICES can be "void" in a container that has
+	// GPUs. CI scripts pass the value of that variable to --gpus.
+	if support.Chained {
+		addDevice("void", allNodes)
 	}
-	return named
+	return devices
 }
 
-func cdiNodes(nodes []inventory.DeviceNode) (described []*cdispecs.DeviceNode) {
-	for _, node := range nodes {
-		described = append(described, inject.CDINode(node))
-	}
-	return described
-}
-
-// KeepProcMountable gives the container a second procfs with nothing mounted
-// over any part. Without one the kernel lets no user namespace, such as
-// rootless Docker's, mount its own.
+// KeepProcMountable gives the container a second procfs mount, with nothing mounted
+// over any part of it. The kernel lets a user namespace, as used by rootless Docker,
+// mount a new procfs only if such a fully visible procfs already exists.
 func KeepProcMountable(spec *specs.Spec) {
-	spec.Mounts = append(spec.Mounts, specs.Mount{Destination: dockergpu.Dir + "/proc", Type: "proc", Source: "proc", Options: []string{"nosuid", "noexec", "nodev"}})
+	spec.Mounts = append(spec.Mounts, specs.Mount{
+		Destination: dockergpu.Dir + "/proc",
+		Type:        "proc",
+		Source:      "proc",
+		Options:     []string{"nosuid", "noexec", "nodev"},
+	})
 }

@@ -14,42 +14,55 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-func equip(spec *specs.Spec, mounts ...*cdispecs.Mount) *cdispecs.Spec {
-	driver := &cdispecs.Spec{
-		Devices:        []cdispecs.Device{{ContainerEdits: cdispecs.ContainerEdits{DeviceNodes: []*cdispecs.DeviceNode{{Path: "/dev/nvidia5"}}}}},
-		ContainerEdits: cdispecs.ContainerEdits{Mounts: mounts},
+// addTestDockerSupport calls AddDockerSupport for a pod with two GPUs and a driver that has the given mounts.
+func addTestDockerSupport(spec *specs.Spec, driverMounts ...*cdispecs.Mount) *cdispecs.Spec {
+	gpuEdits := cdispecs.ContainerEdits{DeviceNodes: []*cdispecs.DeviceNode{{Path: "/dev/nvidia5"}}}
+	driverSpec := &cdispecs.Spec{
+		Devices:        []cdispecs.Device{{ContainerEdits: gpuEdits}},
+		ContainerEdits: cdispecs.ContainerEdits{Mounts: driverMounts},
 	}
-	share := allocation.DeviceSet{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
-	return AddDockerSupport(spec, DockerSupport{Devices: share, Driver: inject.ScannedDriver(driver, "/hook")})
+	devices := allocation.DeviceSet{GPUs: []inventory.GPU{{UUID: "GPU-a", Minor: 5}, {UUID: "GPU-b", Minor: 2}}}
+	return AddDockerSupport(spec, DockerSupport{Devices: devices, Driver: inject.ScannedDriver(driverSpec, "/hook")})
 }
 
-func TestThePodsGPUsAreNumberedFromZero(t *testing.T) {
-	offered := equip(&specs.Spec{Linux: &specs.Linux{}})
-	for list, want := range map[string][]int64{"all": {5, 2}, "0": {5}, "1, GPU-a": {2, 5}, "nvidia.com/gpu=1": {2}, "none": nil, "void": nil, "": nil} {
-		edits, err := dockergpu.Select(offered, list)
+func TestAddDockerSupportNumbersThePodsGPUsFromZero(t *testing.T) {
+	cdiSpec := addTestDockerSupport(&specs.Spec{Linux: &specs.Linux{}})
+	for list, wantMinors := range map[string][]int64{
+		"all":              {5, 2},
+		"0":                {5},
+		"1, GPU-a":         {2, 5},
+		"nvidia.com/gpu=1": {2},
+		"none":             nil,
+		"void":             nil,
+		"":                 nil,
+	} {
+		edits, err := dockergpu.Select(cdiSpec, list)
 		require.NoError(t, err)
 		var minors []int64
 		for _, node := range edits.DeviceNodes {
 			minors = append(minors, node.Minor)
 		}
-		assert.Equal(t, want, minors, list)
+		assert.Equal(t, wantMinors, minors, list)
 	}
 	for _, list := range []string{"2", "0,GPU-c", "0,"} {
-		_, err := dockergpu.Select(offered, list)
+		_, err := dockergpu.Select(cdiSpec, list)
 		require.ErrorContains(t, err, "is not among this pod's GPUs, which are: 0 (GPU-a), 1 (GPU-b)", list)
 	}
 }
 
-func TestTheKitsHostIsTheContainer(t *testing.T) {
+func TestAddDockerSupportUsesContainerPathsAsHostPaths(t *testing.T) {
 	spec := &specs.Spec{Linux: &specs.Linux{}, Mounts: []specs.Mount{
 		{Source: "/driver/lib", Destination: "/usr/lib/lib"},
-		// An entrypoint may mount over this.
+		// The container's entrypoint may mount over /run, so this mount is not reused.
 		{Source: "/driver/socket", Destination: "/run/socket"},
 	}}
-	offered := equip(spec, &cdispecs.Mount{HostPath: "/driver/lib", ContainerPath: "/usr/lib/lib"}, &cdispecs.Mount{HostPath: "/driver/socket", ContainerPath: "/run/socket"})
+	cdiSpec := addTestDockerSupport(spec,
+		&cdispecs.Mount{HostPath: "/driver/lib", ContainerPath: "/usr/lib/lib"},
+		&cdispecs.Mount{HostPath: "/driver/socket", ContainerPath: "/run/socket"},
+	)
 	assert.Equal(t, []*cdispecs.Mount{
 		{HostPath: "/usr/lib/lib", ContainerPath: "/usr/lib/lib"},
 		{HostPath: dockergpu.Dir + "/host/driver/socket", ContainerPath: "/run/socket"},
-	}, offered.ContainerEdits.Mounts)
+	}, cdiSpec.ContainerEdits.Mounts)
 	assert.Contains(t, spec.Mounts, inject.BindMount("/driver/socket", dockergpu.Dir+"/host/driver/socket", "rw"))
 }

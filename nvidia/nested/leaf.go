@@ -10,17 +10,21 @@ import (
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 )
 
-// leafName is the one that docker:dind's entrypoint moves processes to itself.
+// leafName is the name of the leaf cgroup. The entrypoint of docker:dind moves its
+// processes to a cgroup of the same name.
 const leafName = "init"
 
-// limitFiles are what runtimes size themselves by, and how an OOM kill spreads.
+// limitFiles are the cgroup files that are copied to the leaf cgroup: the limits that
+// language runtimes read to size themselves, and memory.oom.group, which decides
+// whether an OOM kill ends all processes of the cgroup.
 var limitFiles = []string{"cpu.max", "memory.max", "memory.high", "memory.swap.max", "memory.oom.group", "pids.max"}
 
-// MoveToLeafCgroup moves the first process of a created container, which [ConfineCgroups]
-// gave a cgroup namespace, out of that namespace's root. A v2 group that has
-// both processes and controlled children turns threaded: dockerd can then set
-// no memory limit, and runc 1.1 can never again kill or delete the container.
-// With the controllers enabled, runc puts execs in the leaf too.
+// MoveToLeafCgroup moves the init process of a created container from the root of its
+// cgroup namespace (see [ConfineCgroups]) to a new leaf cgroup.
+//
+// A cgroup v2 group that has both processes and children with controllers becomes
+// threaded. dockerd then cannot set memory limits, and runc 1.1 can no longer kill or
+// delete the container. Once the controllers are enabled, runc also puts execs in the leaf.
 func MoveToLeafCgroup(group cgroup.Group, pid int) error {
 	leaf := filepath.Join(group.Path, leafName)
 	if err := os.Mkdir(leaf, 0o755); err != nil {
@@ -35,21 +39,26 @@ func MoveToLeafCgroup(group cgroup.Group, pid int) error {
 	return MirrorLimits(group)
 }
 
-// MirrorLimits copies the container's limits to its leaf, where a program that
-// follows /proc/self/cgroup looks for them. It is due again after each resize.
+// MirrorLimits copies the container's limits to its leaf cgroup, because programs read
+// their limits from the cgroup that /proc/self/cgroup names. Call it again after each
+// resize of the container. It tries to copy every limit, even after an error.
 func MirrorLimits(group cgroup.Group) error {
-	var faults error
+	var errs error
 	for _, name := range limitFiles {
-		mirror := filepath.Join(group.Path, leafName, name)
-		// The controller may be absent, or the container may have removed the leaf.
-		if _, err := os.Stat(mirror); errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
-		limit, err := os.ReadFile(filepath.Join(group.Path, name))
-		if err == nil {
-			err = os.WriteFile(mirror, limit, 0)
-		}
-		faults = errors.Join(faults, err)
+		errs = errors.Join(errs, mirrorLimit(group, name))
 	}
-	return faults
+	return errs
+}
+
+func mirrorLimit(group cgroup.Group, name string) error {
+	leafFile := filepath.Join(group.Path, leafName, name)
+	// The controller may not be available, or the container may have removed the leaf cgroup.
+	if _, err := os.Stat(leafFile); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	limit, err := os.ReadFile(filepath.Join(group.Path, name))
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(leafFile, limit, 0)
 }

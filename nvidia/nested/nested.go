@@ -1,5 +1,6 @@
-// Package nested keeps the containers that a privileged container starts
-// inside its cgroup, and so inside the fence, and lets it give them its GPUs.
+// Package nested supports containers that are started from inside a privileged container.
+// It keeps them in the privileged container's cgroup, and therefore inside the fence,
+// and it lets the privileged container give its GPUs to them.
 package nested
 
 import (
@@ -13,25 +14,32 @@ import (
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 )
 
-// Privileged reports whether a spec is that of a privileged container. Under
-// privileged_without_host_devices only its writable sysfs shows it.
+// Privileged reports whether the spec belongs to a privileged container. Such a spec
+// normally allows all devices. With containerd's privileged_without_host_devices it does
+// not, and only the writable sysfs distinguishes it from a spec that just adds CAP_SYS_ADMIN.
 func Privileged(spec *specs.Spec) bool {
-	if resources := spec.Linux.Resources; resources != nil && slices.ContainsFunc(resources.Devices, allowsEverything) {
+	resources := spec.Linux.Resources
+	if resources != nil && slices.ContainsFunc(resources.Devices, allowsAllDevices) {
 		return true
 	}
 	capabilities := spec.Process.Capabilities
-	return capabilities != nil && slices.Contains(capabilities.Bounding, "CAP_SYS_ADMIN") &&
-		slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return m.Type == "sysfs" && !slices.Contains(m.Options, "ro") })
+	hasSysAdmin := capabilities != nil && slices.Contains(capabilities.Bounding, "CAP_SYS_ADMIN")
+	return hasSysAdmin && slices.ContainsFunc(spec.Mounts, isWritableSysfs)
 }
 
-func allowsEverything(rule specs.LinuxDeviceCgroup) bool {
-	return rule.Allow && (rule.Type == "" || rule.Type == "a")
+func allowsAllDevices(rule specs.LinuxDeviceCgroup) bool {
+	matchesAllTypes := rule.Type == "" || rule.Type == "a"
+	return rule.Allow && matchesAllTypes
 }
 
-// ConfineCgroups shows a privileged container its own cgroup as the root. Otherwise
-// dockerd makes /docker at the host's root, outside the pod.
+func isWritableSysfs(mount specs.Mount) bool {
+	return mount.Type == "sysfs" && !slices.Contains(mount.Options, "ro")
+}
+
+// ConfineCgroups makes a privileged container see its own cgroup as the root cgroup.
+// Otherwise dockerd would create /docker in the host's root cgroup, outside the pod.
 func ConfineCgroups(spec *specs.Spec, unified bool) error {
-	// On v1 runc gets the same effect by binding the container's own directories.
+	// Cgroup v1 needs no namespace, because runc bind-mounts only the container's own cgroup directories.
 	if unified {
 		spec.Linux.Namespaces = slices.DeleteFunc(spec.Linux.Namespaces, func(ns specs.LinuxNamespace) bool {
 			return ns.Type == specs.CgroupNamespace
@@ -41,25 +49,35 @@ func ConfineCgroups(spec *specs.Spec, unified bool) error {
 	return replaceHostCgroups(spec)
 }
 
-// replaceHostCgroups undoes a hostPath volume on /sys/fs/cgroup or /sys, which
-// many Docker-in-Docker manifests have.
+// replaceHostCgroups mounts the container's own cgroups at /sys/fs/cgroup if a volume would
+// expose the host's cgroups there. Many Docker-in-Docker manifests have a hostPath volume
+// on /sys/fs/cgroup or /sys.
 func replaceHostCgroups(spec *specs.Spec) error {
-	exposed := false
-	for _, m := range spec.Mounts {
-		if !isBind(m) || !within(m.Destination, cgroup.Mountpoint) && !within(cgroup.Mountpoint, m.Destination) {
+	exposesHostCgroups := false
+	for _, mount := range spec.Mounts {
+		if !isBindMount(mount) {
 			continue
 		}
-		// A mount made below this one would appear on the host too.
-		if !within(m.Destination, cgroup.Mountpoint) && slices.Contains(m.Options, "rshared") {
-			return fmt.Errorf("the Bidirectional volume on %s would let nested containers out of the fence; "+
-				"use HostToContainer, or add the namespace to fence.exempt_namespaces", m.Destination)
+		switch {
+		case isWithin(mount.Destination, cgroup.Mountpoint):
+			exposesHostCgroups = true
+		case isWithin(cgroup.Mountpoint, mount.Destination):
+			// The volume is on a parent directory, so it stays. If it is shared, the new
+			// cgroup mount below it would propagate to the host.
+			if slices.Contains(mount.Options, "rshared") {
+				return fmt.Errorf("the Bidirectional volume on %s would let nested containers out of the fence; "+
+					"use HostToContainer, or add the namespace to fence.exempt_namespaces", mount.Destination)
+			}
+			exposesHostCgroups = true
 		}
-		exposed = true
 	}
-	if !exposed {
+	if !exposesHostCgroups {
 		return nil
 	}
-	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool { return within(m.Destination, cgroup.Mountpoint) })
+
+	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(mount specs.Mount) bool {
+		return isWithin(mount.Destination, cgroup.Mountpoint)
+	})
 	spec.Mounts = append(spec.Mounts, specs.Mount{
 		Destination: cgroup.Mountpoint,
 		Type:        "cgroup",
@@ -69,10 +87,11 @@ func replaceHostCgroups(spec *specs.Spec) error {
 	return nil
 }
 
-func isBind(m specs.Mount) bool {
-	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
+func isBindMount(mount specs.Mount) bool {
+	return mount.Type == "bind" || slices.Contains(mount.Options, "bind") || slices.Contains(mount.Options, "rbind")
 }
 
-func within(name, dir string) bool {
+// isWithin reports whether name is dir or a path below dir.
+func isWithin(name, dir string) bool {
 	return strings.HasPrefix(path.Join("/", name)+"/", path.Join("/", dir)+"/")
 }

@@ -9,42 +9,56 @@ import (
 )
 
 func TestPrivileged(t *testing.T) {
-	spec := func(allowAll bool, sysfs string, capabilities ...string) *specs.Spec {
+	newSpec := func(allowAllDevices bool, sysfsAccess string, capabilities ...string) *specs.Spec {
+		deviceRules := []specs.LinuxDeviceCgroup{{Allow: allowAllDevices, Access: "rwm"}}
 		return &specs.Spec{
 			Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{Bounding: capabilities}},
-			Mounts:  []specs.Mount{{Type: "sysfs", Options: []string{sysfs}}},
-			Linux:   &specs.Linux{Resources: &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Allow: allowAll, Access: "rwm"}}}},
+			Mounts:  []specs.Mount{{Type: "sysfs", Options: []string{sysfsAccess}}},
+			Linux:   &specs.Linux{Resources: &specs.LinuxResources{Devices: deviceRules}},
 		}
 	}
-	assert.True(t, Privileged(spec(true, "rw", "CAP_SYS_ADMIN")))
-	assert.True(t, Privileged(spec(false, "rw", "CAP_SYS_ADMIN")), "privileged_without_host_devices")
-	assert.False(t, Privileged(spec(false, "ro", "CAP_SYS_ADMIN")), "an added capability")
-	assert.False(t, Privileged(spec(false, "ro")))
+	assert.True(t, Privileged(newSpec(true, "rw", "CAP_SYS_ADMIN")))
+	assert.True(t, Privileged(newSpec(false, "rw", "CAP_SYS_ADMIN")), "privileged_without_host_devices")
+	assert.False(t, Privileged(newSpec(false, "ro", "CAP_SYS_ADMIN")), "unprivileged with an added capability")
+	assert.False(t, Privileged(newSpec(false, "ro")))
 }
 
-func TestConfineReplacesTheHostsCgroups(t *testing.T) {
-	own := specs.Mount{Destination: "/sys/fs/cgroup", Type: "cgroup"}
+func TestConfineCgroupsReplacesTheHostsCgroups(t *testing.T) {
+	cgroupMount := specs.Mount{Destination: "/sys/fs/cgroup", Type: "cgroup"}
 	volume := func(path, propagation string) specs.Mount {
 		return specs.Mount{Destination: path, Type: "bind", Options: []string{"rbind", propagation}}
 	}
-	for name, c := range map[string]struct {
-		mounts []specs.Mount
-		want   []string
+	for name, tc := range map[string]struct {
+		mounts    []specs.Mount
+		wantTypes []string
 	}{
-		"none":            {[]specs.Mount{own, volume("/sys/fs/cgroups", "rprivate")}, []string{"cgroup", "bind"}},
-		"the mount point": {[]specs.Mount{volume("/sys/fs/cgroup/", "rshared")}, []string{"cgroup"}},
-		"one controller":  {[]specs.Mount{own, volume("/sys/fs/cgroup/devices", "rprivate")}, []string{"cgroup"}},
-		"all of /sys":     {[]specs.Mount{own, volume("/sys", "rprivate")}, []string{"bind", "cgroup"}},
+		"unrelated volume": {
+			mounts:    []specs.Mount{cgroupMount, volume("/sys/fs/cgroups", "rprivate")},
+			wantTypes: []string{"cgroup", "bind"},
+		},
+		"volume on the cgroup mount point": {
+			mounts:    []specs.Mount{volume("/sys/fs/cgroup/", "rshared")},
+			wantTypes: []string{"cgroup"},
+		},
+		"volume on one controller": {
+			mounts:    []specs.Mount{cgroupMount, volume("/sys/fs/cgroup/devices", "rprivate")},
+			wantTypes: []string{"cgroup"},
+		},
+		"volume on /sys": {
+			mounts:    []specs.Mount{cgroupMount, volume("/sys", "rprivate")},
+			wantTypes: []string{"bind", "cgroup"},
+		},
 	} {
-		spec := &specs.Spec{Mounts: c.mounts, Linux: &specs.Linux{}}
+		spec := &specs.Spec{Mounts: tc.mounts, Linux: &specs.Linux{}}
 		require.NoError(t, ConfineCgroups(spec, true))
 		var types []string
-		for _, m := range spec.Mounts {
-			types = append(types, m.Type)
+		for _, mount := range spec.Mounts {
+			types = append(types, mount.Type)
 		}
-		assert.Equal(t, c.want, types, name)
+		assert.Equal(t, tc.wantTypes, types, name)
 		assert.Equal(t, []specs.LinuxNamespace{{Type: specs.CgroupNamespace}}, spec.Linux.Namespaces)
 	}
-	shared := &specs.Spec{Mounts: []specs.Mount{own, volume("/sys", "rshared")}, Linux: &specs.Linux{}}
-	require.ErrorContains(t, ConfineCgroups(shared, false), "the Bidirectional volume on /sys")
+
+	bidirectional := &specs.Spec{Mounts: []specs.Mount{cgroupMount, volume("/sys", "rshared")}, Linux: &specs.Linux{}}
+	require.ErrorContains(t, ConfineCgroups(bidirectional, false), "the Bidirectional volume on /sys")
 }

@@ -1,3 +1,4 @@
-// Package nvml scans the driver through its own library. That cannot be unloaded
-// and may hang, so each scan is meant to have a process of its own.
+// Package nvml reads information about the driver and its GPUs through the NVIDIA
+// Management Library (NVML). The library cannot be unloaded and its calls may hang,
+// so each scan should run in a separate process. [Scanner] starts those processes.
 package nvml

@@ -12,33 +12,49 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// FindLibrary returns the file of NVML under a driver root.
-func FindLibrary(root string) (string, error) {
-	// It warns of a root that has no loader cache.
-	quiet := logrus.New()
-	quiet.SetLevel(logrus.ErrorLevel)
-	found, err := lookup.NewLibraryLocator(lookup.WithRoot(root), lookup.WithLogger(quiet)).Locate("libnvidia-ml.so.1")
-	if err != nil || len(found) == 0 {
-		return "", fmt.Errorf("no libnvidia-ml.so.1 under %s", root)
-	}
-	return found[0], nil
+// lateDriverFiles are files under a driver root that can appear after the driver has loaded.
+// The device nodes are created some time later, and each socket when its daemon starts.
+var lateDriverFiles = []string{
+	"dev/nvidia-uvm",
+	"dev/nvidia-modeset",
+	"run/nvidia-persistenced/socket",
+	"run/nvidia-fabricmanager/socket",
 }
 
-// driverState returns a text that changes with anything that would change a
-// scan. It is cheap, while a scan wakes every GPU.
-func driverState(sources inventory.Sources, roots []string) (state string, loaded bool) {
+// FindLibrary returns the path of the NVML library under a driver root.
+func FindLibrary(root string) (string, error) {
+	locator := lookup.NewLibraryLocator(lookup.WithRoot(root), lookup.WithLogger(newQuietLogger()))
+	paths, err := locator.Locate("libnvidia-ml.so.1")
+	if err != nil || len(paths) == 0 {
+		return "", fmt.Errorf("no libnvidia-ml.so.1 under %s", root)
+	}
+	return paths[0], nil
+}
+
+// newQuietLogger returns a logger for NVIDIA's toolkit that logs only errors. The toolkit
+// warns about each optional file that it does not find, and about a root without an ld.so.cache.
+func newQuietLogger() *logrus.Logger {
+	logger := logrus.New()
+	logger.SetLevel(logrus.ErrorLevel)
+	return logger
+}
+
+// driverFingerprint returns a string that changes whenever the result of a scan would change.
+// It is cheap to compute, whereas a scan wakes up every GPU. If the host has no GPUs,
+// loaded is false.
+func driverFingerprint(sources inventory.Sources, roots []string) (fingerprint string, loaded bool) {
 	host, err := sources.ReadHost()
 	if err == nil && len(host.GPUs) == 0 {
 		return "", false
 	}
+
 	var text strings.Builder
 	version, _ := os.ReadFile(filepath.Join(filepath.Dir(sources.GPUDir), "version"))
 	fmt.Fprintln(&text, host, err, string(version))
 	for _, root := range roots {
 		library, _ := FindLibrary(root)
 		fmt.Fprintln(&text, library)
-		// These come some time after the driver, and the sockets with their daemons.
-		for _, name := range []string{"dev/nvidia-uvm", "dev/nvidia-modeset", "run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket"} {
+		for _, name := range lateDriverFiles {
 			_, err := os.Stat(filepath.Join(root, name))
 			fmt.Fprintln(&text, err == nil)
 		}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -21,108 +22,125 @@ import (
 )
 
 const (
-	pollPeriod = 5 * time.Second
-	// retryPeriod is for a scan that failed on a driver that has not changed since.
-	retryPeriod = time.Minute
+	// pollInterval is how often Watch checks whether the driver has changed.
+	pollInterval = 5 * time.Second
+	// retryInterval is how long Watch waits to retry a failed scan if the driver does not change.
+	retryInterval = time.Minute
 )
 
-// Scanner runs each scan in a process of its own. That loads the library of the
-// day, holds no GPU open against a driver upgrade, and can be left behind if it hangs.
+// Scanner runs each scan in a child process and publishes the report in a file. A new
+// process loads the currently installed library, does not keep a GPU open and so block a
+// driver upgrade, and can be abandoned if it hangs.
 type Scanner struct {
 	Sources inventory.Sources
-	Roots   func() []string
-	// Command, with a driver root added, prints a [scan.ScanReport] as JSON.
+	// Roots returns the driver roots to try, in order.
+	Roots func() []string
+	// Command is run with a driver root as its last argument. It must print an [inventory.ScanReport] as JSON.
 	Command []string
+	// Timeout limits one scan, including all roots that it tries.
 	Timeout time.Duration
-	// Path is the file to publish.
+	// Path is the file in which the report is published.
 	Path string
 
+	// mu guards running. No other lock is taken, and nothing blocks, while it is held.
 	mu sync.Mutex
-	// running is the scan whose process has yet to end. One that is stuck in the
-	// kernel outlives SIGKILL, and more would only join it.
-	running *attempt
+	// running is the scan whose process has not exited yet, or nil. No new scan starts while it is
+	// set: a process that is stuck in the kernel survives SIGKILL, and more would get stuck too.
+	running *scanAttempt
 }
 
-type attempt struct {
-	// settled is closed once err is set, which for a hung scan is before its end.
-	settled chan struct{}
-	err     error
+// scanAttempt is one scan, which any number of callers can wait for.
+type scanAttempt struct {
+	// done is closed once err is set. If the scan times out, its process may still be running.
+	done chan struct{}
+	err  error
 }
 
-// Watch scans whenever the driver or its GPUs have changed, until ctx ends.
+// Watch scans whenever the driver or its GPUs change, and retries failed scans, until ctx is done.
 func (s *Scanner) Watch(ctx context.Context) {
 	var (
-		scanned string
-		retryAt time.Time
+		lastFingerprint string
+		retryAt         time.Time // zero unless the last scan failed
 	)
 	for {
-		state, loaded := driverState(s.Sources, s.Roots())
-		if loaded && (state != scanned || !retryAt.IsZero() && time.Now().After(retryAt)) {
-			scanned, retryAt = state, time.Time{}
-			fresh, err := s.join(ctx)
+		fingerprint, loaded := driverFingerprint(s.Sources, s.Roots())
+		retryDue := !retryAt.IsZero() && time.Now().After(retryAt)
+		needsScan := fingerprint != lastFingerprint || retryDue
+		if loaded && needsScan {
+			lastFingerprint = fingerprint
+			retryAt = time.Time{}
+			started, err := s.startOrJoin(ctx)
 			if err != nil {
-				retryAt = time.Now().Add(retryPeriod)
-			} else if !fresh {
-				// That scan began before the change.
-				scanned = ""
+				retryAt = time.Now().Add(retryInterval)
+			} else if !started {
+				// The scan was already running and may have missed the change, so scan again at the next poll.
+				lastFingerprint = ""
 			}
 		}
-		if !clock.Sleep(ctx, pollPeriod) {
+		if !clock.Sleep(ctx, pollInterval) {
 			return
 		}
 	}
 }
 
-// Scan starts a scan, or joins the one under way, and waits for its result.
+// Scan starts a scan, unless one is already running, and waits for its result.
 func (s *Scanner) Scan(ctx context.Context) error {
-	_, err := s.join(ctx)
+	_, err := s.startOrJoin(ctx)
 	return err
 }
 
-func (s *Scanner) join(ctx context.Context) (fresh bool, err error) {
+// startOrJoin is like Scan, and also reports whether this call started the scan.
+// Canceling ctx stops the wait, but not the scan.
+func (s *Scanner) startOrJoin(ctx context.Context) (started bool, err error) {
 	s.mu.Lock()
-	if fresh = s.running == nil; fresh {
-		s.running = &attempt{settled: make(chan struct{})}
+	if s.running == nil {
+		started = true
+		s.running = &scanAttempt{done: make(chan struct{})}
 		go s.run(context.WithoutCancel(ctx), s.running)
 	}
-	current := s.running
+	attempt := s.running
 	s.mu.Unlock()
+
 	select {
-	case <-current.settled:
-		return fresh, current.err
+	case <-attempt.done:
+		return started, attempt.err
 	case <-ctx.Done():
-		return fresh, ctx.Err()
+		return started, ctx.Err()
 	}
 }
 
-func (s *Scanner) run(ctx context.Context, a *attempt) {
+// run performs a scan, and completes the attempt when the scan finishes or times out.
+func (s *Scanner) run(ctx context.Context, attempt *scanAttempt) {
 	ctx, cancel := context.WithTimeout(ctx, s.Timeout)
 	defer cancel()
-	ended := make(chan error, 1)
+
+	result := make(chan error, 1)
 	go func() {
-		err := s.publish(ctx)
+		err := s.scanAndPublish(ctx)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.running = nil
-		ended <- err
+		result <- err
 	}()
+
 	select {
-	case a.err = <-ended:
+	case attempt.err = <-result:
 	case <-ctx.Done():
 	}
 	if ctx.Err() != nil {
-		a.err = fmt.Errorf("%w: no answer within %s", inventory.ErrNVMLUnavailable, s.Timeout)
+		attempt.err = fmt.Errorf("%w: the scan timed out after %s", inventory.ErrNVMLUnavailable, s.Timeout)
 	}
-	if a.err != nil {
-		log.G(ctx).WithError(a.err).Warn("cannot scan the GPUs")
+	if attempt.err != nil {
+		log.G(ctx).WithError(attempt.err).Warn("cannot scan the GPUs")
 	}
-	close(a.settled)
+	close(attempt.done)
 }
 
-// publish takes the first root whose library works with the loaded driver. If
-// none does the last report stays, and the shims check it against the host.
-func (s *Scanner) publish(ctx context.Context) error {
-	var faults error
+// scanAndPublish publishes the report of the first root whose library works with the loaded
+// driver. If no root works, the previous report stays in place. That is safe, because the
+// shims check the report against the host.
+func (s *Scanner) scanAndPublish(ctx context.Context) error {
+	var scanErrs error
 	roots := s.Roots()
 	for _, root := range roots {
 		if _, err := FindLibrary(root); err != nil {
@@ -130,36 +148,48 @@ func (s *Scanner) publish(ctx context.Context) error {
 		}
 		report, err := s.scanRoot(ctx, root)
 		if err != nil {
-			faults = errors.Join(faults, err)
+			scanErrs = errors.Join(scanErrs, err)
 			continue
 		}
+
 		if err := statefile.Save(s.Path, report); err != nil {
 			return err
 		}
-		log.G(ctx).WithFields(log.Fields{"root": root, "driver": report.DriverVersion, "devices": len(report.GPUs)}).Info("scanned the GPUs")
+		log.G(ctx).WithFields(log.Fields{
+			"root":    root,
+			"driver":  report.DriverVersion,
+			"devices": len(report.GPUs),
+		}).Info("scanned the GPUs")
 		if len(report.Errors) > 0 {
 			return errors.New(strings.Join(report.Errors, "; "))
 		}
 		return nil
 	}
-	if faults != nil {
-		return fmt.Errorf("%w: %w", inventory.ErrNVMLUnavailable, faults)
+	if scanErrs != nil {
+		return fmt.Errorf("%w: %w", inventory.ErrNVMLUnavailable, scanErrs)
 	}
 	return fmt.Errorf("no libnvidia-ml.so.1 under any of %q; set fence.driver_roots", roots)
 }
 
-func (s *Scanner) scanRoot(ctx context.Context, root string) (report inventory.ScanReport, err error) {
+// scanRoot runs the scan command for one driver root and parses its output.
+func (s *Scanner) scanRoot(ctx context.Context, root string) (inventory.ScanReport, error) {
+	args := append(slices.Clone(s.Command[1:]), root)
+	cmd := exec.CommandContext(ctx, s.Command[0], args...)
 	var stderr bytes.Buffer
-	command := exec.CommandContext(ctx, s.Command[0], append(s.Command[1:len(s.Command):len(s.Command)], root)...)
-	command.Stderr = &stderr
-	// It must not outlive the agent. The signal follows the thread, not the process.
-	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.Stderr = &stderr
+
+	// The child must not outlive the agent. The kernel sends Pdeathsig when the thread that
+	// started the child exits, not the process, so keep this thread until the child is done.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	output, err := command.Output()
+
+	output, err := cmd.Output()
 	if err != nil {
-		// A crash in the library prints every thread's stack.
-		return report, fmt.Errorf("%w: %.500s", err, bytes.TrimSpace(stderr.Bytes()))
+		// Truncate stderr, because a crash in the library prints the stack of every thread.
+		return inventory.ScanReport{}, fmt.Errorf("%w: %.500s", err, bytes.TrimSpace(stderr.Bytes()))
 	}
-	return report, json.Unmarshal(output, &report)
+	var report inventory.ScanReport
+	err = json.Unmarshal(output, &report)
+	return report, err
 }

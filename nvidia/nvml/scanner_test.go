@@ -14,7 +14,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// newRoot returns a driver root whose scan is the script.
+// newRoot returns a fake driver root. A scanner from newScanner runs the shell script to scan it.
 func newRoot(t *testing.T, script string) string {
 	t.Helper()
 	root := t.TempDir()
@@ -34,49 +34,54 @@ func newScanner(t *testing.T, roots ...string) *Scanner {
 	}
 }
 
-func published(t *testing.T, s *Scanner) inventory.ScanReport {
+func loadReport(t *testing.T, s *Scanner) inventory.ScanReport {
 	t.Helper()
 	report, err := statefile.Load[inventory.ScanReport](s.Path)
 	require.NoError(t, err)
 	return report
 }
 
-func TestTheFirstRootThatWorksIsPublished(t *testing.T) {
-	s := newScanner(t, t.TempDir(), newRoot(t, "exit 1"), newRoot(t, `echo '{"driverVersion": "3"}'`), newRoot(t, `echo '{"driverVersion": "4"}'`))
+func TestScanPublishesTheFirstRootThatWorks(t *testing.T) {
+	s := newScanner(t,
+		t.TempDir(),
+		newRoot(t, "exit 1"),
+		newRoot(t, `echo '{"driverVersion": "3"}'`),
+		newRoot(t, `echo '{"driverVersion": "4"}'`),
+	)
 	require.NoError(t, s.Scan(t.Context()))
-	assert.Equal(t, "3", published(t, s).DriverVersion)
+	assert.Equal(t, "3", loadReport(t, s).DriverVersion)
 }
 
-func TestAFailedScanSaysWhyAndKeepsTheLastReport(t *testing.T) {
-	for want, roots := range map[string][]string{
+func TestScanFailureReturnsTheCauseAndKeepsTheLastReport(t *testing.T) {
+	for wantErr, roots := range map[string][]string{
 		"set fence.driver_roots":          {t.TempDir()},
 		"Driver/library version mismatch": {newRoot(t, "echo Driver/library version mismatch >&2; exit 1")},
 		"segmentation fault":              {newRoot(t, "ulimit -c 0; kill -SEGV $$")},
 	} {
 		s := newScanner(t, roots...)
 		require.NoError(t, statefile.Save(s.Path, inventory.ScanReport{DriverVersion: "last"}))
-		require.ErrorContains(t, s.Scan(t.Context()), want)
-		assert.Equal(t, "last", published(t, s).DriverVersion)
+		require.ErrorContains(t, s.Scan(t.Context()), wantErr)
+		assert.Equal(t, "last", loadReport(t, s).DriverVersion)
 	}
 }
 
-func TestOneFailedGPUDoesNotHideTheOthers(t *testing.T) {
+func TestScanPublishesTheOtherGPUsWhenOneFails(t *testing.T) {
 	s := newScanner(t, newRoot(t, `echo '{"gpus": [{"uuid": "GPU-a"}], "faults": ["GPU 1: lost"]}'`))
 	require.ErrorContains(t, s.Scan(t.Context()), "GPU 1: lost")
-	assert.Len(t, published(t, s).GPUs, 1)
+	assert.Len(t, loadReport(t, s).GPUs, 1)
 }
 
-func TestAScanThatOutlivesItsKillIsNotJoinedByMore(t *testing.T) {
-	// The child keeps the output open, as a process does that is stuck in the kernel.
-	root := newRoot(t, `if [ -e mended ]; then echo {}; exit; fi
-		(while [ -e scan ] && [ ! -e mended ]; do sleep 0.02; done) &
+func TestScanStartsNoNewProcessWhileOneIsStuck(t *testing.T) {
+	// The background process keeps stdout open after the script is killed, like a process that is stuck in the kernel.
+	root := newRoot(t, `if [ -e fixed ]; then echo {}; exit; fi
+		(while [ -e scan ] && [ ! -e fixed ]; do sleep 0.02; done) &
 		echo >>started; wait`)
 	s := newScanner(t, root)
 	s.Timeout = time.Second
 
-	impatient, cancel := context.WithCancel(t.Context())
+	canceledCtx, cancel := context.WithCancel(t.Context())
 	cancel()
-	require.ErrorIs(t, s.Scan(impatient), context.Canceled)
+	require.ErrorIs(t, s.Scan(canceledCtx), context.Canceled)
 	for range 3 {
 		require.ErrorIs(t, s.Scan(t.Context()), inventory.ErrNVMLUnavailable)
 	}
@@ -84,6 +89,6 @@ func TestAScanThatOutlivesItsKillIsNotJoinedByMore(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "\n", string(started))
 
-	require.NoError(t, os.WriteFile(root+"/mended", nil, 0o600))
+	require.NoError(t, os.WriteFile(root+"/fixed", nil, 0o600))
 	require.Eventually(t, func() bool { return s.Scan(t.Context()) == nil }, time.Minute, 10*time.Millisecond)
 }

@@ -14,57 +14,95 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/cgroupbpf"
 )
 
-// admit adds devices to those that runc has let a nested container open. It
-// cannot open the fence, which is on a cgroup further up.
-func admit(c container, nodes []*cdispecs.DeviceNode) error {
-	dir, unified, err := deviceCgroup(c.pid)
-	if err != nil || dir == "" {
+const (
+	cgroupMountpoint = "/sys/fs/cgroup"
+
+	// The controller fields of the lines in /proc/<pid>/cgroup that matter for devices.
+	v1DevicesController = "devices"
+	v2Controller        = ""
+)
+
+// allowDevices lets a nested container open the given devices, in addition to the devices
+// that runc has allowed. This cannot bypass the fence, which is enforced on an ancestor cgroup.
+func allowDevices(c container, nodes []*cdispecs.DeviceNode) error {
+	dir, unified, err := findDeviceCgroup(c.pid)
+	if err != nil {
 		return err
 	}
+	if dir == "" {
+		return nil
+	}
+
 	if unified {
-		return replacePrograms(dir, compile(slices.Concat(c.deviceRules, runcsOwnRules(), rulesFor(nodes))))
+		rules := slices.Concat(c.deviceRules, runcDefaultRules(), allowRules(nodes))
+		return replacePrograms(dir, compile(rules))
 	}
 	for _, node := range nodes {
-		if err := os.WriteFile(filepath.Join(dir, "devices.allow"), fmt.Appendf(nil, "c %d:%d rw", node.Major, node.Minor), 0); err != nil {
+		rule := fmt.Appendf(nil, "c %d:%d rw", node.Major, node.Minor)
+		if err := os.WriteFile(filepath.Join(dir, "devices.allow"), rule, 0); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// deviceCgroup returns the directory of the cgroup that filters a process's
-// devices, if one does. In a container the mount shows only part of the tree.
-func deviceCgroup(pid int) (dir string, unified bool, err error) {
-	listing, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+// findDeviceCgroup returns the directory of the cgroup that controls a process's access to
+// devices, and whether it is a cgroup v2 group. The directory is empty if neither cgroup v2
+// nor the v1 devices controller is mounted.
+func findDeviceCgroup(pid int) (dir string, unified bool, err error) {
+	cgroupPaths, err := readCgroupPaths(pid)
 	if err != nil {
 		return "", false, err
 	}
-	groups := map[string]string{}
-	for line := range strings.Lines(string(listing)) {
-		if fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3); len(fields) == 3 {
-			groups[fields[1]] = fields[2]
-		}
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(cgroupMountpoint))
+	if err != nil {
+		return "", false, err
 	}
-	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter("/sys/fs/cgroup"))
-	// The last mount on a path is the one in sight.
+
+	// Search backwards, because a later mount on a path hides the earlier mounts.
 	for _, mount := range slices.Backward(mounts) {
-		controller := "devices"
-		if unified = mount.FSType == "cgroup2" && mount.Mountpoint == "/sys/fs/cgroup"; unified {
-			controller = ""
-		} else if mount.FSType != "cgroup" || !slices.Contains(strings.Split(mount.VFSOptions, ","), controller) {
+		isV2 := mount.FSType == "cgroup2" && mount.Mountpoint == cgroupMountpoint
+		if !isV2 && !isV1DevicesMount(mount) {
 			continue
 		}
-		below, err := filepath.Rel(mount.Root, groups[controller])
-		if err != nil || !filepath.IsLocal(below) {
-			return "", false, fmt.Errorf("cgroup %q is outside the mount at %s", groups[controller], mount.Mountpoint)
+		cgroupPath := cgroupPaths[v1DevicesController]
+		if isV2 {
+			cgroupPath = cgroupPaths[v2Controller]
 		}
-		return filepath.Join(mount.Mountpoint, below), unified, nil
+		// In a container, the mount shows only the part of the hierarchy below mount.Root.
+		relativePath, err := filepath.Rel(mount.Root, cgroupPath)
+		if err != nil || !filepath.IsLocal(relativePath) {
+			return "", false, fmt.Errorf("cgroup %q is outside the mount at %s", cgroupPath, mount.Mountpoint)
+		}
+		return filepath.Join(mount.Mountpoint, relativePath), isV2, nil
 	}
-	return "", false, err
+	return "", false, nil
 }
 
-// replacePrograms replaces all of the cgroup's programs, each of which can refuse
-// an open. They cannot be extended: a hardened kernel does not show them.
+func isV1DevicesMount(mount *mountinfo.Info) bool {
+	return mount.FSType == "cgroup" && slices.Contains(strings.Split(mount.VFSOptions, ","), v1DevicesController)
+}
+
+// readCgroupPaths returns the cgroup paths of a process by controller. Each line of
+// /proc/<pid>/cgroup has the form "<hierarchy ID>:<controllers>:<path>".
+func readCgroupPaths(pid int) (map[string]string, error) {
+	data, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+	if err != nil {
+		return nil, err
+	}
+	paths := map[string]string{}
+	for line := range strings.Lines(string(data)) {
+		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3)
+		if len(fields) == 3 {
+			paths[fields[1]] = fields[2]
+		}
+	}
+	return paths, nil
+}
+
+// replacePrograms replaces all BPF device programs of a cgroup with a new program. Attaching
+// one more program would not be enough, because any attached program can deny access. The old
+// programs cannot be extended either, because a hardened kernel does not reveal their instructions.
 func replacePrograms(dir string, instructions asm.Instructions) error {
 	group, err := cgroupbpf.Open(dir)
 	if err != nil {

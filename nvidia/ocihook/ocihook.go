@@ -1,5 +1,6 @@
-// Package ocihook holds the OCI hooks that gpuguard-hook runs. A hook runs as root
-// beside an untrusted image, so it takes no path, variable or program from it.
+// Package ocihook implements the OCI hooks of gpuguard-hook. A hook runs as root on the
+// root filesystem of an untrusted image. It therefore runs no program from the image, and
+// does not let the image choose its environment or the host paths that it uses.
 package ocihook
 
 import (
@@ -18,26 +19,35 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/rootfs"
 )
 
-// Run runs the hook that the arguments name.
+// prestartCommand is the argument that dockerd passes to nvidia-container-runtime-hook.
+const prestartCommand = "prestart"
+
+// hookFunc runs a hook. It receives the arguments that follow the name of the hook.
+type hookFunc func(c container, args []string) error
+
+// Run runs the hook that args[0] names, for the container whose OCI state is on stdin.
 func Run(args []string) error {
-	hooks := map[string]func(container, []string) error{
+	hooks := map[string]hookFunc{
 		dockergpu.LinkDriverCommand: func(c container, args []string) error { return linkDriver(c.root, args) },
 		dockergpu.InstallCommand:    func(c container, _ []string) error { return dockergpu.Install(c.root) },
-		"prestart":                  func(c container, _ []string) error { return prestart(c) },
+		prestartCommand:             func(c container, _ []string) error { return prestart(c) },
 	}
 	if len(args) == 0 || hooks[args[0]] == nil {
-		return errors.New("version " + version.Version + ", run by runc as: gpuguard-hook link-driver|offer-docker|prestart")
+		return fmt.Errorf("version %s, run by runc as: gpuguard-hook link-driver|offer-docker|prestart", version.Version)
 	}
+	hook := hooks[args[0]]
+
 	c, err := readContainer(os.Stdin)
 	if err != nil {
 		return fmt.Errorf("read the container's state: %w", err)
 	}
-	// What the hooks make is for the container's user to read.
+	// Clear the umask, so that the container's user can read the files that the hook creates.
 	unix.Umask(0)
-	return hooks[args[0]](c, args[1:])
+	return hook(c, args[1:])
 }
 
-// container is one whose mounts are made and whose root is not yet changed.
+// container is the container that a hook runs for. The runtime has set up its mounts,
+// but has not yet called pivot_root.
 type container struct {
 	pid         int
 	root        rootfs.Root
@@ -45,6 +55,7 @@ type container struct {
 	deviceRules []specs.LinuxDeviceCgroup
 }
 
+// readContainer reads the container's OCI state from stdin, and its spec from the bundle.
 func readContainer(stdin io.Reader) (container, error) {
 	var state specs.State
 	if err := json.NewDecoder(stdin).Decode(&state); err != nil {
@@ -54,6 +65,8 @@ func readContainer(stdin io.Reader) (container, error) {
 	if err != nil {
 		return container{}, err
 	}
+
+	// Decode only the parts of the spec that the hooks need.
 	var spec struct {
 		Root    struct{ Path string }
 		Process struct{ Env []string }
@@ -64,11 +77,18 @@ func readContainer(stdin io.Reader) (container, error) {
 	if err := json.Unmarshal(data, &spec); err != nil {
 		return container{}, err
 	}
-	if spec.Root.Path == "" {
-		return container{}, errors.New("its spec names no root")
+
+	rootPath := spec.Root.Path
+	if rootPath == "" {
+		return container{}, errors.New("the spec has no root path")
 	}
-	if !filepath.IsAbs(spec.Root.Path) {
-		spec.Root.Path = filepath.Join(state.Bundle, spec.Root.Path)
+	if !filepath.IsAbs(rootPath) {
+		rootPath = filepath.Join(state.Bundle, rootPath)
 	}
-	return container{state.Pid, rootfs.Root{Path: spec.Root.Path, Descriptors: rootfs.OwnDescriptors}, spec.Process.Env, spec.Linux.Resources.Devices}, nil
+	return container{
+		pid:         state.Pid,
+		root:        rootfs.Root{Path: rootPath, Descriptors: rootfs.OwnDescriptors},
+		env:         spec.Process.Env,
+		deviceRules: spec.Linux.Resources.Devices,
+	}, nil
 }

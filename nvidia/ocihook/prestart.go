@@ -14,8 +14,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/rootfs"
 )
 
-// prestart stands in for NVIDIA's hook under a nested dockerd. runc has read
-// the spec by now, so it carries out the kit's edits itself.
+// prestart replaces NVIDIA's prestart hook for a container that a nested dockerd starts with
+// --gpus. runc has already read the OCI spec, so the hook must apply the CDI edits itself.
 func prestart(c container) error {
 	data, err := os.ReadFile(dockergpu.SpecPath)
 	if err != nil {
@@ -25,48 +25,58 @@ func prestart(c container) error {
 	if err := json.Unmarshal(data, &spec); err != nil {
 		return fmt.Errorf("read %s: %w", dockergpu.SpecPath, err)
 	}
-	edits, err := dockergpu.Select(&spec, requestIn(c.env))
+	edits, err := dockergpu.Select(&spec, requestedGPUs(c.env))
 	if err != nil {
 		return err
 	}
-	// Under a rootless dockerd runc sets no device rules, and no node can be made.
+
 	if userns.RunningInUserNS() {
+		// With rootless Docker, runc sets no device rules and mknod is not permitted.
+		// Bind-mount the device nodes instead.
 		for _, node := range edits.DeviceNodes {
 			edits.Mounts = append(edits.Mounts, &cdispecs.Mount{HostPath: node.Path, ContainerPath: node.Path})
 		}
 		edits.DeviceNodes = nil
-	} else if err := admit(c, edits.DeviceNodes); err != nil {
-		return fmt.Errorf("let the container's cgroup open its GPUs: %w", err)
+	} else if err := allowDevices(c, edits.DeviceNodes); err != nil {
+		return fmt.Errorf("allow the GPUs in the container's cgroup: %w", err)
 	}
+
 	return rootfs.InMountNamespace(c.pid, func(descriptors rootfs.Descriptors) error {
-		return furnish(rootfs.Root{Path: c.root.Path, Descriptors: descriptors}, edits)
+		return applyEdits(rootfs.Root{Path: c.root.Path, Descriptors: descriptors}, edits)
 	})
 }
 
-// requestIn returns the value of --gpus, which dockerd puts after the image's variables.
-func requestIn(env []string) (list string) {
+// requestedGPUs returns the GPU list from --gpus. dockerd passes it in NVIDIA_VISIBLE_DEVICES
+// after the variables of the image, so the last value is used.
+func requestedGPUs(env []string) string {
+	var list string
 	for _, entry := range env {
-		if value, found := strings.CutPrefix(entry, "NVIDIA_VISIBLE_DEVICES="); found {
+		if value, ok := strings.CutPrefix(entry, "NVIDIA_VISIBLE_DEVICES="); ok {
 			list = value
 		}
 	}
 	return list
 }
 
-func furnish(root rootfs.Root, edits cdispecs.ContainerEdits) error {
+// applyEdits creates the device nodes, mounts and driver symlinks of the edits. The calling
+// thread must be in the container's mount namespace.
+func applyEdits(root rootfs.Root, edits cdispecs.ContainerEdits) error {
 	for _, node := range edits.DeviceNodes {
 		if err := rootfs.IgnoreErrVolume(root.Mknod(node.Path, uint32(node.Major), uint32(node.Minor))); err != nil {
 			return err
 		}
 	}
 	for _, mount := range edits.Mounts {
-		if err := root.Bind(mount.HostPath, mount.ContainerPath, slices.Contains(mount.Options, "ro")); err != nil {
+		readOnly := slices.Contains(mount.Options, "ro")
+		if err := root.Bind(mount.HostPath, mount.ContainerPath, readOnly); err != nil {
 			return err
 		}
 	}
-	// The kit names no other hook than link-driver.
+	// link-driver is the only hook in the CDI spec that the shim writes.
 	for _, hook := range edits.Hooks {
-		if err := linkDriver(root, hook.Args[min(2, len(hook.Args)):]); err != nil {
+		// Skip the program name and the subcommand.
+		flags := hook.Args[min(2, len(hook.Args)):]
+		if err := linkDriver(root, flags); err != nil {
 			return err
 		}
 	}

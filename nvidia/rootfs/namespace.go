@@ -10,59 +10,89 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// visits is served by a thread of its own that never ends. The end of a thread
-// would kill each runc that it had once started, through its parent-death signal.
-var visits = sync.OnceValue(func() chan<- func() {
-	work := make(chan func())
-	go serveOnOwnThread(work, make(chan struct{}))
-	return work
+// workerQueue returns the channel of the worker thread, which it starts on first use. The
+// worker runs one function at a time, so the channel also serializes all namespace switches.
+//
+// The thread must never exit. It may have started runc processes before it became the worker,
+// and the parent-death signal of those processes would kill them when the thread exits.
+var workerQueue = sync.OnceValue(func() chan<- func() {
+	queue := make(chan func())
+	go runWorker(queue, make(chan struct{}))
+	return queue
 })
 
-func serveOnOwnThread(work <-chan func(), locked chan<- struct{}) {
+// runWorker runs the functions from queue on a dedicated thread that is not the main thread.
+// It closes threadLocked once the goroutine is locked to a thread.
+func runWorker(queue <-chan func(), threadLocked chan<- struct{}) {
 	runtime.LockOSThread()
-	close(locked)
-	// All of /proc/self follows the main thread, which is held until another is found.
+	close(threadLocked)
+
+	// /proc/self describes the main thread, so that thread must not change its namespace. Keep
+	// the main thread locked until a second goroutine has locked another thread to be the worker.
 	if unix.Gettid() == unix.Getpid() {
 		defer runtime.UnlockOSThread()
-		elsewhere := make(chan struct{})
-		go serveOnOwnThread(work, elsewhere)
-		<-elsewhere
+		otherThreadLocked := make(chan struct{})
+		go runWorker(queue, otherThreadLocked)
+		<-otherThreadLocked
 		return
 	}
-	for do := range work {
-		do()
+
+	for fn := range queue {
+		fn()
 	}
 }
 
-// InMountNamespace runs do in the mount namespace of a process. The root is that of the
-// namespace; do must not rely on its working directory.
-func InMountNamespace(pid int, do func(Descriptors) error) error {
+// InMountNamespace runs fn in the mount namespace of a process. For fn, "/" is the root of
+// that namespace, and the working directory is unspecified. Calls run one at a time, so
+// fn must not call InMountNamespace.
+func InMountNamespace(pid int, fn func(Descriptors) error) error {
 	result := make(chan error)
-	visits() <- func() { result <- visit(pid, do) }
+	workerQueue() <- func() { result <- runInMountNamespace(pid, fn) }
 	return <-result
 }
 
-func visit(pid int, do func(Descriptors) error) (err error) {
-	var files [3]*os.File
-	for i, path := range []string{"/proc", "/proc/self/ns/mnt", fmt.Sprintf("/proc/%d/ns/mnt", pid)} {
-		if files[i], err = os.Open(path); err != nil {
-			return err
-		}
-		defer files[i].Close()
-	}
-	proc, home, target := files[0], files[1], files[2]
-	if err = unix.Unshare(unix.CLONE_FS); err == nil {
-		err = unix.Setns(int(target.Fd()), unix.CLONE_NEWNS)
-	}
+// runInMountNamespace switches the calling thread to the namespace, runs fn, and switches
+// back. It must run on the worker thread.
+func runInMountNamespace(pid int, fn func(Descriptors) error) error {
+	procDir, err := os.Open("/proc")
 	if err != nil {
-		return fmt.Errorf("enter the mounts of process %d: %w", pid, err)
+		return err
 	}
-	// It is now this thread's alone. What do makes is for the container's user to read.
+	defer procDir.Close()
+	originalNamespace, err := os.Open("/proc/self/ns/mnt")
+	if err != nil {
+		return err
+	}
+	defer originalNamespace.Close()
+	targetNamespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	if err != nil {
+		return err
+	}
+	defer targetNamespace.Close()
+
+	if err := enterMountNamespace(targetNamespace); err != nil {
+		return fmt.Errorf("enter the mount namespace of process %d: %w", pid, err)
+	}
+	// Clear the umask, so that the container's user can read the files that fn creates.
+	// After unshare(CLONE_FS), this affects only the current thread.
 	unix.Umask(0)
-	// The container's own /proc does not list this thread.
-	if err = proc.Chdir(); err == nil {
-		err = do("self/fd")
+
+	// The container's /proc does not list this thread. Make the original /proc the working
+	// directory, so that fn can find its descriptors through a relative path.
+	err = procDir.Chdir()
+	if err == nil {
+		err = fn("self/fd")
 	}
-	// To stay would keep the container's mounts after its end.
-	return errors.Join(err, unix.Setns(int(home.Fd()), unix.CLONE_NEWNS))
+
+	// Always switch back. Otherwise this thread would keep the mounts alive after the container has exited.
+	leaveErr := unix.Setns(int(originalNamespace.Fd()), unix.CLONE_NEWNS)
+	return errors.Join(err, leaveErr)
+}
+
+func enterMountNamespace(namespace *os.File) error {
+	// setns fails for a thread that shares its root and working directory with other threads.
+	if err := unix.Unshare(unix.CLONE_FS); err != nil {
+		return err
+	}
+	return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS)
 }

@@ -10,14 +10,15 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// containerd starts runc in this way, from whichever thread is free.
-func TestEnterKillsNoChild(t *testing.T) {
+// containerd starts runc with a parent-death signal, from any free thread. If InMountNamespace
+// made such a thread exit, runc would be killed.
+func TestInMountNamespaceDoesNotKillChildProcesses(t *testing.T) {
 	for range 20 {
 		child := exec.CommandContext(t.Context(), "sleep", "0.02")
 		child.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 		require.NoError(t, child.Start())
 		for range 10 {
-			// Only root gets in, but anybody's call takes a thread.
+			// Only root can enter the namespace, but the call locks a thread for any user.
 			if err := InMountNamespace(os.Getpid(), func(Descriptors) error { return nil }); err != nil {
 				require.ErrorIs(t, err, os.ErrPermission)
 			}

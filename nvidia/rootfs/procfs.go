@@ -11,9 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// This file makes a container's /proc/driver/nvidia list only the container's GPUs. NVIDIA's
-// tools fail if procfs and NVML disagree, and runc accepts no mounts below /proc in a spec.
-
 const (
 	gpusDir    = "proc/driver/nvidia/gpus"
 	paramsFile = "proc/driver/nvidia/params"
@@ -21,37 +18,41 @@ const (
 	tmpfsFlags = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 )
 
-// procView opens every path inside the root, and mounts through its descriptor.
-type procView struct {
+// procMounter mounts over files in a container's /proc. It opens each path through [os.Root],
+// which cannot leave the container's root, and then mounts on the open descriptor.
+type procMounter struct {
 	*os.Root
 
 	descriptors Descriptors
 }
 
-// RestrictProcGPUs covers the container's list of GPUs with one that has only the given
-// ones. The calling thread must be in the container's mount namespace.
+// RestrictProcGPUs makes the container's /proc/driver/nvidia/gpus list only the GPUs with the
+// given bus IDs, because NVIDIA's tools fail if procfs and NVML disagree. The mounts cannot be
+// part of the OCI spec, because runc rejects mounts below /proc there.
+//
+// The calling thread must be in the container's mount namespace.
 func RestrictProcGPUs(container Root, busIDs []string) error {
 	root, err := os.OpenRoot(container.Path)
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	v := procView{root, container.Descriptors}
+	m := procMounter{Root: root, descriptors: container.Descriptors}
 
-	// This keeps the driver's directory within reach once it is covered.
-	all, err := root.OpenRoot(gpusDir)
+	// Open the driver's directory first, so that it stays accessible after a tmpfs is mounted over it.
+	allGPUs, err := root.OpenRoot(gpusDir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err != nil {
 		return err
 	}
-	defer all.Close()
+	defer allGPUs.Close()
 
-	if err := v.keepNodesFromComingBack(); err != nil {
+	if err := m.disableNodeCreation(); err != nil {
 		return err
 	}
-	if err := v.coverGPUs(); err != nil {
+	if err := m.mountTmpfsOverGPUs(); err != nil {
 		return err
 	}
 	for _, busID := range busIDs {
@@ -59,51 +60,53 @@ func RestrictProcGPUs(container Root, busIDs []string) error {
 		if err := root.Mkdir(target, 0o555); err != nil {
 			return err
 		}
-		if err := v.bind(all, busID, target); err != nil {
+		if err := m.bind(allGPUs, busID, target); err != nil {
 			return err
 		}
 	}
-	return v.mount(gpusDir, "", "", tmpfsFlags|unix.MS_REMOUNT|unix.MS_RDONLY, "")
+	return m.mount(gpusDir, "", "", tmpfsFlags|unix.MS_REMOUNT|unix.MS_RDONLY, "")
 }
 
-// keepNodesFromComingBack turns off the parameter that has NVIDIA's libraries
-// make a node for each of the host's GPUs. Its copy lives under the list of GPUs.
-func (v procView) keepNodesFromComingBack() error {
-	params, _ := v.ReadFile(paramsFile)
-	changed := bytes.Replace(params, []byte("ModifyDeviceFiles: 1"), []byte("ModifyDeviceFiles: 0"), 1)
-	if bytes.Equal(params, changed) {
+// disableNodeCreation stops NVIDIA's libraries from creating a device node for every GPU of the
+// host. It mounts a copy of the driver's params file, with ModifyDeviceFiles turned off, over the
+// original. The copy is stored on a tmpfs over gpusDir, which the caller then hides with a second tmpfs.
+func (m procMounter) disableNodeCreation() error {
+	params, _ := m.ReadFile(paramsFile)
+	edited := bytes.Replace(params, []byte("ModifyDeviceFiles: 1"), []byte("ModifyDeviceFiles: 0"), 1)
+	if bytes.Equal(params, edited) {
 		return nil
 	}
-	if err := v.coverGPUs(); err != nil {
+	if err := m.mountTmpfsOverGPUs(); err != nil {
 		return err
 	}
-	const copied = gpusDir + "/params"
-	if err := v.WriteFile(copied, changed, 0o444); err != nil {
+	const paramsCopy = gpusDir + "/params"
+	if err := m.WriteFile(paramsCopy, edited, 0o444); err != nil {
 		return err
 	}
-	return v.bind(v.Root, copied, paramsFile)
+	return m.bind(m.Root, paramsCopy, paramsFile)
 }
 
-func (v procView) coverGPUs() error {
-	return v.mount(gpusDir, "tmpfs", "tmpfs", tmpfsFlags, "mode=755,size=64k")
+func (m procMounter) mountTmpfsOverGPUs() error {
+	return m.mount(gpusDir, "tmpfs", "tmpfs", tmpfsFlags, "mode=755,size=64k")
 }
 
-func (v procView) bind(from *os.Root, name, target string) error {
-	source, err := from.Open(name)
+// bind bind-mounts name, which is relative to sourceRoot, on target in the container.
+func (m procMounter) bind(sourceRoot *os.Root, name, target string) error {
+	source, err := sourceRoot.Open(name)
 	if err != nil {
 		return err
 	}
 	defer source.Close()
-	return v.mount(target, v.descriptors.Path(source), "", unix.MS_BIND|unix.MS_REC, "")
+	return m.mount(target, m.descriptors.Path(source), "", unix.MS_BIND|unix.MS_REC, "")
 }
 
-func (v procView) mount(name, source, fstype string, flags uintptr, data string) error {
-	target, err := v.Open(name)
+func (m procMounter) mount(name, source, fstype string, flags uintptr, data string) error {
+	target, err := m.Open(name)
 	if err != nil {
 		return err
 	}
 	defer target.Close()
-	if err := unix.Mount(source, v.descriptors.Path(target), fstype, flags, data); err != nil {
+	if err := unix.Mount(source, m.descriptors.Path(target), fstype, flags, data); err != nil {
 		return fmt.Errorf("mount on /%s: %w", name, err)
 	}
 	return nil

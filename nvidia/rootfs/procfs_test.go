@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestNarrowFollowsNoSymlinkOutOfTheContainer(t *testing.T) {
+func TestRestrictProcGPUsDoesNotFollowASymlinkOutOfTheContainer(t *testing.T) {
 	root := Root{Path: t.TempDir(), Descriptors: OwnDescriptors}
 	// The target does not exist, so code that followed the link would mount nothing and succeed.
 	require.NoError(t, os.Symlink(filepath.Join(t.TempDir(), "outside"), filepath.Join(root.Path, "proc")))

@@ -1,27 +1,27 @@
-// Package rootfs changes a container's root filesystem from outside. The image
-// decides what each path leads to, so all are resolved as the container would
-// resolve them, and then opened one name at a time with no link followed.
+// Package rootfs changes a container's root filesystem from outside the container.
+//
+// The image is untrusted, and controls where each path leads. Every path is therefore first
+// resolved as the container would resolve it, and then opened one component at a time
+// without following symlinks.
 package rootfs
 
 import (
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"path"
 	"strings"
 
-	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
 )
 
-// ErrVolume is a write that would land in a volume, which may be the host's.
+// ErrVolume means that a write was refused because the path is on a volume, which may
+// be a directory of the host.
 var ErrVolume = errors.New("the path is on a volume")
 
-// IgnoreErrVolume passes over a change that would be made in a volume: what the
-// pod has mounted there is the pod's to arrange.
+// IgnoreErrVolume returns nil for [ErrVolume], and any other error unchanged. Callers use it
+// to skip changes to a volume, because the pod is responsible for the content of its volumes.
 func IgnoreErrVolume(err error) error {
 	if errors.Is(err, ErrVolume) {
 		return nil
@@ -31,155 +31,92 @@ func IgnoreErrVolume(err error) error {
 
 // Root is a container's root filesystem, with its mounts in place.
 type Root struct {
-	// Path is where the calling thread sees it.
+	// Path is the path of the root filesystem as the calling thread sees it.
 	Path        string
 	Descriptors Descriptors
 }
 
-// reach says how far a walk goes in making and entering directories.
-type reach int
-
-const (
-	existing reach = iota
-	// ownMounts makes what is missing, and enters no mount but /dev.
-	ownMounts
-	// anyMount makes what is missing anywhere, as runc does for a mount point.
-	anyMount
-)
-
-// resolve returns a name with its links resolved inside the root.
-func (r Root) resolve(name string) (string, error) {
-	root := path.Clean(r.Path)
-	resolved, err := securejoin.SecureJoin(root, name)
-	return path.Join("/", strings.TrimPrefix(resolved, root)), err
-}
-
-// inDir calls do with a descriptor of the directory that holds name.
-func (r Root) inDir(name string, how reach, do func(dir int, base string) error) (err error) {
-	defer func() {
-		if err != nil {
-			err = fmt.Errorf("%q in the container: %w", name, err)
-		}
-	}()
-	name = path.Join("/", name)
-	resolved, err := r.resolve(path.Dir(name))
-	if err != nil {
-		return err
-	}
-	dir, err := unix.Open(r.Path, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(dir) }()
-	for depth, component := range strings.FieldsFunc(resolved, func(r rune) bool { return r == '/' }) {
-		next, err := descend(dir, component, how != existing)
-		if err != nil {
-			return err
-		}
-		crossed := mountOf(next) != mountOf(dir)
-		_ = unix.Close(dir)
-		dir = next
-		// The image must not be able to send other writes there.
-		intoDev := depth == 0 && component == "dev" && strings.HasPrefix(name, "/dev/")
-		if how == ownMounts && crossed && !intoDev {
-			return ErrVolume
-		}
-	}
-	return do(dir, path.Base(name))
-}
-
-func descend(dir int, name string, create bool) (int, error) {
-	const flags = unix.O_PATH | unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_CLOEXEC
-	next, err := unix.Openat(dir, name, flags, 0)
-	if !create || !errors.Is(err, fs.ErrNotExist) {
-		return next, err
-	}
-	if err := unix.Mkdirat(dir, name, 0o755); err != nil {
-		return -1, err
-	}
-	return unix.Openat(dir, name, flags, 0)
-}
-
-// mountOf tells mounts apart. Before Linux 5.8 it knows only their filesystems.
-func mountOf(fd int) [3]uint64 {
-	var stat unix.Statx_t
-	_ = unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_MNT_ID, &stat)
-	return [3]uint64{stat.Mnt_id, uint64(stat.Dev_major), uint64(stat.Dev_minor)}
-}
-
-// Exists reports whether the name is taken, if only by a link that leads nowhere.
+// Exists reports whether name exists. A dangling symlink counts as existing.
 func (r Root) Exists(name string) bool {
-	return r.inDir(name, existing, func(dir int, base string) error {
-		return unix.Fstatat(dir, base, new(unix.Stat_t), unix.AT_SYMLINK_NOFOLLOW)
-	}) == nil
+	err := r.withParentDir(name, lookupOnly, func(dirFD int, base string) error {
+		var stat unix.Stat_t
+		return unix.Fstatat(dirFD, base, &stat, unix.AT_SYMLINK_NOFOLLOW)
+	})
+	return err == nil
 }
 
-// Read gives do a regular file, up to the size that it claims. The image may have
-// put a device, a FIFO or /proc/kmsg in its place, which could block or do harm.
-func (r Root) Read(name string, do func(*io.SectionReader) error) (err error) {
-	if name, err = r.resolve(name); err != nil {
+// Read calls fn with a reader for a regular file, limited to the size that stat reports.
+// The image may have put a device, a FIFO or a symlink to /proc/kmsg at the path, and
+// opening or reading such a file could block or have side effects.
+func (r Root) Read(name string, fn func(*io.SectionReader) error) error {
+	resolved, err := r.resolve(name)
+	if err != nil {
 		return err
 	}
-	return r.inDir(name, existing, func(dir int, base string) error {
-		handle, err := openHandle(dir, base)
+	return r.withParentDir(resolved, lookupOnly, func(dirFD int, base string) error {
+		handle, err := openHandle(dirFD, base)
 		if err != nil {
 			return err
 		}
 		defer handle.Close()
+
 		info, err := handle.Stat()
-		if err != nil || !info.Mode().IsRegular() {
+		if err != nil {
 			return errors.Join(fs.ErrInvalid, err)
 		}
-		if info.Size() == 0 {
-			return do(io.NewSectionReader(handle, 0, 0))
+		if !info.Mode().IsRegular() {
+			return fs.ErrInvalid
 		}
+		// Files such as /proc/kmsg are regular and have size 0. Do not open them for reading.
+		if info.Size() == 0 {
+			return fn(io.NewSectionReader(handle, 0, 0))
+		}
+
+		// Open the file through its handle, so that it is the same file that was checked.
 		file, err := os.Open(r.Descriptors.Path(handle))
 		if err != nil {
 			return err
 		}
 		defer file.Close()
-		return do(io.NewSectionReader(file, 0, info.Size()))
+		return fn(io.NewSectionReader(file, 0, info.Size()))
 	})
 }
 
-func openHandle(dir int, base string) (*os.File, error) {
-	fd, err := unix.Openat(dir, base, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), base), nil
-}
-
-// WriteFile puts a file in place of whatever has the name.
+// WriteFile atomically creates or replaces a file. A symlink at name is replaced, not followed.
 func (r Root) WriteFile(name string, data []byte) error {
-	return r.replace(name, func(dir int, temporary string) error {
-		fd, err := unix.Openat(dir, temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
+	return r.replace(name, func(dirFD int, tempName string) error {
+		fd, err := unix.Openat(dirFD, tempName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o644)
 		if err != nil {
 			return err
 		}
-		file := os.NewFile(uintptr(fd), temporary)
-		_, err = file.Write(data)
-		return errors.Join(err, file.Close())
+		file := os.NewFile(uintptr(fd), tempName)
+		_, writeErr := file.Write(data)
+		closeErr := file.Close()
+		return errors.Join(writeErr, closeErr)
 	})
 }
 
-// Symlink puts a link in place of whatever has the name. In /dev, which may be
-// the host's, it leaves what is there.
+// Symlink atomically creates a symlink, replacing any file at name. It does not replace
+// a file in /dev, because that directory may be the host's /dev.
 func (r Root) Symlink(target, name string) error {
 	if strings.HasPrefix(name, "/dev/") && r.Exists(name) {
 		return nil
 	}
-	return r.replace(name, func(dir int, temporary string) error { return unix.Symlinkat(target, dir, temporary) })
+	return r.replace(name, func(dirFD int, tempName string) error {
+		return unix.Symlinkat(target, dirFD, tempName)
+	})
 }
 
-func (r Root) replace(name string, create func(dir int, temporary string) error) error {
-	return r.inDir(name, ownMounts, func(dir int, base string) error {
-		temporary := ".gpuguard-" + rand.Text()
-		defer func() { _ = unix.Unlinkat(dir, temporary, 0) }()
-		if err := create(dir, temporary); err != nil {
+// replace calls create to create a file under a temporary name, and then renames the file to name.
+func (r Root) replace(name string, create func(dirFD int, tempName string) error) error {
+	return r.withParentDir(name, createOutsideVolumes, func(dirFD int, base string) error {
+		tempName := ".gpuguard-" + rand.Text()
+		defer func() { _ = unix.Unlinkat(dirFD, tempName, 0) }()
+		if err := create(dirFD, tempName); err != nil {
 			return err
 		}
-		err := unix.Renameat(dir, temporary, dir, base)
+		err := unix.Renameat(dirFD, tempName, dirFD, base)
+		// EBUSY means that the file is itself a mount point.
 		if errors.Is(err, unix.EBUSY) {
 			return ErrVolume
 		}
@@ -187,12 +124,12 @@ func (r Root) replace(name string, create func(dir int, temporary string) error)
 	})
 }
 
-// Mknod makes a character device that anybody may open, unless the name is taken.
+// Mknod creates a character device that any user may open. It does nothing if name already exists.
 func (r Root) Mknod(name string, major, minor uint32) error {
 	if r.Exists(name) {
 		return nil
 	}
-	return r.inDir(name, ownMounts, func(dir int, base string) error {
-		return unix.Mknodat(dir, base, unix.S_IFCHR|0o666, int(unix.Mkdev(major, minor)))
+	return r.withParentDir(name, createOutsideVolumes, func(dirFD int, base string) error {
+		return unix.Mknodat(dirFD, base, unix.S_IFCHR|0o666, int(unix.Mkdev(major, minor)))
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+// ldconfig runs the host's ldconfig. Outside CI, it skips the test if ldconfig is not installed.
 func ldconfig(t *testing.T, args ...string) string {
 	t.Helper()
 	if _, err := os.Stat("/sbin/ldconfig"); err != nil && os.Getenv("CI") == "" {
@@ -23,8 +24,8 @@ func ldconfig(t *testing.T, args ...string) string {
 	return string(output)
 }
 
-// listed returns the entries that glibc's own tool finds in a cache.
-func listed(t *testing.T, data []byte) []string {
+// listEntries returns the entries that "ldconfig -p" prints for a cache file.
+func listEntries(t *testing.T, data []byte) []string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "cache")
 	require.NoError(t, os.WriteFile(path, data, 0o600))
@@ -32,12 +33,12 @@ func listed(t *testing.T, data []byte) []string {
 	return slices.DeleteFunc(lines, func(line string) bool { return !strings.Contains(line, " => ") })
 }
 
-// generate has ldconfig make the cache of a root that has the machine's libm,
-// also in a variant for newer processors.
-func generate(t *testing.T, format string) []byte {
+// generateCache runs ldconfig to create the cache for a temporary root. The root has two copies
+// of the host's libm, one of them in a glibc-hwcaps directory for newer processors.
+func generateCache(t *testing.T, format string) []byte {
 	t.Helper()
 	root := t.TempDir()
-	library, err := os.ReadFile(machinesLibm(t).Path)
+	library, err := os.ReadFile(hostLibm(t).Path)
 	require.NoError(t, err)
 	for _, dir := range []string{"opt", "opt/glibc-hwcaps/x86-64-v3"} {
 		require.NoError(t, os.MkdirAll(filepath.Join(root, dir), 0o755))
@@ -49,9 +50,9 @@ func generate(t *testing.T, format string) []byte {
 	return data
 }
 
-func machinesCache(t *testing.T) Cache {
+func hostCache(t *testing.T) Cache {
 	t.Helper()
-	ldconfig(t, "--version")
+	ldconfig(t, "--version") // Skips the test on a host without glibc.
 	data, err := os.ReadFile("/etc/ld.so.cache")
 	require.NoError(t, err)
 	cache, err := Parse(data)
@@ -59,25 +60,26 @@ func machinesCache(t *testing.T) Cache {
 	return cache
 }
 
-func machinesLibm(t *testing.T) Entry {
+func hostLibm(t *testing.T) Entry {
 	t.Helper()
-	entries := machinesCache(t).entries
+	entries := hostCache(t).entries
 	return entries[slices.IndexFunc(entries, func(entry Entry) bool { return entry.Name == "libm.so.6" })]
 }
 
-func TestARewrittenCacheHoldsTheSame(t *testing.T) {
+func TestParseAndBytesPreserveAllEntries(t *testing.T) {
 	for _, format := range []string{"new", "compat"} {
-		original := generate(t, format)
+		original := generateCache(t, format)
 		cache, err := Parse(original)
 		require.NoError(t, err, format)
-		assert.Equal(t, listed(t, generate(t, "new")), listed(t, cache.Bytes()), format)
-		assert.Contains(t, strings.Join(listed(t, cache.Bytes()), "\n"), `hwcap: "x86-64-v3"`)
+		assert.Equal(t, listEntries(t, generateCache(t, "new")), listEntries(t, cache.Bytes()), format)
+		assert.Contains(t, strings.Join(listEntries(t, cache.Bytes()), "\n"), `hwcap: "x86-64-v3"`)
 	}
 }
 
-func TestTheOrderIsLdconfigs(t *testing.T) {
-	cache := machinesCache(t)
-	names := func() (names []string) {
+func TestPreferSortsLikeLdconfig(t *testing.T) {
+	cache := hostCache(t)
+	names := func() []string {
+		var names []string
 		for _, entry := range cache.entries {
 			names = append(names, entry.Name)
 		}
@@ -89,15 +91,16 @@ func TestTheOrderIsLdconfigs(t *testing.T) {
 	assert.Equal(t, want, names())
 }
 
-func TestAPreferredEntryComesFirstAndOnce(t *testing.T) {
-	images, drivers := Entry{Name: "libcuda.so.1", Path: "/image/libcuda.so.1"}, Entry{Name: "libcuda.so.1", Path: "/driver/libcuda.so.1"}
-	cache := Cache{entries: []Entry{images, drivers}}
-	cache.Prefer(drivers)
-	assert.Equal(t, []Entry{drivers, images}, cache.entries)
+func TestPreferPutsAnEntryFirstWithoutDuplicatingIt(t *testing.T) {
+	imageEntry := Entry{Name: "libcuda.so.1", Path: "/image/libcuda.so.1"}
+	driverEntry := Entry{Name: "libcuda.so.1", Path: "/driver/libcuda.so.1"}
+	cache := Cache{entries: []Entry{imageEntry, driverEntry}}
+	cache.Prefer(driverEntry)
+	assert.Equal(t, []Entry{driverEntry, imageEntry}, cache.entries)
 }
 
 func TestDescribeAgreesWithLdconfig(t *testing.T) {
-	want := machinesLibm(t)
+	want := hostLibm(t)
 	data, err := os.ReadFile(want.Path)
 	require.NoError(t, err)
 	got, hasSoname := Describe(bytes.NewReader(data), filepath.Dir(want.Path))
@@ -108,12 +111,14 @@ func TestDescribeAgreesWithLdconfig(t *testing.T) {
 	assert.False(t, hasSoname)
 }
 
-// An image supplies the file.
+// FuzzParse checks that any input is either rejected or survives a round trip. The file comes from an untrusted image.
 func FuzzParse(f *testing.F) {
-	whole := (&Cache{entries: []Entry{{Name: "liba.so.1", Path: "/lib/liba.so.1"}}, hwcaps: []string{"v3"}}).Bytes()
-	for at := range whole {
-		f.Add(whole[:at])
-		f.Add(slices.Concat(whole[:at], []byte{0xff}, whole[at+1:]))
+	seed := Cache{entries: []Entry{{Name: "liba.so.1", Path: "/lib/liba.so.1"}}, hwcaps: []string{"v3"}}
+	valid := seed.Bytes()
+	// Truncate and corrupt the file at every byte.
+	for i := range valid {
+		f.Add(valid[:i])
+		f.Add(slices.Concat(valid[:i], []byte{0xff}, valid[i+1:]))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		cache, err := Parse(data)
@@ -121,8 +126,8 @@ func FuzzParse(f *testing.F) {
 			assert.Zero(t, cache)
 			return
 		}
-		again, err := Parse(cache.Bytes())
+		reparsed, err := Parse(cache.Bytes())
 		require.NoError(t, err)
-		assert.Equal(t, cache, again)
+		assert.Equal(t, cache, reparsed)
 	})
 }

@@ -6,7 +6,7 @@ import (
 	"path"
 )
 
-// The loader passes over an entry whose flags are not those of its own ABI.
+// Values for Entry.Flags. The dynamic loader ignores an entry whose flags do not match its own ABI.
 const (
 	flagGlibc = 0x0003
 	flagAMD64 = 0x0300
@@ -14,8 +14,9 @@ const (
 	flagARM64 = 0x0a00
 )
 
-// Describe returns the entry that ldconfig would make for the library in a
-// directory: under its soname, which must be a file or a link there.
+// Describe returns the entry that ldconfig would create for a library in dir. The entry refers to
+// the library by its soname, so the caller must ensure that dir has a file or symlink of that name.
+// hasSoname is false if the library is not an ELF file with exactly one soname that is a plain file name.
 func Describe(library io.ReaderAt, dir string) (entry Entry, hasSoname bool) {
 	file, err := elf.NewFile(library)
 	if err != nil {
@@ -25,6 +26,19 @@ func Describe(library io.ReaderAt, dir string) (entry Entry, hasSoname bool) {
 	if len(sonames) != 1 || sonames[0] != path.Base(sonames[0]) {
 		return Entry{}, false
 	}
-	abi := map[elf.Machine]uint32{elf.EM_X86_64: flagAMD64, elf.EM_PPC64: flagPPC64, elf.EM_AARCH64: flagARM64}[file.Machine]
-	return Entry{Name: sonames[0], Path: path.Join(dir, sonames[0]), Flags: flagGlibc | abi}, true
+	soname := sonames[0]
+	return Entry{Name: soname, Path: path.Join(dir, soname), Flags: flagGlibc | architectureFlag(file.Machine)}, true
+}
+
+func architectureFlag(machine elf.Machine) uint32 {
+	switch machine {
+	case elf.EM_X86_64:
+		return flagAMD64
+	case elf.EM_PPC64:
+		return flagPPC64
+	case elf.EM_AARCH64:
+		return flagARM64
+	default:
+		return 0
+	}
 }
