@@ -23,6 +23,6 @@ func TestFindingsOnTheVariable(t *testing.T) {
 		{"runc", "all", ""},
 	} {
 		spec := &specs.Spec{Process: &specs.Process{Env: []string{"NVIDIA_VISIBLE_DEVICES=" + c.list}}, Linux: &specs.Linux{}}
-		assert.Equal(t, c.want, findings(CreateOptions{Spec: spec, Runtime: c.runtime}, host, share, devicefilter.For(host, share.GPUs, nil)))
+		assert.Equal(t, c.want, auditFinding(CreateOptions{Spec: spec, Runtime: c.runtime}, host, share, devicefilter.For(host, share.GPUs, nil)))
 	}
 }

@@ -17,7 +17,7 @@ import (
 
 // Container is the fence's part in a container's life after [Fence.Edit].
 type Container struct {
-	guard *Fence
+	fence *Fence
 	// edited is set if the spec names the visible GPUs.
 	edited, privileged bool
 	visible            []inventory.GPU
@@ -34,38 +34,38 @@ type Container struct {
 func (c *Container) ReachesNewDevices() bool { return c.privileged }
 
 // Fence returns that of the container's pod.
-func (c *Container) Fence() *Fence { return c.guard }
+func (c *Container) Fence() *Fence { return c.fence }
 
 // beforeStart fences a container that is created and not yet started. The
 // group is nil for one that is being restored from a checkpoint.
 func (c *Container) beforeStart(group *cgroup.Group, pid int) error {
-	if err := c.guard.enforce(group); err != nil || group == nil {
+	if err := c.fence.enforce(group); err != nil || group == nil {
 		return err
 	}
-	return c.furnish(group, pid)
+	return c.setup(group, pid)
 }
 
 // Start is [Container.beforeStart] and then start, in less time.
 func (c *Container) Start(group *cgroup.Group, pid int, start func() error) error {
-	if group == nil || !c.namespaced() {
+	if group == nil || !c.hasCgroupNamespace() {
 		if err := c.beforeStart(group, pid); err != nil {
 			return err
 		}
 		return start()
 	}
-	if err := c.guard.enforce(group); err != nil {
+	if err := c.fence.enforce(group); err != nil {
 		return err
 	}
 	// To move a process the kernel waits about as long as runc takes to load.
-	return whileStopped(pid, func() error { return c.furnish(group, pid) }, start)
+	return whileStopped(pid, func() error { return c.setup(group, pid) }, start)
 }
 
-// namespaced reports whether the spec was given a cgroup namespace.
-func (c *Container) namespaced() bool { return c.privileged && c.guard.host.UnifiedCgroups }
+// hasCgroupNamespace reports whether the spec was given a cgroup namespace.
+func (c *Container) hasCgroupNamespace() bool { return c.privileged && c.fence.host.UnifiedCgroups }
 
-func (c *Container) furnish(group *cgroup.Group, pid int) error {
+func (c *Container) setup(group *cgroup.Group, pid int) error {
 	var tasks errgroup.Group
-	if c.namespaced() {
+	if c.hasCgroupNamespace() {
 		tasks.Go(func() error {
 			if err := nested.MoveToLeafCgroup(*group, pid); err != nil {
 				return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
@@ -75,12 +75,12 @@ func (c *Container) furnish(group *cgroup.Group, pid int) error {
 		})
 	}
 	if len(c.listed) > 0 || c.offersDocker {
-		tasks.Go(func() error { return rootfs.InMountNamespace(pid, c.furnishRoot) })
+		tasks.Go(func() error { return rootfs.InMountNamespace(pid, c.setupRootfs) })
 	}
 	return tasks.Wait()
 }
 
-func (c *Container) furnishRoot(descriptors rootfs.Descriptors) error {
+func (c *Container) setupRootfs(descriptors rootfs.Descriptors) error {
 	root := rootfs.Root{Path: "/", Descriptors: descriptors}
 	if len(c.listed) > 0 {
 		if err := rootfs.RestrictProcGPUs(root, c.listed); err != nil {

@@ -13,9 +13,9 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// findDriver makes sure of a description of the driver that fits the pod's GPUs
+// ensureDriverLocked makes sure of a description of the driver that fits the pod's GPUs
 // and the host's files: the host's CDI spec, and otherwise the agent's.
-func (g *Fence) findDriver(ctx context.Context) error {
+func (g *Fence) ensureDriverLocked(ctx context.Context) error {
 	gpus := g.grant.PodGPUs()
 	if len(gpus) == 0 || g.driver != nil && g.driver.Found() && g.driver.Check(gpus) == nil {
 		return nil
@@ -23,7 +23,7 @@ func (g *Fence) findDriver(ctx context.Context) error {
 	if _, err := os.Stat(g.host.HookPath); err != nil {
 		return fmt.Errorf("gpuguard-hook must be installed beside the shim: %w", err)
 	}
-	hosts, hostErr := inject.LoadDriver(g.settings.CDISpecDirs)
+	hosts, hostErr := inject.LoadDriver(g.config.CDISpecDirs)
 	if hostErr = cmp.Or(hostErr, hosts.Check(gpus)); hosts.Found() && hostErr == nil {
 		g.driver = &hosts
 		return nil
@@ -48,11 +48,11 @@ func (g *Fence) findDriver(ctx context.Context) error {
 		}
 	// A spec that others make up for is no reason to keep the pod waiting.
 	case fault == nil || g.record.InjectsDriver() || inject.IsNVIDIARuntime(g.host.Runtime):
-		fault = cmp.Or(fault, fmt.Errorf("no CDI spec of kind %s in %q", inject.Kind, g.settings.CDISpecDirs))
-		log.G(ctx).Warnf("%v: adding device nodes but no driver files", withScanFault(fault, scanErr))
+		fault = cmp.Or(fault, fmt.Errorf("no CDI spec of kind %s in %q", inject.Kind, g.config.CDISpecDirs))
+		log.G(ctx).Warnf("%v: adding device nodes but no driver files", withScanError(fault, scanErr))
 		scanned = inject.Driver{}
 	default:
-		return withScanFault(fault, scanErr)
+		return withScanError(fault, scanErr)
 	}
 	g.driver = &scanned
 	return nil

@@ -37,29 +37,29 @@ type CreateOptions struct {
 func (g *Fence) Edit(ctx context.Context, c CreateOptions) (*Container, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.settings.Mode == config.Off || c.Container.Role == workload.Sandbox {
-		return &Container{guard: g}, nil
+	if g.config.Mode == config.Off || c.Container.Role == workload.Sandbox {
+		return &Container{fence: g}, nil
 	}
 	if c.Spec.Linux == nil || c.Spec.Process == nil || c.Spec.Root == nil {
 		return nil, errors.New("the spec lacks its linux, process or root section")
 	}
 	if c.Container.Role == workload.Member {
-		if err := g.refresh(ctx); err != nil {
+		if err := g.refreshLocked(ctx); err != nil {
 			return nil, err
 		}
 	}
 	privileged := nested.Privileged(c.Spec)
 	share := g.grant.ContainerDevices(c.Container.Name, privileged, c.Spec)
-	policy := g.policyFor(share)
-	if g.settings.Mode == config.Audit {
-		if finding := findings(c, g.devices, share, policy); finding != "" {
-			g.report(ctx, c.Container.Name, finding)
+	policy := g.policyForLocked(share)
+	if g.config.Mode == config.Audit {
+		if finding := auditFinding(c, g.devices, share, policy); finding != "" {
+			g.reportFinding(ctx, c.Container.Name, finding)
 		}
-		return &Container{guard: g}, nil
+		return &Container{fence: g}, nil
 	}
 
-	edited := &Container{guard: g, edited: true, privileged: privileged, visible: share.GPUs}
-	if err := g.addDevices(ctx, c, share, privileged); err != nil {
+	edited := &Container{fence: g, edited: true, privileged: privileged, visible: share.GPUs}
+	if err := g.addDevicesLocked(ctx, c, share, privileged); err != nil {
 		return nil, fmt.Errorf("add the GPUs of container %s: %w", c.Container.Name, err)
 	}
 	inject.RemoveDenied(c.Spec, policy)
@@ -73,14 +73,14 @@ func (g *Fence) Edit(ctx context.Context, c CreateOptions) (*Container, error) {
 		if len(edited.listed) > 0 {
 			nested.KeepProcMountable(c.Spec)
 		}
-		if err := g.equip(c, share, edited); err != nil {
+		if err := g.addDockerSupportLocked(c, share, edited); err != nil {
 			return nil, fmt.Errorf("add Docker's GPU support: %w", err)
 		}
 	}
 	return edited, nested.ConfineCgroups(c.Spec, g.host.UnifiedCgroups)
 }
 
-func (g *Fence) addDevices(ctx context.Context, c CreateOptions, share allocation.DeviceSet, privileged bool) error {
+func (g *Fence) addDevicesLocked(ctx context.Context, c CreateOptions, share allocation.DeviceSet, privileged bool) error {
 	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil {
 		return err
 	}
@@ -90,7 +90,7 @@ func (g *Fence) addDevices(ctx context.Context, c CreateOptions, share allocatio
 		answer, answered = allocation.AllocateResponseFromSpec(c.Spec), true
 	}
 	if len(share.GPUs) > 0 {
-		if err := g.findDriver(ctx); err != nil {
+		if err := g.ensureDriverLocked(ctx); err != nil {
 			return err
 		}
 		add := g.driver.Inject
@@ -118,9 +118,9 @@ func (g *Fence) addDevices(ctx context.Context, c CreateOptions, share allocatio
 	return nil
 }
 
-// equip offers no --gpus where the driver's files are not known: Docker's own
+// addDockerSupportLocked offers no --gpus where the driver's files are not known: Docker's own
 // error says more than a nested container without them would.
-func (g *Fence) equip(c CreateOptions, share allocation.DeviceSet, edited *Container) error {
+func (g *Fence) addDockerSupportLocked(c CreateOptions, share allocation.DeviceSet, edited *Container) error {
 	if !g.driver.Found() {
 		return nil
 	}

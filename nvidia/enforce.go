@@ -16,26 +16,26 @@ type fencedGroup struct {
 	cgroup.Group
 
 	policy devicefilter.Policy
-	// witness is a cgroup that, for as long as it exists, shows that the policy is
+	// childCgroup is a cgroup that, for as long as it exists, shows that the policy is
 	// still in place: systemd resets the v1 rules only of a group without children.
-	witness string
+	childCgroup string
 }
 
 // enforce fences the pod of the container with the given cgroup, if that is known.
 func (g *Fence) enforce(container *cgroup.Group) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.settings.Mode != config.Enforce {
+	if g.config.Mode != config.Enforce {
 		return nil
 	}
-	g.forgetGone()
+	g.forgetRemovedCgroupsLocked()
 	if container == nil {
-		if !slices.ContainsFunc(g.fenced, func(f fencedGroup) bool { return f.Path != f.witness }) {
+		if !slices.ContainsFunc(g.fenced, func(f fencedGroup) bool { return f.Path != f.childCgroup }) {
 			return errors.New("the container has no cgroup to fence before it starts")
 		}
 		return nil
 	}
-	group, ofPod := container.PodParent(g.first.Pod.UID)
+	group, ofPod := container.PodParent(g.owner.Pod.UID)
 	if !ofPod {
 		// The parent is shared with other workloads.
 		group = *container
@@ -44,21 +44,21 @@ func (g *Fence) enforce(container *cgroup.Group) error {
 		}
 	}
 	if !slices.ContainsFunc(g.fenced, func(f fencedGroup) bool { return f.Group == group }) {
-		g.fenced = append(g.fenced, fencedGroup{Group: group, witness: container.Path})
+		g.fenced = append(g.fenced, fencedGroup{Group: group, childCgroup: container.Path})
 	}
-	return g.applyChanges()
+	return g.applyPolicyLocked()
 }
 
-func (g *Fence) forgetGone() {
+func (g *Fence) forgetRemovedCgroupsLocked() {
 	g.fenced = slices.DeleteFunc(g.fenced, func(f fencedGroup) bool {
-		_, err := os.Stat(f.witness)
+		_, err := os.Stat(f.childCgroup)
 		return err != nil
 	})
 }
 
-// applyChanges sets the pod's policy wherever another is in place, or none.
-func (g *Fence) applyChanges() error {
-	policy := g.policyFor(g.grant.PodDevices())
+// applyPolicyLocked sets the pod's policy wherever another is in place, or none.
+func (g *Fence) applyPolicyLocked() error {
+	policy := g.policyForLocked(g.grant.PodDevices())
 	for i := range g.fenced {
 		if group := &g.fenced[i]; !group.policy.Equal(policy) {
 			if err := policy.Apply(group.Group); err != nil {
@@ -75,8 +75,8 @@ func (g *Fence) applyChanges() error {
 func (g *Fence) RefreshDevices(ctx context.Context) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.settings.Mode != config.Enforce {
+	if g.config.Mode != config.Enforce {
 		return nil
 	}
-	return g.refresh(ctx)
+	return g.refreshLocked(ctx)
 }

@@ -15,7 +15,7 @@ import (
 // The kernel takes seconds over v1 rules where a pod has many cgroups.
 func TestV1RulesAreWrittenOnlyWhenTheyMayBeMissing(t *testing.T) {
 	pod := t.TempDir() + "/podu"
-	g := &Fence{settings: config.Default().Fence, first: workload.Container{Pod: workload.Pod{UID: "u"}}}
+	g := &Fence{config: config.Default().Fence, owner: workload.Container{Pod: workload.Pod{UID: "u"}}}
 	wroteRules := func(container string) bool {
 		require.NoError(t, os.MkdirAll(pod+"/"+container, 0o755))
 		for _, name := range []string{"/devices.deny", "/devices.list"} {

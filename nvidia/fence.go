@@ -36,14 +36,14 @@ type HostConfig struct {
 // Fence fences one pod, or one standalone container. It keeps the settings it
 // was made with, so that all of a pod's containers are treated alike.
 type Fence struct {
-	host     HostConfig
-	settings config.Fence
-	// first is the sandbox or the standalone container, which asked for requested.
-	first     workload.Container
+	host   HostConfig
+	config config.Fence
+	// owner is the sandbox or the standalone container, which asked for requested.
+	owner     workload.Container
 	requested []string
 
 	mu sync.Mutex
-	holding
+	allocationState
 	// driver is nil until the pod has needed one.
 	driver *inject.Driver
 	fenced []fencedGroup
@@ -53,25 +53,25 @@ type Fence struct {
 // asks for the GPUs in requested. All that can be checked is checked here:
 // kubelet retries a failed sandbox, but may give up on a failed container.
 func NewFence(ctx context.Context, host HostConfig, settings config.Fence, first workload.Container, requested []string) (*Fence, error) {
-	g := &Fence{host: host, settings: settings, first: first, requested: requested}
+	g := &Fence{host: host, config: settings, owner: first, requested: requested}
 	if first.Role != workload.Standalone && slices.Contains(settings.ExemptNamespaces, first.Pod.Namespace) {
-		g.settings.Mode = config.Off
+		g.config.Mode = config.Off
 	}
-	if g.settings.Mode == config.Off {
+	if g.config.Mode == config.Off {
 		return g, nil
 	}
 	var err error
-	if g.holding, err = g.establish(ctx, nil); err == nil {
-		err = g.findDriver(ctx)
+	if g.allocationState, err = g.readAllocation(ctx, nil); err == nil {
+		err = g.ensureDriverLocked(ctx)
 	}
-	if err != nil && g.settings.Mode == config.Audit {
-		g.report(ctx, "", "the fence would refuse this pod: "+err.Error())
-		g.settings.Mode = config.Off
+	if err != nil && g.config.Mode == config.Audit {
+		g.reportFinding(ctx, "", "the fence would refuse this pod: "+err.Error())
+		g.config.Mode = config.Off
 		return g, nil
 	}
 	return g, err
 }
 
-func (g *Fence) policyFor(share allocation.DeviceSet) devicefilter.Policy {
+func (g *Fence) policyForLocked(share allocation.DeviceSet) devicefilter.Policy {
 	return devicefilter.For(g.devices, share.GPUs, share.Nodes)
 }

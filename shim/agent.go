@@ -24,22 +24,22 @@ const (
 	scanTimeout = 30 * time.Second
 )
 
-func askForScan(ctx context.Context) error {
+func requestGPUScan(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
 	_, err := callAgent(ctx, api.AgentService.ScanGPUs, &api.ScanGPUsRequest{})
 	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded) {
-		return unavailableError{err}
+		return nvmlUnavailableError{err}
 	}
 	return err
 }
 
-// unavailableError is a [scan.ErrNVMLUnavailable] in the agent's own words.
-type unavailableError struct{ error }
+// nvmlUnavailableError is a [scan.ErrNVMLUnavailable] in the agent's own words.
+type nvmlUnavailableError struct{ error }
 
-func (unavailableError) Is(target error) bool { return target == inventory.ErrNVMLUnavailable }
+func (nvmlUnavailableError) Is(target error) bool { return target == inventory.ErrNVMLUnavailable }
 
-func askPodDevices(ctx context.Context, pod workload.Pod) ([]allocation.Allocation, error) {
+func queryPodDevices(ctx context.Context, pod workload.Pod) ([]allocation.Allocation, error) {
 	ctx, cancel := context.WithTimeout(ctx, podDevicesTimeout)
 	defer cancel()
 	reply, err := callAgent(ctx, api.AgentService.PodDevices, api.NewPod(pod))

@@ -18,24 +18,24 @@ import (
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-// timePerShim is how long the records of a notice wait, for each shim that hears of
+// journalDelayPerShim is how long the records of a notice wait, for each shim that hears of
 // it. One pod's journal entries and Events cost more than another's signal.
-const timePerShim = 3 * time.Millisecond
+const journalDelayPerShim = 3 * time.Millisecond
 
 // controlServer is the shim's end of the control protocol.
 type controlServer struct {
-	ctx           context.Context
-	supervisor    *checkpoint.Supervisor
-	records       *journal.Queue
-	followDevices func(context.Context) error
+	ctx            context.Context
+	supervisor     *checkpoint.Supervisor
+	journal        *journal.Queue
+	refreshDevices func(context.Context) error
 
 	mu     sync.Mutex
 	server *ttrpc.Server
 }
 
-// sockets returns those of the shim that serves the bundle in the working directory. The control
+// socketPaths returns those of the shim that serves the bundle in the working directory. The control
 // socket is named after the task socket, so that "delete" can find it when that shim has crashed.
-func sockets() (task, control string, err error) {
+func socketPaths() (task, control string, err error) {
 	address, err := ctrshim.ReadAddress(addressFile)
 	return socket.Path(address), filepath.Join(paths.ShimSockets, filepath.Base(address)+".sock"), err
 }
@@ -54,7 +54,7 @@ func (c *controlServer) serve() {
 }
 
 func (c *controlServer) listen() error {
-	_, path, err := sockets()
+	_, path, err := socketPaths()
 	if err != nil {
 		return err
 	}
@@ -85,15 +85,15 @@ func (c *controlServer) close() {
 }
 
 func (c *controlServer) ReadNotices(_ context.Context, r *api.ReadNoticesRequest) (*api.ReadNoticesResponse, error) {
-	c.records.Delay(time.Duration(r.GetShims()) * timePerShim)
+	c.journal.Delay(time.Duration(r.GetShims()) * journalDelayPerShim)
 	return &api.ReadNoticesResponse{Signalled: uint32(c.supervisor.ReadNotices())}, nil
 }
 
 func (c *controlServer) AwaitJobs(ctx context.Context, _ *api.AwaitJobsRequest) (*api.AwaitJobsResponse, error) {
 	// The agent sends the last Events from the journal.
-	return &api.AwaitJobsResponse{}, errors.Join(c.supervisor.AwaitShutdown(ctx), c.records.Flush(ctx))
+	return &api.AwaitJobsResponse{}, errors.Join(c.supervisor.AwaitShutdown(ctx), c.journal.Flush(ctx))
 }
 
 func (c *controlServer) SurveyDevices(ctx context.Context, _ *api.SurveyDevicesRequest) (*api.SurveyDevicesResponse, error) {
-	return &api.SurveyDevicesResponse{}, c.followDevices(ctx)
+	return &api.SurveyDevicesResponse{}, c.refreshDevices(ctx)
 }

@@ -29,7 +29,7 @@ import (
 // Create edits the spec and then lets the stock service create the container.
 // Whatever gpuguard can refuse, it refuses before runc has made anything.
 func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *taskapi.CreateTaskResponse, err error) {
-	defer s.creations.begin(r.GetID())()
+	defer s.pendingCreates.begin(r.GetID())()
 	defer func() {
 		if err != nil {
 			s.supervisor.Remove(r.GetID())
@@ -76,7 +76,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 		}
 	}()
 	ctx = log.WithLogger(ctx, log.G(ctx).WithFields(log.Fields{"pod": who.Pod.String(), "container": who.Name}))
-	settings := s.settings.Current(ctx)
+	settings := s.config.Current(ctx)
 	defaults, err := settings.Checkpoint.Annotations()
 	if err != nil {
 		return nil, err
@@ -98,7 +98,7 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	}
 
 	runtime := runtimeBinary(r.GetOptions())
-	guard, err := s.guardFor(ctx, settings, who, asked.GPUs, runtime)
+	guard, err := s.fenceFor(ctx, settings, who, asked.GPUs, runtime)
 	if err != nil {
 		return nil, err
 	}
@@ -116,9 +116,9 @@ func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spe
 	return c, nil
 }
 
-func (s *service) guardFor(ctx context.Context, settings config.Config, who workload.Container, requested []string, runtime string) (*nvidia.Fence, error) {
+func (s *service) fenceFor(ctx context.Context, settings config.Config, who workload.Container, requested []string, runtime string) (*nvidia.Fence, error) {
 	s.mu.Lock()
-	guard := s.podGuard
+	guard := s.podFence
 	s.mu.Unlock()
 	if guard != nil && who.Role == workload.Member {
 		return guard, nil
@@ -132,13 +132,13 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 		Kubelet: allocation.Kubelet{
 			DevicePluginDir: allocation.DevicePluginDir,
 			RootDir:         settings.Kubelet.LoadRootDir(),
-			Fallback:        askPodDevices,
+			Fallback:        queryPodDevices,
 		},
 		HookPath:       filepath.Join(filepath.Dir(self), paths.HookBinary),
 		UnifiedCgroups: cgroup.Unified(),
 		Runtime:        runtime,
 		ScanPath:       paths.GPUScan,
-		Rescan:         askForScan,
+		Rescan:         requestGPUScan,
 		Record:         s.record,
 	}
 	if guard, err = nvidia.NewFence(ctx, host, settings.Fence, who, requested); err != nil {
@@ -147,7 +147,7 @@ func (s *service) guardFor(ctx context.Context, settings config.Config, who work
 	if who.Role != workload.Standalone {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.podGuard = guard
+		s.podFence = guard
 	}
 	return guard, nil
 }

@@ -42,7 +42,7 @@ func (s *service) exited(ctx context.Context, id string, code uint32) uint32 {
 	reported := s.supervisor.Exited(id, code)
 	if c := s.container(id); c != nil && reported != code {
 		// The bundle may be gone already, and then so is the need.
-		if err := amendExitRecord(c.bundle, reported); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := overwriteExitStatus(c.bundle, reported); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			log.G(ctx).WithError(err).Warn("cannot store an interrupted job's exit code")
 		}
 	}

@@ -12,15 +12,15 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// refusalPause is the least time between two records of one refusal.
-const refusalPause = 5 * time.Minute
+// refusalInterval is the least time between two records of one refusal.
+const refusalInterval = 5 * time.Minute
 
 // isNewRefusal keeps kubelet's retries from pushing all else out of the journal.
 // Each retry has a new shim, so the memory is an empty file.
 func isNewRefusal(dir string, who workload.Container, refusal error) bool {
 	earlier, _ := os.ReadDir(dir)
 	for _, entry := range earlier {
-		if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > refusalPause {
+		if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > refusalInterval {
 			_ = os.Remove(filepath.Join(dir, entry.Name()))
 		}
 	}

@@ -22,7 +22,7 @@ func TestARefusalIsRecordedOnceInAWhile(t *testing.T) {
 
 	marks, _ := filepath.Glob(dir + "/*")
 	for _, mark := range marks {
-		require.NoError(t, os.Chtimes(mark, time.Time{}, time.Now().Add(-2*refusalPause)))
+		require.NoError(t, os.Chtimes(mark, time.Time{}, time.Now().Add(-2*refusalInterval)))
 	}
 	assert.True(t, isNewRefusal(dir, pod, typo))
 	marks, _ = filepath.Glob(dir + "/*")

@@ -13,28 +13,28 @@ import (
 func (s *service) RegisterTTRPC(server *ttrpc.Server) error {
 	taskapi.RegisterTTRPCTaskService(server, s)
 	server.RegisterService("containerd.task.v2.Task", &ttrpc.ServiceDesc{Methods: map[string]ttrpc.Method{
-		"Checkpoint": method(s.Checkpoint),
-		"CloseIO":    method(s.CloseIO),
-		"Connect":    method(s.Connect),
-		"Create":     method(s.Create),
-		"Delete":     method(s.Delete),
-		"Exec":       method(s.Exec),
-		"Kill":       method(s.Kill),
-		"Pause":      method(s.Pause),
-		"Pids":       method(s.Pids),
-		"ResizePty":  method(s.ResizePty),
-		"Resume":     method(s.Resume),
-		"Shutdown":   method(s.Shutdown),
-		"Start":      method(s.Start),
-		"State":      method(s.State),
-		"Stats":      method(s.Stats),
-		"Update":     method(s.Update),
-		"Wait":       method(s.Wait),
+		"Checkpoint": ttrpcMethod(s.Checkpoint),
+		"CloseIO":    ttrpcMethod(s.CloseIO),
+		"Connect":    ttrpcMethod(s.Connect),
+		"Create":     ttrpcMethod(s.Create),
+		"Delete":     ttrpcMethod(s.Delete),
+		"Exec":       ttrpcMethod(s.Exec),
+		"Kill":       ttrpcMethod(s.Kill),
+		"Pause":      ttrpcMethod(s.Pause),
+		"Pids":       ttrpcMethod(s.Pids),
+		"ResizePty":  ttrpcMethod(s.ResizePty),
+		"Resume":     ttrpcMethod(s.Resume),
+		"Shutdown":   ttrpcMethod(s.Shutdown),
+		"Start":      ttrpcMethod(s.Start),
+		"State":      ttrpcMethod(s.State),
+		"Stats":      ttrpcMethod(s.Stats),
+		"Update":     ttrpcMethod(s.Update),
+		"Wait":       ttrpcMethod(s.Wait),
 	}})
 	return nil
 }
 
-func method[Request, Response any](call func(context.Context, *Request) (Response, error)) ttrpc.Method {
+func ttrpcMethod[Request, Response any](call func(context.Context, *Request) (Response, error)) ttrpc.Method {
 	return func(ctx context.Context, unmarshal func(any) error) (any, error) {
 		var request Request
 		if err := unmarshal(&request); err != nil {

@@ -35,15 +35,15 @@ func Run(ctx context.Context) {
 		Requires: []plugin.Type{plugins.EventPlugin, plugins.InternalPlugin},
 		InitFn:   initTaskPlugin,
 	})
-	ctrshim.RunShim(ctx, actions{stock})
+	ctrshim.RunShim(ctx, shimManager{stock})
 }
 
 func initTaskPlugin(ic *plugin.InitContext) (any, error) {
-	publisher, err := dependency[ctrshim.Publisher](ic, plugins.EventPlugin, "publisher")
+	publisher, err := requiredPlugin[ctrshim.Publisher](ic, plugins.EventPlugin, "publisher")
 	if err != nil {
 		return nil, err
 	}
-	lifetime, err := dependency[shutdown.Service](ic, plugins.InternalPlugin, "shutdown")
+	lifetime, err := requiredPlugin[shutdown.Service](ic, plugins.InternalPlugin, "shutdown")
 	if err != nil {
 		return nil, err
 	}
@@ -52,7 +52,7 @@ func initTaskPlugin(ic *plugin.InitContext) (any, error) {
 	return s, err
 }
 
-func dependency[T any](ic *plugin.InitContext, kind plugin.Type, id string) (T, error) {
+func requiredPlugin[T any](ic *plugin.InitContext, kind plugin.Type, id string) (T, error) {
 	instance, err := ic.GetByID(kind, id)
 	typed, ok := instance.(T)
 	if err == nil && !ok {
@@ -61,8 +61,8 @@ func dependency[T any](ic *plugin.InitContext, kind plugin.Type, id string) (T, 
 	return typed, err
 }
 
-// amendExitRecord changes the exit code that "delete" reports if this process dies before containerd has heard it.
-func amendExitRecord(bundle string, code uint32) error {
+// overwriteExitStatus changes the exit code that "delete" reports if this process dies before containerd has heard it.
+func overwriteExitStatus(bundle string, code uint32) error {
 	exit, err := runc.ReadExitStatus(bundle)
 	if err != nil {
 		return err

@@ -26,15 +26,15 @@ import (
 type service struct {
 	taskapi.TTRPCTaskService
 
-	settings   *config.Source
-	supervisor *checkpoint.Supervisor
-	control    *controlServer
-	record     func(journal.Entry)
-	creations  creations
+	config         *config.Source
+	supervisor     *checkpoint.Supervisor
+	control        *controlServer
+	record         func(journal.Entry)
+	pendingCreates pendingCreates
 
 	mu sync.Mutex
-	// podGuard is shared by the containers of the one pod that a shim serves.
-	podGuard   *nvidia.Fence
+	// podFence is shared by the containers of the one pod that a shim serves.
+	podFence   *nvidia.Fence
 	containers map[string]*container
 }
 
@@ -44,16 +44,16 @@ type container struct {
 	fence  *nvidia.Container
 	// pid is 0 for a container that Start will restore from a checkpoint.
 	pid int
-	// halfReleased is guarded by service.mu.
-	halfReleased bool
+	// releasedOnce is guarded by service.mu.
+	releasedOnce bool
 }
 
 func newService(ctx context.Context, lifetime shutdown.Service) *service {
-	s := &service{settings: config.NodeSource(), containers: map[string]*container{}}
+	s := &service{config: config.NodeSource(), containers: map[string]*container{}}
 	records := journal.NodeQueue()
 	s.record = func(entry journal.Entry) { records.Add(ctx, entry) }
 	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
-		Config:     func() config.Checkpoint { return s.settings.Current(ctx).Checkpoint },
+		Config:     func() config.Checkpoint { return s.config.Current(ctx).Checkpoint },
 		NodeConfig: func() eviction.NodeConfig { return eviction.LoadNodeConfig(paths.NodeConfig) },
 		Notices:    paths.Notices,
 		Record:     s.record,
@@ -61,7 +61,7 @@ func newService(ctx context.Context, lifetime shutdown.Service) *service {
 		Resume:     s.resume,
 		Agent:      agentClient{},
 	})
-	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor, records: records, followDevices: s.followDevices}
+	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor, journal: records, refreshDevices: s.refreshDevices}
 	lifetime.RegisterCallback(func(ctx context.Context) error {
 		s.control.close()
 		s.supervisor.Wait()
@@ -76,7 +76,7 @@ func (s *service) container(id string) *container {
 	return s.containers[id]
 }
 
-func (s *service) followDevices(ctx context.Context) (err error) {
+func (s *service) refreshDevices(ctx context.Context) (err error) {
 	guards := map[*nvidia.Fence]bool{}
 	s.mu.Lock()
 	for _, c := range s.containers {
@@ -99,7 +99,7 @@ func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 		return s.TTRPCTaskService.Start(ctx, r)
 	}
 	// Ask now: once it runs, a privileged process may move itself.
-	group := groupOf(c.pid)
+	group := cgroupOf(c.pid)
 	var started *taskapi.StartResponse
 	var stockErr error
 	err := c.fence.Start(group, c.pid, func() error {
@@ -113,13 +113,13 @@ func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.
 		return nil, err
 	}
 	if group == nil {
-		group = groupOf(int(started.GetPid()))
+		group = cgroupOf(int(started.GetPid()))
 	}
 	s.supervisor.Started(r.GetID(), int(started.GetPid()), group)
 	return started, nil
 }
 
-func groupOf(pid int) *cgroup.Group {
+func cgroupOf(pid int) *cgroup.Group {
 	group, err := cgroup.Of(pid)
 	if err != nil {
 		return nil
@@ -209,8 +209,8 @@ func (s *service) release(id string) {
 	c := s.containers[id]
 	switch {
 	case c == nil:
-	case !c.halfReleased:
-		c.halfReleased = true
+	case !c.releasedOnce:
+		c.releasedOnce = true
 	default:
 		delete(s.containers, id)
 		s.supervisor.Remove(id)

@@ -18,13 +18,13 @@ import (
 )
 
 func FuzzFindNeverGuesses(f *testing.F) {
-	names := map[inventory.GPU]string{parent: "GPU-a|nvidia1", whole: "GPU-b|nvidia0", one: "MIG-1|nvidia1/gi1", two: "MIG-2|nvidia1/gi2"}
+	names := map[inventory.GPU]string{parentGPU: "GPU-a|nvidia1", wholeGPU: "GPU-b|nvidia0", mig1: "MIG-1|nvidia1/gi1", mig2: "MIG-2|nvidia1/gi2"}
 	for _, id := range []string{"GPU-a", "MIG-1::3", "nvidia0/vgpu7", "nvidia1/gi2", "nvidia01", "::0"} {
 		f.Add(id)
 	}
 	f.Fuzz(func(t *testing.T, id string) {
 		// The last is a GPU whose UUID the driver has not read yet.
-		gpu, err := find(id, append(slices.Clone(sliced.GPUs), inventory.GPU{Minor: 3}))
+		gpu, err := findGPU(id, append(slices.Clone(migHost.GPUs), inventory.GPU{Minor: 3}))
 		if err != nil {
 			assert.Zero(t, gpu)
 			return

@@ -34,7 +34,7 @@ type DeviceSet struct {
 // Empty reports whether the share has no device.
 func (s DeviceSet) Empty() bool { return len(s.GPUs) == 0 && len(s.Nodes) == 0 }
 
-func (s DeviceSet) plus(other DeviceSet, host []inventory.GPU) DeviceSet {
+func (s DeviceSet) union(other DeviceSet, host []inventory.GPU) DeviceSet {
 	sum := DeviceSet{Nodes: slices.Clone(s.Nodes), MPS: cmp.Or(s.MPS, other.MPS)}
 	for _, gpu := range host {
 		if slices.Contains(s.GPUs, gpu) || slices.Contains(other.GPUs, gpu) {
@@ -70,7 +70,7 @@ func (g Grant) ContainerDevices(name string, privileged bool, spec *specs.Spec) 
 	if privileged {
 		return g.pod
 	}
-	return g.byContainer[name].plus(DeviceSet{
+	return g.byContainer[name].union(DeviceSet{
 		GPUs:  presentIn(spec, g.claimed.GPUs),
 		Nodes: slices.DeleteFunc(slices.Clone(g.claimed.Nodes), func(node inventory.DeviceNode) bool { return !hasNode(spec, node) }),
 	}, g.pod.GPUs)
@@ -86,18 +86,18 @@ func ResolveGrant(record Record, host inventory.Host, resolve CDIResolver) (Gran
 			if err != nil {
 				return Grant{}, fmt.Errorf("the DRA claim of driver %s: %w", strings.TrimPrefix(allocation.Resource, ClaimPrefix), err)
 			}
-			g.claimed = g.claimed.plus(share, host.GPUs)
+			g.claimed = g.claimed.union(share, host.GPUs)
 		case isGPUResource(allocation.Resource):
 			share, err := resolveIDs(allocation.IDs, record.AllocateResponses[allocation.Container], host)
 			if err != nil {
 				return Grant{}, fmt.Errorf("%s of container %s: %w", allocation.Resource, allocation.Container, err)
 			}
-			g.byContainer[allocation.Container] = g.byContainer[allocation.Container].plus(share, host.GPUs)
+			g.byContainer[allocation.Container] = g.byContainer[allocation.Container].union(share, host.GPUs)
 		}
 	}
 	g.pod = g.claimed
 	for _, container := range slices.Sorted(maps.Keys(g.byContainer)) {
-		g.pod = g.pod.plus(g.byContainer[container], host.GPUs)
+		g.pod = g.pod.union(g.byContainer[container], host.GPUs)
 	}
 	return g, nil
 }
@@ -105,7 +105,7 @@ func ResolveGrant(record Record, host inventory.Host, resolve CDIResolver) (Gran
 func resolveIDs(ids []string, answer AllocateResponse, host inventory.Host) (DeviceSet, error) {
 	share := DeviceSet{MPS: answer.mps()}
 	for _, id := range ids {
-		gpu, err := find(id, host.GPUs)
+		gpu, err := findGPU(id, host.GPUs)
 		if err != nil {
 			return DeviceSet{}, err
 		}
@@ -147,14 +147,14 @@ func ResolveStandaloneGrant(container string, names []string, host inventory.Hos
 		if err != nil {
 			return Grant{}, err
 		}
-		share.GPUs = withSlices(share.GPUs, host.GPUs)
-		total = total.plus(share, host.GPUs)
+		share.GPUs = expandMIGDevices(share.GPUs, host.GPUs)
+		total = total.union(share, host.GPUs)
 	}
 	return Grant{pod: total, byContainer: map[string]DeviceSet{container: total}}, nil
 }
 
-// withSlices puts its slices in the place of each GPU that is cut into some.
-func withSlices(gpus, host []inventory.GPU) []inventory.GPU {
+// expandMIGDevices puts its slices in the place of each GPU that is cut into some.
+func expandMIGDevices(gpus, host []inventory.GPU) []inventory.GPU {
 	return slices.DeleteFunc(inventory.Usable(host), func(candidate inventory.GPU) bool {
 		return !slices.ContainsFunc(gpus, func(gpu inventory.GPU) bool {
 			return gpu == candidate || !gpu.IsMIG() && gpu.Minor == candidate.Minor

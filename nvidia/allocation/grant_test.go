@@ -16,7 +16,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-var host = []inventory.GPU{{UUID: "GPU-a", Minor: 2}, {UUID: "GPU-b", Minor: 0}, {UUID: "GPU-c", Minor: 1}, {Minor: 3}}
+var hostGPUs = []inventory.GPU{{UUID: "GPU-a", Minor: 2}, {UUID: "GPU-b", Minor: 0}, {UUID: "GPU-c", Minor: 1}, {Minor: 3}}
 
 // gpusOf returns the GPUs of a container whose spec has no devices.
 func gpusOf(g Grant, container string, privileged bool) []inventory.GPU {
@@ -29,18 +29,18 @@ func TestEstablishFromDevicePluginAllocations(t *testing.T) {
 		{"shared", "nvidia.com/gpu.shared", []string{"GPU-a::1", "GPU-a::7"}},
 		{"runner", "nvidia.com/hostdev", []string{"0000:3b:00.0"}},
 		{"runner", "example.com/fpga", []string{"GPU-b"}},
-	}}, inventory.Host{GPUs: host}, nil)
+	}}, inventory.Host{GPUs: hostGPUs}, nil)
 	require.NoError(t, err)
-	assert.Equal(t, host[2:3], gpusOf(g, "runner", false))
-	assert.Equal(t, host[:1], gpusOf(g, "shared", false))
+	assert.Equal(t, hostGPUs[2:3], gpusOf(g, "runner", false))
+	assert.Equal(t, hostGPUs[:1], gpusOf(g, "shared", false))
 	assert.Empty(t, gpusOf(g, "dockerd", false))
-	assert.Equal(t, []inventory.GPU{host[0], host[2]}, gpusOf(g, "dockerd", true))
+	assert.Equal(t, []inventory.GPU{hostGPUs[0], hostGPUs[2]}, gpusOf(g, "dockerd", true))
 }
 
 func TestEstablishNeverGuesses(t *testing.T) {
 	for _, id := range []string{"GPU-z", "MIG-a", "nvidia9", "nvidia0/gi1", "0", "", "all"} {
 		record := Record{Allocations: []Allocation{{"main", "nvidia.com/gpu", []string{id}}}}
-		_, err := ResolveGrant(record, inventory.Host{GPUs: host}, nil)
+		_, err := ResolveGrant(record, inventory.Host{GPUs: hostGPUs}, nil)
 		assert.ErrorContains(t, err, "nvidia.com/gpu of container main: ", id)
 	}
 }

@@ -18,8 +18,8 @@ func isGPUResource(resource string) bool {
 // gkeID has a GPU's minor, a slice's GPU instance, and the number of a replica.
 var gkeID = regexp.MustCompile(`^nvidia(\d+)(?:/gi(\d+))?(?:/vgpu\d+)?$`)
 
-// find returns the GPU that a device plugin means by an ID.
-func find(id string, host []inventory.GPU) (inventory.GPU, error) {
+// findGPU returns the GPU that a device plugin means by an ID.
+func findGPU(id string, host []inventory.GPU) (inventory.GPU, error) {
 	// NVIDIA's plugin numbers the replicas of a shared GPU "<uuid>::<n>".
 	name, _, _ := strings.Cut(id, "::")
 	matches := func(gpu inventory.GPU) bool { return gpu.UUID == name }

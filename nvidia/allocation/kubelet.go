@@ -27,9 +27,9 @@ type Record struct {
 }
 
 // HasGPUs reports whether the pod has any, whichever they are.
-func (r Record) HasGPUs() bool { return slices.ContainsFunc(r.Allocations, Allocation.isOfGPUs) }
+func (r Record) HasGPUs() bool { return slices.ContainsFunc(r.Allocations, Allocation.isGPU) }
 
-func (a Allocation) isOfGPUs() bool { return isGPUResource(a.Resource) || a.isGPUClaim() }
+func (a Allocation) isGPU() bool { return isGPUResource(a.Resource) || a.isGPUClaim() }
 
 // InjectsDriver reports whether a device plugin or a DRA driver has kubelet add
 // the driver's files, and not only name the GPUs.
@@ -95,7 +95,7 @@ func Missing(filed, listed []Allocation) (ids []string) {
 			has := func(other Allocation) bool {
 				return other.Container == allocation.Container && other.Resource == allocation.Resource && slices.Contains(other.IDs, id)
 			}
-			if allocation.isOfGPUs() && !slices.ContainsFunc(filed, has) {
+			if allocation.isGPU() && !slices.ContainsFunc(filed, has) {
 				ids = append(ids, id)
 			}
 		}

@@ -24,8 +24,8 @@ const (
 // Policy says which character devices the fence decides, and which of those
 // it lets through. It leaves all other devices as they were.
 type Policy struct {
-	guarded []minorRange
-	granted []device
+	restricted []minorRange
+	granted    []device
 }
 
 type device struct{ major, minor uint32 }
@@ -38,7 +38,7 @@ type minorRange struct {
 	listed []uint32
 }
 
-func (r minorRange) possible() []uint32 {
+func (r minorRange) possibleMinors() []uint32 {
 	if r.listed != nil {
 		return r.listed
 	}
@@ -53,12 +53,12 @@ func (r minorRange) possible() []uint32 {
 // the given GPUs and further nodes. It guards every minor that such a device
 // can have, and so covers those that appear later.
 func For(host inventory.Host, gpus []inventory.GPU, further []inventory.DeviceNode) Policy {
-	p := Policy{guarded: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1, nil}}}
+	p := Policy{restricted: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1, nil}}}
 	if host.CapsMajor != 0 {
-		p.guarded = append(p.guarded, minorRange{host.CapsMajor, everyMinor, capabilityMinors, host.Capabilities})
+		p.restricted = append(p.restricted, minorRange{host.CapsMajor, everyMinor, capabilityMinors, host.Capabilities})
 	}
 	if host.ChannelMajor != 0 {
-		p.guarded = append(p.guarded, minorRange{host.ChannelMajor, everyMinor, host.Channels, nil})
+		p.restricted = append(p.restricted, minorRange{host.ChannelMajor, everyMinor, host.Channels, nil})
 	}
 	allowed := slices.Concat(further, host.DRMOf(gpus...))
 	for _, gpu := range gpus {
@@ -72,7 +72,7 @@ func For(host inventory.Host, gpus []inventory.GPU, further []inventory.DeviceNo
 				allowed = append(allowed, node.DeviceNode)
 			}
 		}
-		p.guarded = append(p.guarded, drm)
+		p.restricted = append(p.restricted, drm)
 	}
 	for _, node := range allowed {
 		if p.Denies(node.Major, node.Minor) {
@@ -85,7 +85,7 @@ func For(host inventory.Host, gpus []inventory.GPU, further []inventory.DeviceNo
 // Denies reports whether the fence refuses to open a character device.
 func (p Policy) Denies(major, minor uint32) bool {
 	return !slices.Contains(p.granted, device{major, minor}) &&
-		slices.ContainsFunc(p.guarded, func(r minorRange) bool { return r.major == major && minor <= r.last })
+		slices.ContainsFunc(p.restricted, func(r minorRange) bool { return r.major == major && minor <= r.last })
 }
 
 // Equal reports whether two policies are the same.

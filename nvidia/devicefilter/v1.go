@@ -29,7 +29,7 @@ func (p Policy) applyV1(dir string) error {
 // their number. They leave "m" alone: runc allows mknod of everything in each
 // container, and the kernel refuses a child what its parent is denied.
 func (p Policy) rulesV1() (allow, deny []string) {
-	for _, guarded := range p.guarded {
+	for _, guarded := range p.restricted {
 		if guarded.last == everyMinor {
 			wildcard := fmt.Sprintf("c %d:* rw", guarded.major)
 			if !slices.ContainsFunc(p.granted, func(d device) bool { return d.major == guarded.major }) {
@@ -38,7 +38,7 @@ func (p Policy) rulesV1() (allow, deny []string) {
 			}
 			allow = append(allow, wildcard)
 		}
-		for _, minor := range guarded.possible() {
+		for _, minor := range guarded.possibleMinors() {
 			rule := fmt.Sprintf("c %d:%d rw", guarded.major, minor)
 			if p.Denies(guarded.major, minor) {
 				deny = append(deny, rule)

@@ -88,7 +88,7 @@ func (p Policy) instructions() asm.Instructions {
 	for _, granted := range p.granted {
 		test(granted.major, granted.minor, granted.minor, allow)
 	}
-	for _, guarded := range p.guarded {
+	for _, guarded := range p.restricted {
 		test(guarded.major, 0, guarded.last, deny)
 	}
 	return append(program,

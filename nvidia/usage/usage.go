@@ -44,7 +44,7 @@ func (p PodAllocation) Unfenced() bool {
 
 // Read reads the same sources as a shim. If containerd does not answer, the result still has the devices.
 func Read(ctx context.Context, conn *grpc.ClientConn, settings config.Config) (use Snapshot, err error) {
-	if use.Host, err = surveyHost(ctx); err != nil {
+	if use.Host, err = readHost(ctx); err != nil {
 		return use, fmt.Errorf("list the GPUs: %w", err)
 	}
 	use.Scan, _ = statefile.Load[inventory.ScanReport](paths.GPUScan)
@@ -66,12 +66,12 @@ func Read(ctx context.Context, conn *grpc.ClientConn, settings config.Config) (u
 	return use, nil
 }
 
-// surveys keeps to one the reads that a hung driver blocks for good.
-var surveys singleflight.Group
+// hostReads keeps to one the reads that a hung driver blocks for good.
+var hostReads singleflight.Group
 
-func surveyHost(ctx context.Context) (inventory.Host, error) {
+func readHost(ctx context.Context) (inventory.Host, error) {
 	select {
-	case result := <-surveys.DoChan("", func() (any, error) { return inventory.System().ReadHost() }):
+	case result := <-hostReads.DoChan("", func() (any, error) { return inventory.System().ReadHost() }):
 		host, _ := result.Val.(inventory.Host)
 		return host, result.Err
 	case <-ctx.Done():

@@ -12,11 +12,11 @@ import (
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-// actions adds to the short commands that the shim library runs: -info and delete.
-type actions struct{ ctrshim.Shim }
+// shimManager adds to the short commands that the shim library runs: -info and delete.
+type shimManager struct{ ctrshim.Shim }
 
 // Info also takes the options of a handler with gpuguard's own runtime type.
-func (a actions) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo, error) {
+func (a shimManager) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo, error) {
 	input, err := io.ReadAll(stdin)
 	if err != nil {
 		return nil, err
@@ -32,8 +32,8 @@ func (a actions) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo,
 }
 
 // Stop runs in the bundle after a pod, or after each of its containers, whether or not the shim is alive.
-func (a actions) Stop(ctx context.Context, id string) (ctrshim.StopStatus, error) {
-	if task, control, err := sockets(); err == nil {
+func (a shimManager) Stop(ctx context.Context, id string) (ctrshim.StopStatus, error) {
+	if task, control, err := socketPaths(); err == nil {
 		socket.RemoveIfDead(ctx, task)
 		socket.RemoveIfDead(ctx, control)
 	}

@@ -16,61 +16,61 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-var errUnnamed = errors.New("the UUID is not known")
+var errUnknownUUID = errors.New("the UUID is not known")
 
-// holding is a workload's grant, and the facts that it was made from.
-type holding struct {
+// allocationState is a workload's grant, and the facts that it was made from.
+type allocationState struct {
 	record allocation.Record
 	// surveyed is as the kernel tells it, and devices has NVML's UUIDs too.
 	surveyed, devices inventory.Host
 	grant             allocation.Grant
 }
 
-// establish makes the grant, unless the facts are still those of the last one.
-func (g *Fence) establish(ctx context.Context, last *holding) (holding, error) {
-	var h holding
+// readAllocation makes the grant, unless the facts are still those of the last one.
+func (g *Fence) readAllocation(ctx context.Context, last *allocationState) (allocationState, error) {
+	var h allocationState
 	var err error
 	sources := inventory.System()
 	sources.GPUDir = g.host.GPUDir
 	if !g.host.UnifiedCgroups {
 		sources.CapsDir = inventory.CapsDir
 	}
-	standalone := g.first.Role == workload.Standalone
+	standalone := g.owner.Role == workload.Standalone
 	if h.surveyed, err = sources.ReadHost(); err == nil && !standalone {
-		h.record, err = g.host.Kubelet.Record(ctx, g.first.Pod)
+		h.record, err = g.host.Kubelet.Record(ctx, g.owner.Pod)
 	}
 	if err == nil && last != nil && reflect.DeepEqual(h.record, last.record) && reflect.DeepEqual(h.surveyed, last.surveyed) {
 		return *last, nil
 	}
 	if err == nil {
-		err = g.resolve(&h)
+		err = g.resolveGrant(&h)
 		// Only NVML can tell more, and only of a device that it may have to name.
 		if err != nil && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
 			scanErr := g.host.Rescan(ctx)
-			err = withScanFault(g.resolve(&h), scanErr)
+			err = withScanError(g.resolveGrant(&h), scanErr)
 		}
 	}
 	// Who asks for "all" or an index needs no names.
-	if err != nil && (!standalone || !errors.Is(err, errUnnamed)) {
-		return h, fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.first.Pod, err)
+	if err != nil && (!standalone || !errors.Is(err, errUnknownUUID)) {
+		return h, fmt.Errorf("cannot tell which GPUs belong to %s: %w", g.owner.Pod, err)
 	}
 	return h, nil
 }
 
 func lacksUUID(gpu inventory.GPU) bool { return gpu.UUID == "" }
 
-func (g *Fence) resolve(h *holding) (err error) {
+func (g *Fence) resolveGrant(h *allocationState) (err error) {
 	h.devices = h.surveyed
 	if (len(h.record.Allocations) > 0 || len(g.requested) > 0) && slices.ContainsFunc(h.surveyed.GPUs, lacksUUID) {
 		h.devices.GPUs = g.lastScan().FillUUIDs(h.surveyed.GPUs)
 	}
-	if g.first.Role == workload.Standalone {
-		h.grant, err = allocation.ResolveStandaloneGrant(g.first.Name, g.requested, h.devices)
+	if g.owner.Role == workload.Standalone {
+		h.grant, err = allocation.ResolveStandaloneGrant(g.owner.Name, g.requested, h.devices)
 	} else {
-		h.grant, err = allocation.ResolveGrant(h.record, h.devices, inject.Resolver(g.settings.CDISpecDirs))
+		h.grant, err = allocation.ResolveGrant(h.record, h.devices, inject.Resolver(g.config.CDISpecDirs))
 	}
 	if i := slices.IndexFunc(h.grant.PodGPUs(), lacksUUID); i >= 0 {
-		return fmt.Errorf("its device on %s: %w", h.grant.PodGPUs()[i].BusID, errUnnamed)
+		return fmt.Errorf("its device on %s: %w", h.grant.PodGPUs()[i].BusID, errUnknownUUID)
 	}
 	return err
 }
@@ -81,17 +81,17 @@ func (g *Fence) lastScan() inventory.ScanReport {
 	return report
 }
 
-func withScanFault(err, scanErr error) error {
+func withScanError(err, scanErr error) error {
 	if err == nil || scanErr == nil {
 		return err
 	}
 	return fmt.Errorf("%w; and the gpuguard agent could not ask NVML: %w", err, scanErr)
 }
 
-// refresh follows kubelet, which allocates again if it has lost its record, and
+// refreshLocked follows kubelet, which allocates again if it has lost its record, and
 // the host, whose devices come and go. The caller holds mu.
-func (g *Fence) refresh(ctx context.Context) error {
-	now, err := g.establish(ctx, &g.holding)
+func (g *Fence) refreshLocked(ctx context.Context) error {
+	now, err := g.readAllocation(ctx, &g.allocationState)
 	// A pod's GPUs never go back while it runs, but the file can be lost.
 	if err == nil && now.grant.PodDevices().Empty() && !g.grant.PodDevices().Empty() {
 		err = errors.New("kubelet's record no longer lists the pod's GPUs")
@@ -100,8 +100,8 @@ func (g *Fence) refresh(ctx context.Context) error {
 		log.G(ctx).WithError(err).Warn("keeping the pod's earlier grant")
 		return nil
 	}
-	g.holding = now
+	g.allocationState = now
 	// On v1 a new cgroup copies its parent's rules, so they must be right first.
-	g.forgetGone()
-	return g.applyChanges()
+	g.forgetRemovedCgroupsLocked()
+	return g.applyPolicyLocked()
 }

@@ -19,33 +19,33 @@ import (
 	"github.com/gpuguard/gpuguard/internal/config"
 )
 
-// slowStock has a container only once Create has been let finish, and deletes only a dead one.
-type slowStock struct {
+// slowTaskService has a container only once Create has been let finish, and deletes only a dead one.
+type slowTaskService struct {
 	taskapi.TTRPCTaskService
 
 	finish    chan struct{}
 	has, dead atomic.Bool
 }
 
-func (s *slowStock) Create(context.Context, *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
+func (s *slowTaskService) Create(context.Context, *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
 	<-s.finish
 	s.has.Store(true)
 	return &taskapi.CreateTaskResponse{}, nil
 }
 
-func (s *slowStock) State(context.Context, *taskapi.StateRequest) (*taskapi.StateResponse, error) {
+func (s *slowTaskService) State(context.Context, *taskapi.StateRequest) (*taskapi.StateResponse, error) {
 	if !s.has.Load() {
 		return nil, errdefs.ErrNotFound
 	}
 	return &taskapi.StateResponse{Status: task.Status_CREATED}, nil
 }
 
-func (s *slowStock) Kill(context.Context, *taskapi.KillRequest) (*emptypb.Empty, error) {
+func (s *slowTaskService) Kill(context.Context, *taskapi.KillRequest) (*emptypb.Empty, error) {
 	s.dead.Store(true)
 	return &emptypb.Empty{}, nil
 }
 
-func (s *slowStock) Delete(ctx context.Context, _ *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
+func (s *slowTaskService) Delete(ctx context.Context, _ *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
 	if ctx.Err() != nil || !s.dead.Load() || !s.has.Swap(false) {
 		return nil, errdefs.ErrNotFound
 	}
@@ -58,8 +58,8 @@ func TestADeleteThatOvertakesItsCreateLeavesNoContainer(t *testing.T) {
 	require.NoError(t, os.WriteFile(settings.Path, []byte("fence.mode = 'off'\ncheckpoint.mode = 'off'\n"), 0o600))
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte("{}"), 0o600))
 	synctest.Test(t, func(t *testing.T) {
-		stock := &slowStock{finish: make(chan struct{})}
-		s := &service{TTRPCTaskService: stock, settings: settings, containers: map[string]*container{}, control: &controlServer{ctx: t.Context()}}
+		stock := &slowTaskService{finish: make(chan struct{})}
+		s := &service{TTRPCTaskService: stock, config: settings, containers: map[string]*container{}, control: &controlServer{ctx: t.Context()}}
 		s.supervisor = checkpoint.NewSupervisor(t.Context(), checkpoint.Env{Config: func() config.Checkpoint { return settings.Current(t.Context()).Checkpoint }})
 		ctx, giveUp := context.WithCancel(t.Context())
 

@@ -9,13 +9,13 @@ import (
 	"github.com/containerd/containerd/api/types/task"
 )
 
-// creations are the calls of Create that have not returned.
-type creations struct {
+// pendingCreates are the calls of Create that have not returned.
+type pendingCreates struct {
 	// running maps a container's ID to a channel that is closed at its call's end.
 	running sync.Map
 }
 
-func (c *creations) begin(id string) (end func()) {
+func (c *pendingCreates) begin(id string) (end func()) {
 	ended := make(chan struct{})
 	c.running.Store(id, ended)
 	return func() {
@@ -24,7 +24,7 @@ func (c *creations) begin(id string) (end func()) {
 	}
 }
 
-func (c *creations) await(id string) {
+func (c *pendingCreates) await(id string) {
 	value, _ := c.running.Load(id)
 	if ended, found := value.(chan struct{}); found {
 		<-ended
@@ -35,7 +35,7 @@ func (c *creations) await(id string) {
 // up on. The stock service would not find it yet, or wait for its output to end until that call
 // has timed out. Either way it would keep the container, and so never shut down.
 func (s *service) killUnstarted(ctx context.Context, id string) (killed bool) {
-	s.creations.await(id)
+	s.pendingCreates.await(id)
 	state, err := s.TTRPCTaskService.State(ctx, &taskapi.StateRequest{ID: id})
 	return err == nil && state.GetStatus() == task.Status_CREATED && s.killNow(ctx, id, syscall.SIGKILL) == nil
 }

@@ -15,7 +15,7 @@ import (
 
 const capsMajor, channelMajor = 400, 401
 
-func sliceOf(parent inventory.GPU, uuid string, gi uint32) inventory.GPU {
+func migDeviceOf(parent inventory.GPU, uuid string, gi uint32) inventory.GPU {
 	parent.UUID, parent.MIG = uuid, inventory.MIGDevice{GPUInstance: gi, Capabilities: [2]inventory.DeviceNode{
 		inventory.CapabilityNode(capsMajor, 10*gi), inventory.CapabilityNode(capsMajor, 10*gi+1),
 	}}
@@ -23,30 +23,30 @@ func sliceOf(parent inventory.GPU, uuid string, gi uint32) inventory.GPU {
 }
 
 var (
-	parent, whole = inventory.GPU{UUID: "GPU-a", Minor: 1}, inventory.GPU{UUID: "GPU-b", Minor: 0}
-	one, two      = sliceOf(parent, "MIG-1", 1), sliceOf(parent, "MIG-2", 2)
-	sliced        = inventory.Host{GPUs: []inventory.GPU{parent, one, two, whole}, CapsMajor: capsMajor, ChannelMajor: channelMajor, Channels: 4}
+	parentGPU, wholeGPU = inventory.GPU{UUID: "GPU-a", Minor: 1}, inventory.GPU{UUID: "GPU-b", Minor: 0}
+	mig1, mig2          = migDeviceOf(parentGPU, "MIG-1", 1), migDeviceOf(parentGPU, "MIG-2", 2)
+	migHost             = inventory.Host{GPUs: []inventory.GPU{parentGPU, mig1, mig2, wholeGPU}, CapsMajor: capsMajor, ChannelMajor: channelMajor, Channels: 4}
 )
 
 func TestEachFormOfID(t *testing.T) {
 	for id, want := range map[string]inventory.GPU{
-		"MIG-2": two, "MIG-1::3": one, "nvidia0": whole, "nvidia0/vgpu7": whole, "nvidia1/gi2": two, "nvidia1/gi1/vgpu0": one,
+		"MIG-2": mig2, "MIG-1::3": mig1, "nvidia0": wholeGPU, "nvidia0/vgpu7": wholeGPU, "nvidia1/gi2": mig2, "nvidia1/gi1/vgpu0": mig1,
 	} {
-		got, err := find(id, sliced.GPUs)
+		got, err := findGPU(id, migHost.GPUs)
 		require.NoError(t, err)
 		assert.Equal(t, want, got, id)
 	}
 }
 
 func TestRequested(t *testing.T) {
-	for name, want := range map[string][]inventory.GPU{"all": {one, two, whole}, "1": {whole}, "GPU-a": {one, two}, "MIG-2": {two}, "imex/3": nil} {
-		g, err := ResolveStandaloneGrant("main", []string{name}, sliced)
+	for name, want := range map[string][]inventory.GPU{"all": {mig1, mig2, wholeGPU}, "1": {wholeGPU}, "GPU-a": {mig1, mig2}, "MIG-2": {mig2}, "imex/3": nil} {
+		g, err := ResolveStandaloneGrant("main", []string{name}, migHost)
 		require.NoError(t, err)
 		assert.Equal(t, want, gpusOf(g, "main", false), name)
 		assert.Equal(t, want == nil, len(g.PodDevices().Nodes) == 1, name)
 	}
 	for name, fault := range map[string]string{"2": "no GPU 2", "imex/4": "no channel 4", "imex/": "is neither", "-1": "is neither"} {
-		_, err := ResolveStandaloneGrant("main", []string{"0", name}, sliced)
+		_, err := ResolveStandaloneGrant("main", []string{"0", name}, migHost)
 		require.ErrorContains(t, err, fault)
 	}
 }
@@ -80,27 +80,27 @@ func specWith(nodes ...inventory.DeviceNode) *specs.Spec {
 	return spec
 }
 
-func establishClaim(driver string, added *specs.Spec, err error) (Grant, error) {
+func resolveGrantOfClaim(driver string, added *specs.Spec, err error) (Grant, error) {
 	record := Record{Allocations: []Allocation{{Resource: ClaimPrefix + driver, IDs: []string{"a/b=c"}}}}
-	return ResolveGrant(record, sliced, func([]string) (*specs.Spec, error) { return added, err })
+	return ResolveGrant(record, migHost, func([]string) (*specs.Spec, error) { return added, err })
 }
 
 func TestAClaimGrantsWhatItsNodesLeadTo(t *testing.T) {
-	g, err := establishClaim("gpu.nvidia.com", specWith(two.Nodes()...), nil)
+	g, err := resolveGrantOfClaim("gpu.nvidia.com", specWith(mig2.Nodes()...), nil)
 	require.NoError(t, err)
-	assert.Equal(t, DeviceSet{GPUs: []inventory.GPU{two}}, g.PodDevices())
+	assert.Equal(t, DeviceSet{GPUs: []inventory.GPU{mig2}}, g.PodDevices())
 	assert.Empty(t, g.ContainerDevices("other", false, specWith()).GPUs)
 	// The pod may have put further nodes there itself.
-	assert.Equal(t, []inventory.GPU{two}, g.ContainerDevices("user", false, specWith(append(two.Nodes(), one.Nodes()...)...)).GPUs)
+	assert.Equal(t, []inventory.GPU{mig2}, g.ContainerDevices("user", false, specWith(append(mig2.Nodes(), mig1.Nodes()...)...)).GPUs)
 }
 
 func TestAClaimThatCannotBeResolved(t *testing.T) {
-	_, err := establishClaim("gpu.nvidia.com", specWith(inventory.GPU{Minor: 7}.Nodes()...), nil)
+	_, err := resolveGrantOfClaim("gpu.nvidia.com", specWith(inventory.GPU{Minor: 7}.Nodes()...), nil)
 	require.ErrorContains(t, err, "the driver lists no GPU behind /dev/nvidia7")
-	_, err = establishClaim("gpu.nvidia.com", nil, errors.New("no such device"))
+	_, err = resolveGrantOfClaim("gpu.nvidia.com", nil, errors.New("no such device"))
 	require.ErrorContains(t, err, "the DRA claim of driver gpu.nvidia.com: no such device")
 
-	g, err := establishClaim("nic.example.com", nil, errors.New("no such device"))
+	g, err := resolveGrantOfClaim("nic.example.com", nil, errors.New("no such device"))
 	require.NoError(t, err, "another vendor's")
 	assert.True(t, g.PodDevices().Empty())
 }
