@@ -20,39 +20,50 @@ import (
 
 const (
 	podDevicesTimeout = 5 * time.Second
-	// scanTimeout is well within the time that kubelet gives a sandbox.
+	// scanTimeout is much shorter than kubelet's timeout for creating a sandbox.
 	scanTimeout = 30 * time.Second
 )
 
+// requestGPUScan makes the agent update its NVML scan report, and waits for the result.
 func requestGPUScan(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
+
 	_, err := callAgent(ctx, api.AgentService.ScanGPUs, &api.ScanGPUsRequest{})
-	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded) {
+	code := status.Code(err)
+	timedOut := code == codes.DeadlineExceeded || errors.Is(err, context.DeadlineExceeded)
+	if code == codes.Unavailable || timedOut {
 		return nvmlUnavailableError{err}
 	}
 	return err
 }
 
-// nvmlUnavailableError is a [scan.ErrNVMLUnavailable] in the agent's own words.
+// nvmlUnavailableError matches [inventory.ErrNVMLUnavailable], and keeps the text of the original error.
 type nvmlUnavailableError struct{ error }
 
 func (nvmlUnavailableError) Is(target error) bool { return target == inventory.ErrNVMLUnavailable }
 
+// queryPodDevices gets a pod's allocations from kubelet's PodResources service, through the agent.
 func queryPodDevices(ctx context.Context, pod workload.Pod) ([]allocation.Allocation, error) {
 	ctx, cancel := context.WithTimeout(ctx, podDevicesTimeout)
 	defer cancel()
+
 	reply, err := callAgent(ctx, api.AgentService.PodDevices, api.NewPod(pod))
 	var allocations []allocation.Allocation
 	for _, a := range reply.GetAllocations() {
-		allocations = append(allocations, allocation.Allocation{Container: a.GetContainer(), Resource: a.GetResource(), IDs: a.GetIds()})
+		allocations = append(allocations, allocation.Allocation{
+			Container: a.GetContainer(),
+			Resource:  a.GetResource(),
+			IDs:       a.GetIds(),
+		})
 	}
 	return allocations, err
 }
 
-// agentClient is the stop sequence's [checkpoint.Agent].
+// agentClient implements [checkpoint.Agent] with calls to the agent's socket.
 type agentClient struct{}
 
+// deletions converts the wire values. Any other value gives the zero value, which means unknown.
 var deletions = map[api.PodStoppingResponse_Deletion]checkpoint.Deletion{
 	api.PodStoppingResponse_DELETION_REQUESTED:     checkpoint.DeletionRequested,
 	api.PodStoppingResponse_DELETION_NOT_REQUESTED: checkpoint.DeletionNotRequested,
@@ -76,10 +87,18 @@ func (agentClient) PodDiskUsage(ctx context.Context, pod workload.Pod) (checkpoi
 }
 
 func (agentClient) MarkPodInterrupted(ctx context.Context, pod workload.Pod, message string) error {
-	_, err := callAgent(ctx, api.AgentService.PodInterrupted, &api.PodInterruptedRequest{Pod: api.NewPod(pod), Message: message})
+	request := &api.PodInterruptedRequest{Pod: api.NewPod(pod), Message: message}
+	_, err := callAgent(ctx, api.AgentService.PodInterrupted, request)
 	return err
 }
 
-func callAgent[Request, Reply any](ctx context.Context, method func(api.AgentService, context.Context, Request) (Reply, error), request Request) (Reply, error) {
-	return api.Call(ctx, paths.AgentSocket, func(client *ttrpc.Client) (Reply, error) { return method(api.NewAgentClient(client), ctx, request) })
+// callAgent connects to the agent and makes one call.
+func callAgent[Request, Reply any](
+	ctx context.Context,
+	method func(api.AgentService, context.Context, Request) (Reply, error),
+	request Request,
+) (Reply, error) {
+	return api.Call(ctx, paths.AgentSocket, func(client *ttrpc.Client) (Reply, error) {
+		return method(api.NewAgentClient(client), ctx, request)
+	})
 }

@@ -18,42 +18,49 @@ import (
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-// journalDelayPerShim is how long the records of a notice wait, for each shim that hears of
-// it. One pod's journal entries and Events cost more than another's signal.
+// journalDelayPerShim is how long journal entries are delayed after a notice, for each shim
+// that receives the notice. Writing one pod's journal entries and Events takes more time than
+// signalling another pod, so the signals of all pods go first.
 const journalDelayPerShim = 3 * time.Millisecond
 
-// controlServer is the shim's end of the control protocol.
+// controlServer implements [api.ShimService] on the shim's control socket.
 type controlServer struct {
 	ctx            context.Context
 	supervisor     *checkpoint.Supervisor
 	journal        *journal.Queue
 	refreshDevices func(context.Context) error
 
+	// mu guards server. It is held while the socket is created and while the server is
+	// closed. No other lock of gpuguard is taken while it is held.
 	mu     sync.Mutex
 	server *ttrpc.Server
 }
 
-// socketPaths returns those of the shim that serves the bundle in the working directory. The control
-// socket is named after the task socket, so that "delete" can find it when that shim has crashed.
+// socketPaths returns the sockets of the shim that serves the bundle in the working directory.
+// The control socket is named after the task socket, so that the "delete" command can find the
+// control socket after the shim has crashed.
 func socketPaths() (task, control string, err error) {
 	address, err := ctrshim.ReadAddress(addressFile)
-	return socket.Path(address), filepath.Join(paths.ShimSockets, filepath.Base(address)+".sock"), err
+	task = socket.Path(address)
+	control = filepath.Join(paths.ShimSockets, filepath.Base(address)+".sock")
+	return task, control, err
 }
 
-// serve starts the server unless it runs. Without it the pod is still fenced
-// and saves on a stop, so a failure is not the container's.
+// serve starts the server if it is not running yet. A failure is only logged: without the
+// server the pod is still fenced, and still gets its checkpoint signal when it is stopped.
 func (c *controlServer) serve() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.server != nil {
 		return
 	}
-	if err := c.listen(); err != nil {
-		log.G(c.ctx).WithError(err).Error("this pod will hear of no notices or new devices")
+	if err := c.listenLocked(); err != nil {
+		log.G(c.ctx).WithError(err).
+			Error("cannot start the control server: this pod will not be notified of notices or new devices")
 	}
 }
 
-func (c *controlServer) listen() error {
+func (c *controlServer) listenLocked() error {
 	_, path, err := socketPaths()
 	if err != nil {
 		return err
@@ -66,11 +73,13 @@ func (c *controlServer) listen() error {
 	if err != nil {
 		return err
 	}
+
 	api.RegisterShimService(server, c)
 	c.server = server
 	go func() {
 		if err := server.Serve(c.ctx, listener); !errors.Is(err, ttrpc.ErrServerClosed) {
-			log.G(c.ctx).WithError(err).Error("this pod will hear of no more notices or new devices")
+			log.G(c.ctx).WithError(err).
+				Error("the control server failed: this pod will no longer be notified of notices or new devices")
 		}
 	}()
 	return nil
@@ -86,12 +95,15 @@ func (c *controlServer) close() {
 
 func (c *controlServer) ReadNotices(_ context.Context, r *api.ReadNoticesRequest) (*api.ReadNoticesResponse, error) {
 	c.journal.Delay(time.Duration(r.GetShims()) * journalDelayPerShim)
-	return &api.ReadNoticesResponse{Signalled: uint32(c.supervisor.ReadNotices())}, nil
+	signalled := c.supervisor.ReadNotices()
+	return &api.ReadNoticesResponse{Signalled: uint32(signalled)}, nil
 }
 
 func (c *controlServer) AwaitJobs(ctx context.Context, _ *api.AwaitJobsRequest) (*api.AwaitJobsResponse, error) {
-	// The agent sends the last Events from the journal.
-	return &api.AwaitJobsResponse{}, errors.Join(c.supervisor.AwaitShutdown(ctx), c.journal.Flush(ctx))
+	awaitErr := c.supervisor.AwaitShutdown(ctx)
+	// The agent makes the last Events from the journal, so the entries must be stored before the reply.
+	flushErr := c.journal.Flush(ctx)
+	return &api.AwaitJobsResponse{}, errors.Join(awaitErr, flushErr)
 }
 
 func (c *controlServer) SurveyDevices(ctx context.Context, _ *api.SurveyDevicesRequest) (*api.SurveyDevicesResponse, error) {

@@ -18,7 +18,6 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/checkpoint"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/nvidia"
@@ -26,15 +25,17 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// Create edits the spec and then lets the stock service create the container.
-// Whatever gpuguard can refuse, it refuses before runc has made anything.
+// Create edits the spec, and then calls the upstream service to create the container.
+// All of gpuguard's checks run first, so runc has created nothing when a container is refused.
 func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *taskapi.CreateTaskResponse, err error) {
-	defer s.pendingCreates.begin(r.GetID())()
+	done := s.pendingCreates.begin(r.GetID())
+	defer done()
 	defer func() {
 		if err != nil {
 			s.supervisor.Remove(r.GetID())
 		}
 	}()
+
 	c, err := s.prepareBundle(ctx, r)
 	if err != nil {
 		return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
@@ -44,85 +45,115 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 		return nil, err
 	}
 	c.pid = int(created.GetPid())
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.containers[r.GetID()] = c
 	return created, nil
 }
 
-func (s *service) prepareBundle(ctx context.Context, r *taskapi.CreateTaskRequest) (c *container, err error) {
-	if r.Options, err = translateOptions(r.GetOptions()); err != nil {
+// prepareBundle translates the request's options in place, and edits the bundle's config.json.
+func (s *service) prepareBundle(ctx context.Context, r *taskapi.CreateTaskRequest) (*container, error) {
+	options, err := translateOptions(r.GetOptions())
+	if err != nil {
 		return nil, err
 	}
+	r.Options = options
+
 	path := filepath.Join(r.GetBundle(), "config.json")
 	original, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
-	var refusal error
-	edited, changed, err := editJSON(original, func(spec *specs.Spec) { c, refusal = s.prepare(ctx, r, spec) })
-	if err != nil || refusal != nil || !changed {
-		return c, cmp.Or(refusal, err)
+	var (
+		c       *container
+		refusal error
+	)
+	edited, changed, err := editJSON(original, func(spec *specs.Spec) {
+		c, refusal = s.prepareSpec(ctx, r, spec)
+	})
+	if refusal != nil {
+		return nil, refusal
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !changed {
+		return c, nil
 	}
 	return c, os.WriteFile(path, edited, 0o600)
 }
 
-func (s *service) prepare(ctx context.Context, r *taskapi.CreateTaskRequest, spec *specs.Spec) (_ *container, refusal error) {
+// prepareSpec checks that the container may start, lets Fence and Checkpoint edit its spec, and
+// registers it with the supervisor. Any error refuses the container, and is recorded in the journal.
+func (s *service) prepareSpec(ctx context.Context, r *taskapi.CreateTaskRequest, spec *specs.Spec) (_ *container, refusal error) {
 	namespace, _ := namespaces.Namespace(ctx)
-	who := workload.Identify(namespace, r.GetID(), spec.Annotations)
+	identity := workload.Identify(namespace, r.GetID(), spec.Annotations)
 	defer func() {
-		if refusal != nil && isNewRefusal(paths.Refusals, who, refusal) {
-			s.record(journal.Entry{Kind: journal.KindStartRefused, Cause: journal.CauseStartRefused, Pod: who.Pod, Container: who.Name, Message: refusal.Error()})
+		if refusal != nil {
+			s.recordRefusal(identity, refusal)
 		}
 	}()
-	ctx = log.WithLogger(ctx, log.G(ctx).WithFields(log.Fields{"pod": who.Pod.String(), "container": who.Name}))
-	settings := s.config.Current(ctx)
-	defaults, err := settings.Checkpoint.Annotations()
+	logger := log.G(ctx).WithFields(log.Fields{"pod": identity.Pod.String(), "container": identity.Name})
+	ctx = log.WithLogger(ctx, logger)
+
+	cfg := s.config.Current(ctx)
+	defaults, err := cfg.Checkpoint.Annotations()
 	if err != nil {
 		return nil, err
 	}
-	asked, err := config.ParseAnnotations(spec.Annotations, defaults, who.Role != workload.Standalone)
+	annotations, err := config.ParseAnnotations(spec.Annotations, defaults, identity.Role != workload.Standalone)
 	if err != nil {
 		return nil, err
 	}
-	creation := checkpoint.CreateOptions{
-		Container: who,
-		Policy:    asked.Checkpoint,
+
+	checkpointOptions := checkpoint.CreateOptions{
+		Container: identity,
+		Policy:    annotations.Checkpoint,
 		Spec:      spec,
 		Bundle:    r.GetBundle(),
-		// A container with a terminal has only the one stream.
+		// A container with a terminal has no separate stderr.
 		LogPath: cmp.Or(r.GetStderr(), r.GetStdout()),
 	}
-	if err := s.supervisor.Admit(creation); err != nil {
+	if err := s.supervisor.Admit(checkpointOptions); err != nil {
 		return nil, err
 	}
 
 	runtime := runtimeBinary(r.GetOptions())
-	guard, err := s.fenceFor(ctx, settings, who, asked.GPUs, runtime)
+	fence, err := s.fenceFor(ctx, cfg, identity, annotations.GPUs, runtime)
 	if err != nil {
 		return nil, err
 	}
-	c := &container{bundle: r.GetBundle()}
-	c.fence, err = guard.Edit(ctx, nvidia.CreateOptions{
-		Container: who, Spec: spec, Bundle: r.GetBundle(), Runtime: runtime, NoNested: asked.NoNested,
+	fenced, err := fence.Edit(ctx, nvidia.CreateOptions{
+		Container: identity,
+		Spec:      spec,
+		Bundle:    r.GetBundle(),
+		Runtime:   runtime,
+		NoNested:  annotations.NoNested,
 	})
 	if err != nil {
-		return c, err
+		return nil, err
 	}
-	s.supervisor.Add(ctx, creation)
-	if who.Role != workload.Sandbox {
+
+	s.supervisor.Add(ctx, checkpointOptions)
+	if identity.Role != workload.Sandbox {
 		s.control.serve()
 	}
-	return c, nil
+	return &container{bundle: r.GetBundle(), fence: fenced}, nil
 }
 
-func (s *service) fenceFor(ctx context.Context, settings config.Config, who workload.Container, requested []string, runtime string) (*nvidia.Fence, error) {
+// fenceFor returns the fence for a container. The containers of a pod share one fence, which is
+// normally created with the pod's sandbox. A standalone container gets its own fence.
+func (s *service) fenceFor(
+	ctx context.Context, cfg config.Config, identity workload.Container, requestedGPUs []string, runtime string,
+) (*nvidia.Fence, error) {
 	s.mu.Lock()
-	guard := s.podFence
+	podFence := s.podFence
 	s.mu.Unlock()
-	if guard != nil && who.Role == workload.Member {
-		return guard, nil
+	if podFence != nil && identity.Role == workload.Member {
+		return podFence, nil
 	}
+
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -131,7 +162,7 @@ func (s *service) fenceFor(ctx context.Context, settings config.Config, who work
 		GPUDir: inventory.ProcDir,
 		Kubelet: allocation.Kubelet{
 			DevicePluginDir: allocation.DevicePluginDir,
-			RootDir:         settings.Kubelet.LoadRootDir(),
+			RootDir:         cfg.Kubelet.LoadRootDir(),
 			Fallback:        queryPodDevices,
 		},
 		HookPath:       filepath.Join(filepath.Dir(self), paths.HookBinary),
@@ -141,19 +172,22 @@ func (s *service) fenceFor(ctx context.Context, settings config.Config, who work
 		Rescan:         requestGPUScan,
 		Record:         s.record,
 	}
-	if guard, err = nvidia.NewFence(ctx, host, settings.Fence, who, requested); err != nil {
+	fence, err := nvidia.NewFence(ctx, host, cfg.Fence, identity, requestedGPUs)
+	if err != nil {
 		return nil, err
 	}
-	if who.Role != workload.Standalone {
+
+	if identity.Role != workload.Standalone {
 		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.podFence = guard
+		s.podFence = fence
+		s.mu.Unlock()
 	}
-	return guard, nil
+	return fence, nil
 }
 
-// editJSON returns the original bytes where the edit changes nothing, and so
-// keeps any fields that a newer containerd knows and this shim does not.
+// editJSON decodes a JSON document, calls edit on the value, and encodes the value again.
+// If edit changes nothing, editJSON returns the original bytes. This keeps any fields that
+// a newer containerd knows and this shim does not.
 func editJSON[T any](original []byte, edit func(*T)) (result []byte, changed bool, err error) {
 	var value T
 	if err := json.Unmarshal(original, &value); err != nil {
@@ -163,10 +197,15 @@ func editJSON[T any](original []byte, edit func(*T)) (result []byte, changed boo
 	if err != nil {
 		return nil, false, err
 	}
+
 	edit(&value)
+
 	after, err := json.Marshal(&value)
-	if err != nil || bytes.Equal(before, after) {
+	if err != nil {
 		return original, false, err
+	}
+	if bytes.Equal(before, after) {
+		return original, false, nil
 	}
 	return after, true, nil
 }

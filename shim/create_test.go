@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestAnUneditedSpecKeepsItsUnknownFields(t *testing.T) {
+func TestEditJSONKeepsUnknownFieldsOfAnUnchangedSpec(t *testing.T) {
 	original := []byte(`{"ociVersion": "1.9.0", "fromTheFuture": true}`)
 	result, changed, err := editJSON(original, func(*specs.Spec) {})
 	require.NoError(t, err)

@@ -11,7 +11,8 @@ import (
 	"github.com/containerd/log"
 )
 
-// observedPublisher shows the supervisor the stock service's events on their way out.
+// observedPublisher passes the upstream service's events to the supervisor before it publishes
+// them. It also sets the exit code of an interrupted workload in exit and delete events.
 type observedPublisher struct {
 	ctrshim.Publisher
 
@@ -27,8 +28,9 @@ func (p observedPublisher) Publish(ctx context.Context, topic string, event even
 	case *eventsapi.TaskResumed:
 		p.service.supervisor.Paused(e.GetContainerID(), false)
 	case *eventsapi.TaskExit:
+		// The exit of an exec process has the exec's ID, and is not changed.
 		if e.GetID() == e.GetContainerID() {
-			e.ExitStatus = p.service.exited(ctx, e.GetContainerID(), e.GetExitStatus())
+			e.ExitStatus = p.service.handleInitExit(ctx, e.GetContainerID(), e.GetExitStatus())
 		}
 	case *eventsapi.TaskDelete:
 		e.ExitStatus = p.service.supervisor.Exited(e.GetContainerID(), e.GetExitStatus())
@@ -37,14 +39,18 @@ func (p observedPublisher) Publish(ctx context.Context, topic string, event even
 	return p.Publisher.Publish(ctx, topic, event)
 }
 
-// exited returns the code to report for a container's first process.
-func (s *service) exited(ctx context.Context, id string, code uint32) uint32 {
+// handleInitExit returns the exit code to report for a container's init process. If that is
+// not the real exit code, handleInitExit also stores it in the bundle.
+func (s *service) handleInitExit(ctx context.Context, id string, code uint32) uint32 {
 	reported := s.supervisor.Exited(id, code)
-	if c := s.container(id); c != nil && reported != code {
-		// The bundle may be gone already, and then so is the need.
-		if err := overwriteExitStatus(c.bundle, reported); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			log.G(ctx).WithError(err).Warn("cannot store an interrupted job's exit code")
-		}
+	c := s.container(id)
+	if c == nil || reported == code {
+		return reported
+	}
+	err := overwriteExitStatus(c.bundle, reported)
+	// If the bundle has been removed already, nothing will read the exit code from it.
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		log.G(ctx).WithError(err).Warn("cannot store an interrupted workload's exit code")
 	}
 	return reported
 }

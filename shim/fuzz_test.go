@@ -13,14 +13,15 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// startInputs returns what daemons before and from 2.3 write for the same options.
+// startInputs returns two inputs of "start" with the same options: first the input from a
+// containerd older than 2.3, then the input from containerd 2.3 or later.
 func startInputs(tb testing.TB, flags startFlags, options proto.Message) (inputs [][]byte) {
 	tb.Helper()
 	packed, err := typeurl.MarshalAnyToProto(options)
 	require.NoError(tb, err)
-	modern := &bootapi.BootstrapParams{InstanceID: flags.id, Namespace: flags.namespace}
-	require.NoError(tb, modern.AddExtension(packed))
-	for _, message := range []proto.Message{packed, modern} {
+	bootstrap := &bootapi.BootstrapParams{InstanceID: flags.id, Namespace: flags.namespace}
+	require.NoError(tb, bootstrap.AddExtension(packed))
+	for _, message := range []proto.Message{packed, bootstrap} {
 		input, err := proto.Marshal(message)
 		require.NoError(tb, err)
 		inputs = append(inputs, input)
@@ -28,13 +29,13 @@ func startInputs(tb testing.TB, flags startFlags, options proto.Message) (inputs
 	return inputs
 }
 
-func FuzzStartInputNamesNoOtherPod(f *testing.F) {
+func FuzzBootstrapParamsAlwaysMatchTheFlags(f *testing.F) {
 	flags := startFlags{namespace: "k8s.io", id: "c"}
 	for _, input := range startInputs(f, flags, &runcoptions.Options{SystemdCgroup: true, BinaryName: "crun"}) {
 		f.Add(input)
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
-		// Generic options can name any file of the host.
+		// Skip generic options: their ConfigPath could make the test read any file on the host.
 		if bytes.Contains(input, []byte("runtimeoptions")) {
 			return
 		}
@@ -47,7 +48,7 @@ func FuzzStartInputNamesNoOtherPod(f *testing.F) {
 	})
 }
 
-func FuzzEveryDaemonsOptionsBecomeRuncs(f *testing.F) {
+func FuzzBootstrapParamsTranslateOptionsOfEveryContainerdVersion(f *testing.F) {
 	for _, table := range []string{"", "SystemdCgroup = true\nBinaryName = 'crun'", "IoUid = -1", "[Root]\nstate = 1"} {
 		f.Add([]byte(table))
 	}
@@ -60,7 +61,7 @@ func FuzzEveryDaemonsOptionsBecomeRuncs(f *testing.F) {
 				assert.ErrorContains(t, err, "the handler's options")
 				continue
 			}
-			// The stock service panics on any other type.
+			// The upstream service panics on options of any type but runc's.
 			require.Len(t, params.GetExtensions(), 1)
 			options := params.GetExtensions()[0].GetValue()
 			require.NoError(t, options.UnmarshalTo(&got[i]))
@@ -70,14 +71,20 @@ func FuzzEveryDaemonsOptionsBecomeRuncs(f *testing.F) {
 	})
 }
 
-func FuzzNoValueIsTakenForTheAction(f *testing.F) {
+func FuzzParseStartFlagsNeverTakesAFlagValueAsTheCommand(f *testing.F) {
 	f.Add("k8s.io", "start", "/run/containerd/containerd.sock")
 	f.Add("--", "-debug", "")
 	f.Fuzz(func(t *testing.T, namespace, id, address string) {
-		for _, action := range []string{"start", "delete"} {
-			flags, isStart := parseStartFlags([]string{"-namespace", namespace, "-address", address, "-publish-binary", "/bin/containerd", "-id", id, action})
+		for _, command := range []string{"start", "delete"} {
+			flags, isStart := parseStartFlags([]string{
+				"-namespace", namespace,
+				"-address", address,
+				"-publish-binary", "/bin/containerd",
+				"-id", id,
+				command,
+			})
 			assert.Equal(t, startFlags{namespace: namespace, id: id, address: address}, flags)
-			assert.Equal(t, action == "start", isStart)
+			assert.Equal(t, command == "start", isStart)
 		}
 	})
 }

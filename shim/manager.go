@@ -12,11 +12,13 @@ import (
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-// shimManager adds to the short commands that the shim library runs: -info and delete.
+// shimManager wraps the manager of containerd's runc shim. It extends two of the
+// short-lived commands that the shim library runs: "-info" and "delete".
 type shimManager struct{ ctrshim.Shim }
 
-// Info also takes the options of a handler with gpuguard's own runtime type.
-func (a shimManager) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo, error) {
+// Info implements "-info". It first translates the generic options that containerd
+// sends for a handler with gpuguard's runtime type.
+func (m shimManager) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeInfo, error) {
 	input, err := io.ReadAll(stdin)
 	if err != nil {
 		return nil, err
@@ -25,17 +27,21 @@ func (a shimManager) Info(ctx context.Context, stdin io.Reader) (*types.RuntimeI
 	if err != nil {
 		return nil, err
 	}
-	if input, err = proto.Marshal(options); err != nil {
+	translated, err := proto.Marshal(options)
+	if err != nil {
 		return nil, err
 	}
-	return a.Shim.Info(ctx, bytes.NewReader(input))
+	return m.Shim.Info(ctx, bytes.NewReader(translated))
 }
 
-// Stop runs in the bundle after a pod, or after each of its containers, whether or not the shim is alive.
-func (a shimManager) Stop(ctx context.Context, id string) (ctrshim.StopStatus, error) {
-	if task, control, err := socketPaths(); err == nil {
-		socket.RemoveIfDead(ctx, task)
-		socket.RemoveIfDead(ctx, control)
+// Stop implements "delete", and also removes the sockets that a crashed shim left behind.
+// containerd runs the command in the bundle directory after a pod has ended, or after
+// each of the pod's containers, so the shim may still be running.
+func (m shimManager) Stop(ctx context.Context, id string) (ctrshim.StopStatus, error) {
+	taskSocket, controlSocket, err := socketPaths()
+	if err == nil {
+		socket.RemoveIfDead(ctx, taskSocket)
+		socket.RemoveIfDead(ctx, controlSocket)
 	}
-	return a.Shim.Stop(ctx, id)
+	return m.Shim.Stop(ctx, id)
 }

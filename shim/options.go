@@ -12,7 +12,8 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 )
 
-// decodeOptions reads the runtime options that containerd writes to standard input.
+// decodeOptions reads the runtime options that containerd writes to standard input, and
+// translates them. It returns nil if the input is empty.
 func decodeOptions(input []byte) (*anypb.Any, error) {
 	if len(input) == 0 {
 		return nil, nil
@@ -25,7 +26,7 @@ func decodeOptions(input []byte) (*anypb.Any, error) {
 }
 
 // translateOptions turns generic options into runc's. CRI sends the handler's
-// options table as TOML to any runtime type but runc's own, and the stock
+// options table as TOML to any runtime type but runc's own, and the upstream
 // service panics on that.
 func translateOptions(options *anypb.Any) (*anypb.Any, error) {
 	generic := &runtimeoptions.Options{}
@@ -35,13 +36,16 @@ func translateOptions(options *anypb.Any) (*anypb.Any, error) {
 	if err := options.UnmarshalTo(generic); err != nil {
 		return nil, fmt.Errorf("decode the handler's options: %w", err)
 	}
+
 	table := generic.GetConfigBody()
 	if path := generic.GetConfigPath(); path != "" {
-		var err error
-		if table, err = os.ReadFile(path); err != nil {
+		content, err := os.ReadFile(path)
+		if err != nil {
 			return nil, fmt.Errorf("read the handler's options: %w", err)
 		}
+		table = content
 	}
+
 	runc := &runcoptions.Options{}
 	if err := toml.Unmarshal(table, runc); err != nil {
 		return nil, fmt.Errorf("decode the handler's options: %w", err)
@@ -49,10 +53,10 @@ func translateOptions(options *anypb.Any) (*anypb.Any, error) {
 	return typeurl.MarshalAnyToProto(runc)
 }
 
-// runtimeBinary returns the OCI runtime that translated options name, if any.
+// runtimeBinary returns the OCI runtime that the translated options name, or "" if they name none.
 func runtimeBinary(options *anypb.Any) string {
 	runc := &runcoptions.Options{}
-	if options.UnmarshalTo(runc) != nil {
+	if err := options.UnmarshalTo(runc); err != nil {
 		return ""
 	}
 	return runc.GetBinaryName()

@@ -9,33 +9,46 @@ import (
 	"github.com/containerd/containerd/api/types/task"
 )
 
-// pendingCreates are the calls of Create that have not returned.
+// pendingCreates tracks the Create calls that have not returned yet.
 type pendingCreates struct {
-	// running maps a container's ID to a channel that is closed at its call's end.
-	running sync.Map
+	// calls maps a container ID to a channel that is closed when the container's Create call returns.
+	calls sync.Map
 }
 
-func (c *pendingCreates) begin(id string) (end func()) {
-	ended := make(chan struct{})
-	c.running.Store(id, ended)
+// begin registers a Create call. The caller must call done when Create returns.
+func (p *pendingCreates) begin(id string) (done func()) {
+	returned := make(chan struct{})
+	p.calls.Store(id, returned)
 	return func() {
-		c.running.CompareAndDelete(id, ended)
-		close(ended)
+		p.calls.CompareAndDelete(id, returned)
+		close(returned)
 	}
 }
 
-func (c *pendingCreates) await(id string) {
-	value, _ := c.running.Load(id)
-	if ended, found := value.(chan struct{}); found {
-		<-ended
+// wait blocks until the container's pending Create call, if there is one, has returned.
+func (p *pendingCreates) wait(id string) {
+	value, _ := p.calls.Load(id)
+	if returned, ok := value.(chan struct{}); ok {
+		<-returned
 	}
 }
 
-// killUnstarted readies a container for the one Delete that follows a Create which containerd gave
-// up on. The stock service would not find it yet, or wait for its output to end until that call
-// has timed out. Either way it would keep the container, and so never shut down.
+// killUnstarted waits for a pending Create call, and then kills the container if it was created
+// but never started.
+//
+// When containerd gives up on a Create call, it calls Delete only once. Without this step, the
+// upstream service either would not find the container yet, or would wait for the container's
+// output to end until Delete times out. In both cases it would keep the container, and so the
+// shim would never shut down.
 func (s *service) killUnstarted(ctx context.Context, id string) (killed bool) {
-	s.pendingCreates.await(id)
+	s.pendingCreates.wait(id)
 	state, err := s.TTRPCTaskService.State(ctx, &taskapi.StateRequest{ID: id})
-	return err == nil && state.GetStatus() == task.Status_CREATED && s.killNow(ctx, id, syscall.SIGKILL) == nil
+	if err != nil {
+		return false
+	}
+	if state.GetStatus() != task.Status_CREATED {
+		return false
+	}
+	err = s.killNow(ctx, id, syscall.SIGKILL)
+	return err == nil
 }

@@ -13,18 +13,21 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-func TestARefusalIsRecordedOnceInAWhile(t *testing.T) {
-	dir, pod, typo := t.TempDir()+"/refusals", workload.Container{Pod: workload.Pod{UID: "a"}}, errors.New("typo")
-	assert.True(t, isNewRefusal(dir, pod, typo))
-	assert.False(t, isNewRefusal(dir, workload.Container{ID: "the next sandbox", Pod: pod.Pod}, typo))
-	assert.True(t, isNewRefusal(dir, pod, errors.New("another")))
-	assert.True(t, isNewRefusal(dir, workload.Container{Pod: workload.Pod{UID: "b"}}, typo))
+func TestIsNewRefusalSuppressesRepeatsWithinTheInterval(t *testing.T) {
+	dir := t.TempDir() + "/refusals"
+	sandbox := workload.Container{Pod: workload.Pod{UID: "a"}}
+	refusal := errors.New("typo")
 
-	marks, _ := filepath.Glob(dir + "/*")
-	for _, mark := range marks {
-		require.NoError(t, os.Chtimes(mark, time.Time{}, time.Now().Add(-2*refusalInterval)))
+	assert.True(t, isNewRefusal(dir, sandbox, refusal))
+	assert.False(t, isNewRefusal(dir, workload.Container{ID: "the next sandbox", Pod: sandbox.Pod}, refusal))
+	assert.True(t, isNewRefusal(dir, sandbox, errors.New("another")))
+	assert.True(t, isNewRefusal(dir, workload.Container{Pod: workload.Pod{UID: "b"}}, refusal))
+
+	markers, _ := filepath.Glob(dir + "/*")
+	for _, marker := range markers {
+		require.NoError(t, os.Chtimes(marker, time.Time{}, time.Now().Add(-2*refusalInterval)))
 	}
-	assert.True(t, isNewRefusal(dir, pod, typo))
-	marks, _ = filepath.Glob(dir + "/*")
-	assert.Len(t, marks, 1)
+	assert.True(t, isNewRefusal(dir, sandbox, refusal))
+	markers, _ = filepath.Glob(dir + "/*")
+	assert.Len(t, markers, 1)
 }

@@ -7,9 +7,9 @@ import (
 	"github.com/containerd/ttrpc"
 )
 
-// RegisterTTRPC serves the wrapper, not the stock service inside it. Versions 2
-// and 3 of the task API are the same on the wire but for the service's name,
-// and containerd uses the one that start replied with.
+// RegisterTTRPC registers this service, not the upstream service that it wraps, for versions 2
+// and 3 of the task API. On the wire the two versions differ only in the service name.
+// containerd uses the version that the "start" command replied with.
 func (s *service) RegisterTTRPC(server *ttrpc.Server) error {
 	taskapi.RegisterTTRPCTaskService(server, s)
 	server.RegisterService("containerd.task.v2.Task", &ttrpc.ServiceDesc{Methods: map[string]ttrpc.Method{
@@ -34,6 +34,7 @@ func (s *service) RegisterTTRPC(server *ttrpc.Server) error {
 	return nil
 }
 
+// ttrpcMethod converts a typed service method to a [ttrpc.Method].
 func ttrpcMethod[Request, Response any](call func(context.Context, *Request) (Response, error)) ttrpc.Method {
 	return func(ctx context.Context, unmarshal func(any) error) (any, error) {
 		var request Request

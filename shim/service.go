@@ -22,7 +22,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia"
 )
 
-// service overrides some calls of the stock task service, and passes on the rest.
+// service is the shim's task service. It overrides some methods of the upstream service,
+// which it embeds. The upstream service handles all other methods directly.
 type service struct {
 	taskapi.TTRPCTaskService
 
@@ -32,26 +33,34 @@ type service struct {
 	record         func(journal.Entry)
 	pendingCreates pendingCreates
 
+	// mu guards podFence, containers, and the releasedOnce field of each container. It is never
+	// held across a call to the upstream service, or together with a fence's lock. release holds
+	// mu while it waits for the supervisor's lock, so code that holds the supervisor's lock must
+	// not take mu.
 	mu sync.Mutex
-	// podFence is shared by the containers of the one pod that a shim serves.
+	// podFence is shared by the containers of the shim's pod. A shim serves only one pod.
 	podFence   *nvidia.Fence
 	containers map[string]*container
 }
 
-// container is what Create leaves for later calls.
+// container is the state that Create stores for later calls.
 type container struct {
 	bundle string
 	fence  *nvidia.Container
-	// pid is 0 for a container that Start will restore from a checkpoint.
+	// pid is 0 for a container that Start will restore from a CRIU checkpoint.
 	pid int
-	// releasedOnce is guarded by service.mu.
+	// releasedOnce is set by the first of the two calls of [service.release].
 	releasedOnce bool
 }
 
-func newService(ctx context.Context, lifetime shutdown.Service) *service {
-	s := &service{config: config.NodeSource(), containers: map[string]*container{}}
-	records := journal.NodeQueue()
-	s.record = func(entry journal.Entry) { records.Add(ctx, entry) }
+// newService returns a service without its upstream service, which the caller must set.
+func newService(ctx context.Context, shutdownService shutdown.Service) *service {
+	journalQueue := journal.NodeQueue()
+	s := &service{
+		config:     config.NodeSource(),
+		record:     func(entry journal.Entry) { journalQueue.Add(ctx, entry) },
+		containers: map[string]*container{},
+	}
 	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
 		Config:     func() config.Checkpoint { return s.config.Current(ctx).Checkpoint },
 		NodeConfig: func() eviction.NodeConfig { return eviction.LoadNodeConfig(paths.NodeConfig) },
@@ -61,64 +70,83 @@ func newService(ctx context.Context, lifetime shutdown.Service) *service {
 		Resume:     s.resume,
 		Agent:      agentClient{},
 	})
-	s.control = &controlServer{ctx: ctx, supervisor: s.supervisor, journal: records, refreshDevices: s.refreshDevices}
-	lifetime.RegisterCallback(func(ctx context.Context) error {
+	s.control = &controlServer{
+		ctx:            ctx,
+		supervisor:     s.supervisor,
+		journal:        journalQueue,
+		refreshDevices: s.refreshDevices,
+	}
+
+	shutdownService.RegisterCallback(func(ctx context.Context) error {
 		s.control.close()
 		s.supervisor.Wait()
-		return records.Flush(ctx)
+		return journalQueue.Flush(ctx)
 	})
 	return s
 }
 
+// container returns the container with the given ID, or nil.
 func (s *service) container(id string) *container {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.containers[id]
 }
 
-func (s *service) refreshDevices(ctx context.Context) (err error) {
-	guards := map[*nvidia.Fence]bool{}
+// refreshDevices updates the fence of each container that could open devices that are new on the host.
+func (s *service) refreshDevices(ctx context.Context) error {
+	fences := map[*nvidia.Fence]bool{}
 	s.mu.Lock()
 	for _, c := range s.containers {
 		if c.fence.ReachesNewDevices() {
-			guards[c.fence.Fence()] = true
+			fences[c.fence.Fence()] = true
 		}
 	}
 	s.mu.Unlock()
-	for guard := range guards {
-		err = errors.Join(err, guard.RefreshDevices(ctx))
+
+	var errs []error
+	for fence := range fences {
+		if err := fence.RefreshDevices(ctx); err != nil {
+			errs = append(errs, err)
+		}
 	}
-	return err
+	return errors.Join(errs...)
 }
 
-// Start sets the fence before any of the container's own code runs. If that
-// fails, containerd deletes the task as after any failed start.
+// Start applies the fence before any of the container's own code runs. If that
+// fails, containerd deletes the task, as it does after any failed start.
 func (s *service) Start(ctx context.Context, r *taskapi.StartRequest) (*taskapi.StartResponse, error) {
 	c := s.container(r.GetID())
 	if c == nil || r.GetExecID() != "" {
 		return s.TTRPCTaskService.Start(ctx, r)
 	}
-	// Ask now: once it runs, a privileged process may move itself.
+
+	// Read the cgroup before the start: a running privileged process can move to another cgroup.
 	group := cgroupOf(c.pid)
-	var started *taskapi.StartResponse
-	var stockErr error
+	var (
+		started     *taskapi.StartResponse
+		upstreamErr error
+	)
 	err := c.fence.Start(group, c.pid, func() error {
-		started, stockErr = s.TTRPCTaskService.Start(ctx, r)
-		return stockErr
+		started, upstreamErr = s.TTRPCTaskService.Start(ctx, r)
+		return upstreamErr
 	})
 	if err != nil {
-		if !errors.Is(err, stockErr) {
-			err = errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
+		if errors.Is(err, upstreamErr) {
+			return nil, err
 		}
-		return nil, err
+		return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: %w", err))
 	}
+
+	pid := int(started.GetPid())
 	if group == nil {
-		group = cgroupOf(int(started.GetPid()))
+		// A restored container had no process before the start.
+		group = cgroupOf(pid)
 	}
-	s.supervisor.Started(r.GetID(), int(started.GetPid()), group)
+	s.supervisor.Started(r.GetID(), pid, group)
 	return started, nil
 }
 
+// cgroupOf returns the cgroup of a process, or nil if the cgroup cannot be read.
 func cgroupOf(pid int) *cgroup.Group {
 	group, err := cgroup.Of(pid)
 	if err != nil {
@@ -127,36 +155,47 @@ func cgroupOf(pid int) *cgroup.Group {
 	return &group
 }
 
-// Exec gives the new process the container's view of its GPUs.
+// Exec gives the new process the same NVIDIA_VISIBLE_DEVICES as its container.
 func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emptypb.Empty, error) {
-	if c := s.container(r.GetID()); c != nil && r.GetSpec() != nil {
+	c := s.container(r.GetID())
+	if c != nil && r.GetSpec() != nil {
 		edited, _, err := editJSON(r.GetSpec().GetValue(), c.fence.EditExec)
 		if err != nil {
-			return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: the exec's process: %w", err))
+			return nil, errgrpc.ToGRPC(fmt.Errorf("gpuguard: edit the process spec of the exec: %w", err))
 		}
 		r.Spec.Value = edited
 	}
 	return s.TTRPCTaskService.Exec(ctx, r)
 }
 
-// Update keeps a privileged container's view of its limits true.
+// Update also copies a privileged container's new limits to its leaf cgroup, where its processes read them.
 func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
 	updated, err := s.TTRPCTaskService.Update(ctx, r)
-	if c := s.container(r.GetID()); err == nil && c != nil {
-		return updated, errgrpc.ToGRPC(c.fence.AfterResize())
+	if err != nil {
+		return updated, err
 	}
-	return updated, err
+	c := s.container(r.GetID())
+	if c == nil {
+		return updated, nil
+	}
+	return updated, errgrpc.ToGRPC(c.fence.AfterResize())
 }
 
-// Kill starts the stop sequence. A kill of all processes is containerd's
-// clean-up after an exit, or an operator's last resort, and is never delayed.
+// Kill passes the signal to the supervisor, which may start the stop sequence and deliver the
+// signal later. A signal for an exec process is never delayed. Neither is a signal for all
+// processes, which is containerd's clean-up after an exit, or an operator's last resort.
 func (s *service) Kill(ctx context.Context, r *taskapi.KillRequest) (*emptypb.Empty, error) {
-	if r.GetExecID() != "" || r.GetAll() || s.supervisor.Kill(ctx, r.GetID(), syscall.Signal(r.GetSignal())) {
+	if r.GetExecID() != "" || r.GetAll() {
+		return s.TTRPCTaskService.Kill(ctx, r)
+	}
+	deliverNow := s.supervisor.Kill(ctx, r.GetID(), syscall.Signal(r.GetSignal()))
+	if deliverNow {
 		return s.TTRPCTaskService.Kill(ctx, r)
 	}
 	return &emptypb.Empty{}, nil
 }
 
+// killNow sends a signal to a container's init process, without the stop sequence.
 func (s *service) killNow(ctx context.Context, id string, signal syscall.Signal) error {
 	_, err := s.TTRPCTaskService.Kill(ctx, &taskapi.KillRequest{ID: id, Signal: uint32(signal)})
 	return errgrpc.ToNative(err)
@@ -167,52 +206,69 @@ func (s *service) resume(ctx context.Context, id string) error {
 	return errgrpc.ToNative(err)
 }
 
-// Wait reports an interrupted job's exit code, as State, Delete and the events do.
+// Wait replaces the exit code of an interrupted workload. State, Delete and the events report the same code.
 func (s *service) Wait(ctx context.Context, r *taskapi.WaitRequest) (*taskapi.WaitResponse, error) {
 	exit, err := s.TTRPCTaskService.Wait(ctx, r)
-	if err == nil && r.GetExecID() == "" {
+	if err != nil {
+		return exit, err
+	}
+	if r.GetExecID() == "" {
 		exit.ExitStatus = s.supervisor.Exited(r.GetID(), exit.GetExitStatus())
 	}
-	return exit, err
+	return exit, nil
 }
 
-// State reports an interrupted job's exit code.
+// State replaces the exit code of an interrupted workload.
 func (s *service) State(ctx context.Context, r *taskapi.StateRequest) (*taskapi.StateResponse, error) {
 	state, err := s.TTRPCTaskService.State(ctx, r)
-	// runc can call a container stopped before the shim has its exit status.
-	if err == nil && r.GetExecID() == "" && state.GetStatus() == task.Status_STOPPED && state.GetExitedAt().GetSeconds() > 0 {
+	if err != nil {
+		return state, err
+	}
+	// runc can report a container as stopped before the shim has its exit status.
+	hasExitStatus := state.GetStatus() == task.Status_STOPPED && state.GetExitedAt().GetSeconds() > 0
+	if r.GetExecID() == "" && hasExitStatus {
 		state.ExitStatus = s.supervisor.Exited(r.GetID(), state.GetExitStatus())
 	}
-	return state, err
+	return state, nil
 }
 
-// Delete reports an interrupted job's exit code, and forgets the container.
+// Delete replaces the exit code of an interrupted workload, writes the container's
+// termination message, and releases the container.
 func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskapi.DeleteResponse, error) {
-	if r.GetExecID() == "" && s.killUnstarted(context.WithoutCancel(ctx), r.GetID()) {
+	if r.GetExecID() != "" {
+		return s.TTRPCTaskService.Delete(ctx, r)
+	}
+
+	killed := s.killUnstarted(context.WithoutCancel(ctx), r.GetID())
+	if killed {
+		// The request may have timed out during the wait for Create, and containerd will not retry it.
 		ctx = context.WithoutCancel(ctx)
 	}
 	deleted, err := s.TTRPCTaskService.Delete(ctx, r)
-	if err != nil || r.GetExecID() != "" {
+	if err != nil {
 		return deleted, err
 	}
+
 	deleted.ExitStatus = s.supervisor.Exited(r.GetID(), deleted.GetExitStatus())
 	s.supervisor.WriteTerminationMessage(r.GetID())
 	s.release(r.GetID())
 	return deleted, nil
 }
 
-// release is called for the reply to Delete and for its event. They leave in
-// either order and both need the exit code, so the second forgets the container.
+// release forgets a container on the second of two calls. One call is for the reply to Delete,
+// and the other is for the TaskDelete event. The reply and the event are sent in either order,
+// and both need the container's exit code from the supervisor.
 func (s *service) release(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := s.containers[id]
-	switch {
-	case c == nil:
-	case !c.releasedOnce:
-		c.releasedOnce = true
-	default:
-		delete(s.containers, id)
-		s.supervisor.Remove(id)
+	if c == nil {
+		return
 	}
+	if !c.releasedOnce {
+		c.releasedOnce = true
+		return
+	}
+	delete(s.containers, id)
+	s.supervisor.Remove(id)
 }

@@ -18,7 +18,8 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// startRecorder stands in for the manager, whose Start would spawn the test binary.
+// startRecorder is a fake upstream manager that records the parameters of Start.
+// The real Start would run the test binary as a shim.
 type startRecorder struct {
 	ctrshim.Shim
 
@@ -30,8 +31,9 @@ func (r *startRecorder) Start(_ context.Context, params *bootapi.BootstrapParams
 	return &bootapi.BootstrapResult{Version: 3, Protocol: "ttrpc", Address: "unix:///s"}, nil
 }
 
-func TestStartTakesEveryDaemonsInput(t *testing.T) {
-	flags, isStart := parseStartFlags(strings.Fields("-namespace k8s.io -address /c.sock -publish-binary /bin/containerd -id start -debug start"))
+func TestStartAcceptsTheInputOfEveryContainerdVersion(t *testing.T) {
+	args := strings.Fields("-namespace k8s.io -address /c.sock -publish-binary /bin/containerd -id start -debug start")
+	flags, isStart := parseStartFlags(args)
 	require.True(t, isStart)
 	_, isStart = parseStartFlags(strings.Fields("-namespace k8s.io -id start delete"))
 	require.False(t, isStart)
@@ -42,24 +44,25 @@ func TestStartTakesEveryDaemonsInput(t *testing.T) {
 	} {
 		packed, err := typeurl.MarshalAnyToProto(options)
 		require.NoError(t, err)
-		modern := &bootapi.BootstrapParams{InstanceID: "start", Namespace: "k8s.io", ContainerdGrpcAddress: "/c.sock"}
-		require.NoError(t, modern.AddExtension(packed))
-		for version, message := range map[int]proto.Message{2: packed, 3: modern} {
+		bootstrap := &bootapi.BootstrapParams{InstanceID: "start", Namespace: "k8s.io", ContainerdGrpcAddress: "/c.sock"}
+		require.NoError(t, bootstrap.AddExtension(packed))
+		for version, message := range map[int]proto.Message{2: packed, 3: bootstrap} {
 			t.Run(fmt.Sprint(name, " for version ", version), func(t *testing.T) {
 				t.Chdir(t.TempDir())
 				input, err := proto.Marshal(message)
 				require.NoError(t, err)
-				var stock startRecorder
+				var upstream startRecorder
 				var reply strings.Builder
-				require.NoError(t, start(t.Context(), &stock, flags, bytes.NewReader(input), &reply))
+				require.NoError(t, start(t.Context(), &upstream, flags, bytes.NewReader(input), &reply))
 
-				assert.JSONEq(t, fmt.Sprintf(`{"version": %d, "protocol": "ttrpc", "address": "unix:///s"}`, version), reply.String())
+				wantReply := fmt.Sprintf(`{"version": %d, "protocol": "ttrpc", "address": "unix:///s"}`, version)
+				assert.JSONEq(t, wantReply, reply.String())
 				address, err := os.ReadFile("address")
 				require.NoError(t, err)
 				assert.Equal(t, "unix:///s", string(address))
-				assert.Equal(t, "/c.sock", stock.params.GetContainerdGrpcAddress())
+				assert.Equal(t, "/c.sock", upstream.params.GetContainerdGrpcAddress())
 				var got runcoptions.Options
-				_, err = stock.params.FindExtension(&got)
+				_, err = upstream.params.FindExtension(&got)
 				require.NoError(t, err)
 				assert.True(t, got.GetSystemdCgroup())
 				assert.Equal(t, "crun", got.GetBinaryName())
@@ -68,7 +71,7 @@ func TestStartTakesEveryDaemonsInput(t *testing.T) {
 	}
 }
 
-func TestStartWithNoOptions(t *testing.T) {
+func TestBootstrapParamsAcceptsEmptyInput(t *testing.T) {
 	params, _, err := bootstrapParams(startFlags{namespace: "default", id: "c"}, nil)
 	require.NoError(t, err)
 	assert.Equal(t, "c", params.GetInstanceID())

@@ -1,5 +1,5 @@
 // Command containerd-shim-gpuguard-v2 is containerd's runc shim with a GPU
-// fence and a stop sequence that lets jobs save.
+// fence and a stop sequence that gives workloads time to save a checkpoint.
 package main
 
 import (

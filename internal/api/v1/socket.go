@@ -10,8 +10,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// Call connects to a control socket for the length of one function. Calls
-// are rare, and either end may have been restarted since the last.
+// Call connects to a control socket, runs call, and closes the connection. Connections are not
+// reused, because calls are rare and either process may have restarted since the previous call.
 func Call[T any](ctx context.Context, socket string, call func(*ttrpc.Client) (T, error)) (T, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
@@ -23,7 +23,7 @@ func Call[T any](ctx context.Context, socket string, call func(*ttrpc.Client) (T
 	return call(client)
 }
 
-// NewPod puts a pod's name on the wire.
+// NewPod converts a pod's namespace, name and UID to their protobuf message.
 func NewPod(pod workload.Pod) *Pod {
 	return &Pod{Namespace: pod.Namespace, Name: pod.Name, Uid: pod.UID}
 }
