@@ -17,31 +17,40 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/nested"
 )
 
-// maxNodesInFinding keeps a finding readable on a host with hundreds of nodes.
+// maxNodesInFinding limits how many device nodes a finding names, because a host can have hundreds.
 const maxNodesInFinding = 24
 
-// auditFinding says what the fence would take from a container, if anything.
-func auditFinding(c CreateOptions, host inventory.Host, share allocation.DeviceSet, policy devicefilter.Policy) string {
-	var found []string
-	all, own := len(inventory.BusIDs(host.GPUs)), len(inventory.BusIDs(share.GPUs))
-	if nested.Privileged(c.Spec) && own < all {
-		found = append(found, fmt.Sprintf("deny this privileged container %d of the node's %d GPUs", all-own, all))
+// auditFinding describes what the fence would deny a container in enforce mode.
+// It returns "" if the fence would deny nothing.
+func auditFinding(opts CreateOptions, host inventory.Host, granted allocation.DeviceSet, policy devicefilter.Policy) string {
+	var actions []string
+
+	hostGPUs := len(inventory.BusIDs(host.GPUs))
+	deniedGPUs := hostGPUs - len(inventory.BusIDs(granted.GPUs))
+	if nested.Privileged(opts.Spec) && deniedGPUs > 0 {
+		actions = append(actions, fmt.Sprintf("deny this privileged container %d of the node's %d GPUs", deniedGPUs, hostGPUs))
 	}
-	if denied := deniedNodes(c.Spec, policy); len(denied) > maxNodesInFinding {
-		found = append(found, fmt.Sprintf("take away %s and %d more", strings.Join(denied[:maxNodesInFinding], ", "), len(denied)-maxNodesInFinding))
+
+	denied := deniedNodes(opts.Spec, policy)
+	if len(denied) > maxNodesInFinding {
+		named := strings.Join(denied[:maxNodesInFinding], ", ")
+		actions = append(actions, fmt.Sprintf("take away %s and %d more", named, len(denied)-maxNodesInFinding))
 	} else if len(denied) > 0 {
-		found = append(found, "take away "+strings.Join(denied, ", "))
+		actions = append(actions, "take away "+strings.Join(denied, ", "))
 	}
-	requested := inject.RequestedDevices(c.Spec.Process)
-	if inject.IsNVIDIARuntime(c.Runtime) && requestsOtherGPUs(requested, host, share) {
-		found = append(found, fmt.Sprintf("not honour NVIDIA_VISIBLE_DEVICES=%.200q", strings.Join(requested, ",")))
+
+	requested := inject.RequestedDevices(opts.Spec.Process)
+	if inject.IsNVIDIARuntime(opts.Runtime) && requestsOtherGPUs(requested, host, granted) {
+		actions = append(actions, fmt.Sprintf("not honour NVIDIA_VISIBLE_DEVICES=%.200q", strings.Join(requested, ",")))
 	}
-	if len(found) == 0 {
+
+	if len(actions) == 0 {
 		return ""
 	}
-	return "the fence would " + strings.Join(found, "; ")
+	return "the fence would " + strings.Join(actions, "; ")
 }
 
+// deniedNodes returns the sorted paths of the spec's device nodes that the policy denies.
 func deniedNodes(spec *specs.Spec, policy devicefilter.Policy) (paths []string) {
 	for _, device := range spec.Linux.Devices {
 		if device.Type == "c" && policy.Denies(uint32(device.Major), uint32(device.Minor)) {
@@ -52,15 +61,23 @@ func deniedNodes(spec *specs.Spec, policy devicefilter.Policy) (paths []string) 
 	return paths
 }
 
-// requestsOtherGPUs passes over what names no GPU, such as "void".
-func requestsOtherGPUs(requested []string, host inventory.Host, share allocation.DeviceSet) bool {
-	return slices.ContainsFunc(requested, func(name string) bool {
-		asked, _ := allocation.ResolveStandaloneGrant("", []string{name}, host)
-		return slices.ContainsFunc(asked.PodGPUs(), func(gpu inventory.GPU) bool { return !slices.Contains(share.GPUs, gpu) })
-	})
+// requestsOtherGPUs reports whether the entries of NVIDIA_VISIBLE_DEVICES name a GPU that is not
+// granted. It ignores entries that name no GPU, such as "void".
+func requestsOtherGPUs(requested []string, host inventory.Host, granted allocation.DeviceSet) bool {
+	for _, name := range requested {
+		resolved, _ := allocation.ResolveStandaloneGrant("", []string{name}, host)
+		for _, gpu := range resolved.PodGPUs() {
+			if !slices.Contains(granted.GPUs, gpu) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
-func (g *Fence) reportFinding(ctx context.Context, container, finding string) {
-	log.G(ctx).Warn("audit: " + finding)
-	g.host.Record(journal.Entry{Kind: journal.KindAudit, Pod: g.owner.Pod, Container: container, Message: "audit: " + finding})
+// reportFinding writes a finding of audit mode to the log and the journal.
+func (f *Fence) reportFinding(ctx context.Context, container, finding string) {
+	message := "audit: " + finding
+	log.G(ctx).Warn(message)
+	f.host.Record(journal.Entry{Kind: journal.KindAudit, Pod: f.owner.Pod, Container: container, Message: message})
 }

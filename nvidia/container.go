@@ -15,54 +15,58 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/rootfs"
 )
 
-// Container is the fence's part in a container's life after [Fence.Edit].
+// Container is the fence's state for one container. [Fence.Edit] returns it.
 type Container struct {
 	fence *Fence
-	// edited is set if the spec names the visible GPUs.
-	edited, privileged bool
-	visible            []inventory.GPU
-	// listed is the bus IDs that procfs is to list, if not all.
-	listed []string
-	// offersDocker is set if the kit is mounted, and no hook links it.
-	offersDocker bool
-	// vacated is the cgroup whose processes were moved to a leaf.
-	vacated atomic.Pointer[cgroup.Group]
+	// specEdited is set if the fence has edited the spec. If it is not set, all the fields below are zero.
+	specEdited  bool
+	privileged  bool
+	visibleGPUs []inventory.GPU
+	// procBusIDs has the bus IDs to list in the container's /proc/driver/nvidia/gpus.
+	// If it is empty, that directory is not changed.
+	procBusIDs []string
+	// installDockerSupport is set if Docker's GPU support is mounted in the container, and the
+	// shim must create the links to it because no OCI hook does.
+	installDockerSupport bool
+	// leafParent is the container's cgroup, once the container's process has been moved to a leaf below it.
+	leafParent atomic.Pointer[cgroup.Group]
 }
 
-// ReachesNewDevices reports whether only the fence keeps the container from
-// devices that the host gains later, so that its guard has to [Fence.RefreshDevices] them.
+// ReachesNewDevices reports whether only the fence stops the container from opening devices that
+// appear on the host later. If so, the caller must call [Fence.RefreshDevices] when devices change.
 func (c *Container) ReachesNewDevices() bool { return c.privileged }
 
-// Fence returns that of the container's pod.
+// Fence returns the fence that the container belongs to.
 func (c *Container) Fence() *Fence { return c.fence }
 
-// beforeStart fences a container that is created and not yet started. The
-// group is nil for one that is being restored from a checkpoint.
-func (c *Container) beforeStart(group *cgroup.Group, pid int) error {
-	if err := c.fence.enforce(group); err != nil || group == nil {
-		return err
-	}
-	return c.setup(group, pid)
-}
-
-// Start is [Container.beforeStart] and then start, in less time.
+// Start fences and sets up a created container, and calls start to start it. None of the
+// container's own code runs before the fence and the setup are complete.
+//
+// group is nil if the container's cgroup is not known. That is the case for a container that is
+// being restored from a CRIU checkpoint, which has no process yet. Such a container gets no setup,
+// and in enforce mode its pod's cgroup must already be fenced.
 func (c *Container) Start(group *cgroup.Group, pid int, start func() error) error {
-	if group == nil || !c.hasCgroupNamespace() {
-		if err := c.beforeStart(group, pid); err != nil {
-			return err
-		}
-		return start()
-	}
 	if err := c.fence.enforce(group); err != nil {
 		return err
 	}
-	// To move a process the kernel waits about as long as runc takes to load.
-	return whileStopped(pid, func() error { return c.setup(group, pid) }, start)
+	if group == nil {
+		return start()
+	}
+	if c.hasCgroupNamespace() {
+		// The setup moves the process to a leaf cgroup. The kernel takes about as long for
+		// that as runc takes to load, so the setup and the start run concurrently.
+		return whileStopped(pid, func() error { return c.setup(group, pid) }, start)
+	}
+	if err := c.setup(group, pid); err != nil {
+		return err
+	}
+	return start()
 }
 
-// hasCgroupNamespace reports whether the spec was given a cgroup namespace.
+// hasCgroupNamespace reports whether [Fence.Edit] gave the container a cgroup namespace.
 func (c *Container) hasCgroupNamespace() bool { return c.privileged && c.fence.host.UnifiedCgroups }
 
+// setup prepares the container's cgroup and its root filesystem, concurrently.
 func (c *Container) setup(group *cgroup.Group, pid int) error {
 	var tasks errgroup.Group
 	if c.hasCgroupNamespace() {
@@ -70,40 +74,42 @@ func (c *Container) setup(group *cgroup.Group, pid int) error {
 			if err := nested.MoveToLeafCgroup(*group, pid); err != nil {
 				return fmt.Errorf("prepare the cgroup for nested containers: %w", err)
 			}
-			c.vacated.Store(group)
+			c.leafParent.Store(group)
 			return nil
 		})
 	}
-	if len(c.listed) > 0 || c.offersDocker {
+	if len(c.procBusIDs) > 0 || c.installDockerSupport {
 		tasks.Go(func() error { return rootfs.InMountNamespace(pid, c.setupRootfs) })
 	}
 	return tasks.Wait()
 }
 
+// setupRootfs hides other GPUs in procfs, and installs Docker's GPU support. It runs in the
+// container's mount namespace.
 func (c *Container) setupRootfs(descriptors rootfs.Descriptors) error {
 	root := rootfs.Root{Path: "/", Descriptors: descriptors}
-	if len(c.listed) > 0 {
-		if err := rootfs.RestrictProcGPUs(root, c.listed); err != nil {
+	if len(c.procBusIDs) > 0 {
+		if err := rootfs.RestrictProcGPUs(root, c.procBusIDs); err != nil {
 			return fmt.Errorf("leave other GPUs out of /proc/driver/nvidia: %w", err)
 		}
 	}
-	if c.offersDocker {
+	if c.installDockerSupport {
 		return dockergpu.Install(root)
 	}
 	return nil
 }
 
-// EditExec makes an exec's process agree with its container's. containerd
-// builds it from its own copy of the spec, which has none of the shim's edits.
+// EditExec gives an exec process the same NVIDIA_VISIBLE_DEVICES as its container. containerd
+// builds the process from its own copy of the spec, which has none of the shim's edits.
 func (c *Container) EditExec(process *specs.Process) {
-	if c.edited {
-		inject.SetVisibleDevices(process, c.visible)
+	if c.specEdited {
+		inject.SetVisibleDevices(process, c.visibleGPUs)
 	}
 }
 
-// AfterResize follows a change of the container's limits.
+// AfterResize copies the container's changed limits to its leaf cgroup, if it has one.
 func (c *Container) AfterResize() error {
-	if group := c.vacated.Load(); group != nil {
+	if group := c.leafParent.Load(); group != nil {
 		return nested.MirrorLimits(*group)
 	}
 	return nil

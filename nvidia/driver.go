@@ -13,47 +13,82 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// ensureDriverLocked makes sure of a description of the driver that fits the pod's GPUs
-// and the host's files: the host's CDI spec, and otherwise the agent's.
-func (g *Fence) ensureDriverLocked(ctx context.Context) error {
-	gpus := g.grant.PodGPUs()
-	if len(gpus) == 0 || g.driver != nil && g.driver.Found() && g.driver.Check(gpus) == nil {
+// ensureDriverLocked sets f.driver to a CDI description of the driver that matches the pod's GPUs
+// and the files on the host. It prefers the host's CDI spec, and falls back to the spec in the
+// agent's scan report. It does nothing if the pod has no GPUs, or if f.driver is still valid.
+func (f *Fence) ensureDriverLocked(ctx context.Context) error {
+	gpus := f.grant.PodGPUs()
+	if len(gpus) == 0 {
 		return nil
 	}
-	if _, err := os.Stat(g.host.HookPath); err != nil {
+	if f.driver != nil && f.driver.Found() && f.driver.Check(gpus) == nil {
+		return nil
+	}
+	if _, err := os.Stat(f.host.HookPath); err != nil {
 		return fmt.Errorf("gpuguard-hook must be installed beside the shim: %w", err)
 	}
-	hosts, hostErr := inject.LoadDriver(g.config.CDISpecDirs)
-	if hostErr = cmp.Or(hostErr, hosts.Check(gpus)); hosts.Found() && hostErr == nil {
-		g.driver = &hosts
+
+	hostDriver, hostErr := f.loadHostDriver(gpus)
+	if hostErr == nil && hostDriver.Found() {
+		f.driver = &hostDriver
 		return nil
 	}
-	scanned := inject.ScannedDriver(g.lastScan().Spec, g.host.HookPath)
-	err, scanErr := scanned.Check(gpus), error(nil)
-	// A pod that has begun without driver files does not wait for them again.
-	if (err != nil || !scanned.Found()) && (g.driver == nil || g.driver.Found()) {
-		scanErr = g.host.Rescan(ctx)
-		scanned = inject.ScannedDriver(g.lastScan().Spec, g.host.HookPath)
-		err = scanned.Check(gpus)
+
+	agentDriver, agentErr := f.loadAgentDriver(gpus)
+	needsRescan := agentErr != nil || !agentDriver.Found()
+	// A pod that has started without driver files does not wait for another scan.
+	startedWithoutDriver := f.driver != nil && !f.driver.Found()
+	var scanErr error
+	if needsRescan && !startedWithoutDriver {
+		scanErr = f.host.Rescan(ctx)
+		agentDriver, agentErr = f.loadAgentDriver(gpus)
 	}
-	fault := cmp.Or(hostErr, err)
-	// The host has a driver, and a container that starts without it may not start again.
-	if fault == nil && errors.Is(scanErr, inventory.ErrNVMLUnavailable) {
-		fault = errors.New("the driver's files are not known yet")
-	}
-	switch {
-	case scanned.Found() && err == nil:
+	if agentErr == nil && agentDriver.Found() {
 		if hostErr != nil {
 			log.G(ctx).WithError(hostErr).Warn("using the agent's CDI spec in place of the host's")
 		}
-	// A spec that others make up for is no reason to keep the pod waiting.
-	case fault == nil || g.record.InjectsDriver() || inject.IsNVIDIARuntime(g.host.Runtime):
-		fault = cmp.Or(fault, fmt.Errorf("no CDI spec of kind %s in %q", inject.Kind, g.config.CDISpecDirs))
-		log.G(ctx).Warnf("%v: adding device nodes but no driver files", withScanError(fault, scanErr))
-		scanned = inject.Driver{}
-	default:
-		return withScanError(fault, scanErr)
+		f.driver = &agentDriver
+		return nil
 	}
-	g.driver = &scanned
+
+	return f.handleMissingDriverLocked(ctx, cmp.Or(hostErr, agentErr), scanErr)
+}
+
+// loadHostDriver reads the host's CDI spec, and checks it against the GPUs. A missing spec is not an error.
+func (f *Fence) loadHostDriver(gpus []inventory.GPU) (inject.Driver, error) {
+	driver, err := inject.LoadDriver(f.config.CDISpecDirs)
+	if err != nil {
+		return driver, err
+	}
+	return driver, driver.Check(gpus)
+}
+
+// loadAgentDriver reads the CDI spec in the agent's scan report, and checks it against the GPUs.
+// A missing spec is not an error.
+func (f *Fence) loadAgentDriver(gpus []inventory.GPU) (inject.Driver, error) {
+	driver := inject.ScannedDriver(f.lastScan().Spec, f.host.HookPath)
+	return driver, driver.Check(gpus)
+}
+
+// handleMissingDriverLocked decides what happens when there is no usable CDI spec. Either it
+// returns an error, or it lets the pod start with device nodes but no driver files. specErr is
+// nil if there is no spec at all. scanErr is the error of the NVML scan, if a scan has failed.
+func (f *Fence) handleMissingDriverLocked(ctx context.Context, specErr, scanErr error) error {
+	// The host has a driver, but NVML does not work yet. Make the pod wait, because a container
+	// that starts without the driver's files may fail and never be restarted.
+	if specErr == nil && errors.Is(scanErr, inventory.ErrNVMLUnavailable) {
+		specErr = errors.New("the driver's files are not known yet")
+	}
+	// The pod does not need a spec if the device plugin, a DRA driver or NVIDIA's runtime adds the files.
+	injectedByOthers := f.record.InjectsDriver() || inject.IsNVIDIARuntime(f.host.Runtime)
+	if specErr != nil && !injectedByOthers {
+		return withScanError(specErr, scanErr)
+	}
+
+	if specErr == nil {
+		specErr = fmt.Errorf("no CDI spec of kind %s in %q", inject.Kind, f.config.CDISpecDirs)
+	}
+	log.G(ctx).Warnf("%v: adding device nodes but no driver files", withScanError(specErr, scanErr))
+	f.driver = &inject.Driver{}
 	return nil
 }

@@ -19,122 +19,150 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/nested"
 )
 
-// nestedSpecName is the kit's CDI spec in the bundle, which containerd removes.
+// nestedSpecName is the name of the CDI spec for Docker's GPU support. The file is
+// in the bundle, so containerd removes it together with the container.
 const nestedSpecName = "gpuguard-cdi.json"
 
-// CreateOptions is a container that is about to be created.
+// CreateOptions describes a container that is about to be created.
 type CreateOptions struct {
 	Container workload.Container
 	Spec      *specs.Spec
 	Bundle    string
-	// Runtime is the OCI runtime beneath the shim; empty for runc.
+	// Runtime is the OCI runtime that the shim runs. It is empty for the default, runc.
 	Runtime string
-	// NoNested leaves Docker's GPU support out of a privileged container.
+	// NoNested turns off Docker's GPU support in a privileged container.
 	NoNested bool
 }
 
-// Edit fits a container's spec to its grant.
-func (g *Fence) Edit(ctx context.Context, c CreateOptions) (*Container, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.config.Mode == config.Off || c.Container.Role == workload.Sandbox {
-		return &Container{fence: g}, nil
+// Edit changes a container's spec to match the container's grant. In audit mode, Edit only
+// reports what it would deny.
+func (f *Fence) Edit(ctx context.Context, opts CreateOptions) (*Container, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.config.Mode == config.Off || opts.Container.Role == workload.Sandbox {
+		return &Container{fence: f}, nil
 	}
-	if c.Spec.Linux == nil || c.Spec.Process == nil || c.Spec.Root == nil {
+	if opts.Spec.Linux == nil || opts.Spec.Process == nil || opts.Spec.Root == nil {
 		return nil, errors.New("the spec lacks its linux, process or root section")
 	}
-	if c.Container.Role == workload.Member {
-		if err := g.refreshLocked(ctx); err != nil {
+	if opts.Container.Role == workload.Member {
+		if err := f.refreshLocked(ctx); err != nil {
 			return nil, err
 		}
 	}
-	privileged := nested.Privileged(c.Spec)
-	share := g.grant.ContainerDevices(c.Container.Name, privileged, c.Spec)
-	policy := g.policyForLocked(share)
-	if g.config.Mode == config.Audit {
-		if finding := auditFinding(c, g.devices, share, policy); finding != "" {
-			g.reportFinding(ctx, c.Container.Name, finding)
+
+	privileged := nested.Privileged(opts.Spec)
+	granted := f.grant.ContainerDevices(opts.Container.Name, privileged, opts.Spec)
+	policy := f.policyForLocked(granted)
+	if f.config.Mode == config.Audit {
+		if finding := auditFinding(opts, f.devices, granted, policy); finding != "" {
+			f.reportFinding(ctx, opts.Container.Name, finding)
 		}
-		return &Container{fence: g}, nil
+		return &Container{fence: f}, nil
 	}
 
-	edited := &Container{fence: g, edited: true, privileged: privileged, visible: share.GPUs}
-	if err := g.addDevicesLocked(ctx, c, share, privileged); err != nil {
-		return nil, fmt.Errorf("add the GPUs of container %s: %w", c.Container.Name, err)
+	container := &Container{fence: f, specEdited: true, privileged: privileged, visibleGPUs: granted.GPUs}
+	if err := f.addDevicesLocked(ctx, opts, granted, privileged); err != nil {
+		return nil, fmt.Errorf("add the GPUs of container %s: %w", opts.Container.Name, err)
 	}
-	inject.RemoveDenied(c.Spec, policy)
-	if own := inventory.BusIDs(share.GPUs); len(own) < len(inventory.BusIDs(g.devices.GPUs)) {
-		edited.listed = own
+	inject.RemoveDenied(opts.Spec, policy)
+	grantedBusIDs := inventory.BusIDs(granted.GPUs)
+	if len(grantedBusIDs) < len(inventory.BusIDs(f.devices.GPUs)) {
+		container.procBusIDs = grantedBusIDs
 	}
 	if !privileged {
-		return edited, nil
+		return container, nil
 	}
-	if len(share.GPUs) > 0 && !c.NoNested && nested.CanAddDockerSupport(c.Spec) {
-		if len(edited.listed) > 0 {
-			nested.KeepProcMountable(c.Spec)
+
+	if len(granted.GPUs) > 0 && !opts.NoNested && nested.CanAddDockerSupport(opts.Spec) {
+		if len(container.procBusIDs) > 0 {
+			nested.KeepProcMountable(opts.Spec)
 		}
-		if err := g.addDockerSupportLocked(c, share, edited); err != nil {
+		if err := f.addDockerSupportLocked(opts, granted, container); err != nil {
 			return nil, fmt.Errorf("add Docker's GPU support: %w", err)
 		}
 	}
-	return edited, nested.ConfineCgroups(c.Spec, g.host.UnifiedCgroups)
+	return container, nested.ConfineCgroups(opts.Spec, f.host.UnifiedCgroups)
 }
 
-func (g *Fence) addDevicesLocked(ctx context.Context, c CreateOptions, share allocation.DeviceSet, privileged bool) error {
-	if err := inject.AddNodes(c.Spec, share.Nodes); err != nil {
+// addDevicesLocked adds the granted device nodes and the driver's files to the spec, and sets
+// NVIDIA_VISIBLE_DEVICES.
+func (f *Fence) addDevicesLocked(ctx context.Context, opts CreateOptions, granted allocation.DeviceSet, privileged bool) error {
+	if err := inject.AddNodes(opts.Spec, granted.Nodes); err != nil {
 		return err
 	}
-	chained := inject.IsNVIDIARuntime(c.Runtime)
-	answer, answered := g.record.AllocateResponses[c.Container.Name]
-	if c.Container.Role == workload.Standalone {
-		answer, answered = allocation.AllocateResponseFromSpec(c.Spec), true
+
+	usesNVIDIARuntime := inject.IsNVIDIARuntime(opts.Runtime)
+	response, hasResponse := f.record.AllocateResponses[opts.Container.Name]
+	if opts.Container.Role == workload.Standalone {
+		response = allocation.AllocateResponseFromSpec(opts.Spec)
+		hasResponse = true
 	}
-	if len(share.GPUs) > 0 {
-		if err := g.ensureDriverLocked(ctx); err != nil {
+
+	if len(granted.GPUs) > 0 {
+		if err := f.ensureDriverLocked(ctx); err != nil {
 			return err
 		}
-		add := g.driver.Inject
-		// NVIDIA's runtime is left only the containers that it would serve without the
-		// shim. Where the plugin uses CDI, it may be set up to know no GPU by its UUID.
-		if chained && answered {
-			add = g.driver.InjectNodes
+		injectGPUs := f.driver.Inject
+		// Leave the driver's files to NVIDIA's runtime only for a container that the runtime
+		// would also handle without the shim. If the device plugin uses CDI, the runtime may
+		// be configured so that it cannot find any GPU by its UUID.
+		if usesNVIDIARuntime && hasResponse {
+			injectGPUs = f.driver.InjectNodes
 		}
-		if err := add(c.Spec, share.GPUs); err != nil {
+		if err := injectGPUs(opts.Spec, granted.GPUs); err != nil {
 			return err
 		}
 	}
 	if privileged {
-		inject.AddMPS(c.Spec, share.MPS)
+		inject.AddMPS(opts.Spec, granted.MPS)
 	}
+
 	switch {
-	case !chained:
-		inject.SetVisibleDevices(c.Spec.Process, share.GPUs)
-	// That runtime injects what it is asked for, even if the spec has it.
-	case inject.HasDriver(c.Spec):
-		inject.RequestOnly(c.Spec, nil, answer)
+	case !usesNVIDIARuntime:
+		inject.SetVisibleDevices(opts.Spec.Process, granted.GPUs)
+	case inject.HasDriver(opts.Spec):
+		// Request no GPUs. NVIDIA's runtime would add the driver's files a second time.
+		inject.RequestOnly(opts.Spec, nil, response)
 	default:
-		inject.RequestOnly(c.Spec, share.GPUs, answer)
+		inject.RequestOnly(opts.Spec, granted.GPUs, response)
 	}
 	return nil
 }
 
-// addDockerSupportLocked offers no --gpus where the driver's files are not known: Docker's own
-// error says more than a nested container without them would.
-func (g *Fence) addDockerSupportLocked(c CreateOptions, share allocation.DeviceSet, edited *Container) error {
-	if !g.driver.Found() {
+// addDockerSupportLocked makes "docker run --gpus" work inside a privileged container. It does
+// nothing if the driver's files are not known: Docker's own error about --gpus is clearer than
+// the failure of a nested container that has no driver files.
+func (f *Fence) addDockerSupportLocked(opts CreateOptions, granted allocation.DeviceSet, container *Container) error {
+	if !f.driver.Found() {
 		return nil
 	}
-	// A hook costs more than all the rest of the fence, but only it can write to these roots.
-	if edited.offersDocker = !c.Spec.Root.Readonly && len(c.Spec.Linux.UIDMappings) == 0; !edited.offersDocker {
-		inject.AddHook(c.Spec, g.host.HookPath, dockergpu.InstallCommand)
+
+	// An OCI hook takes more time than all the rest of the fence. It is used only where the shim
+	// cannot write to the root filesystem: if the root is read-only, or in a user namespace.
+	needsHook := opts.Spec.Root.Readonly || len(opts.Spec.Linux.UIDMappings) > 0
+	if needsHook {
+		inject.AddHook(opts.Spec, f.host.HookPath, dockergpu.InstallCommand)
+	} else {
+		container.installDockerSupport = true
 	}
-	path := filepath.Join(c.Bundle, nestedSpecName)
-	text, err := json.Marshal(nested.AddDockerSupport(c.Spec, nested.DockerSupport{
-		Devices: share, Host: g.devices, Driver: *g.driver, HookPath: g.host.HookPath, SpecPath: path, Chained: inject.IsNVIDIARuntime(c.Runtime),
-	}))
+
+	path := filepath.Join(opts.Bundle, nestedSpecName)
+	cdiSpec := nested.AddDockerSupport(opts.Spec, nested.DockerSupport{
+		Devices:  granted,
+		Host:     f.devices,
+		Driver:   *f.driver,
+		HookPath: f.host.HookPath,
+		SpecPath: path,
+		Chained:  inject.IsNVIDIARuntime(opts.Runtime),
+	})
+	data, err := json.Marshal(cdiSpec)
 	if err != nil {
 		return err
 	}
-	// A rootless dockerd reads it too, whatever containerd's umask.
-	return errors.Join(os.WriteFile(path, text, 0o644), os.Chmod(path, 0o644))
+	if err := os.WriteFile(path, data, 0o644); err != nil {
+		return err
+	}
+	// A rootless dockerd must be able to read the file, whatever containerd's umask is.
+	return os.Chmod(path, 0o644)
 }

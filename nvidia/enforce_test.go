@@ -12,22 +12,22 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// The kernel takes seconds over v1 rules where a pod has many cgroups.
-func TestV1RulesAreWrittenOnlyWhenTheyMayBeMissing(t *testing.T) {
-	pod := t.TempDir() + "/podu"
-	g := &Fence{config: config.Default().Fence, owner: workload.Container{Pod: workload.Pod{UID: "u"}}}
+// The kernel takes seconds to apply v1 rules to a pod that has many cgroups.
+func TestEnforceWritesV1RulesOnlyWhenTheyMayBeMissing(t *testing.T) {
+	podCgroup := t.TempDir() + "/podu"
+	fence := &Fence{config: config.Default().Fence, owner: workload.Container{Pod: workload.Pod{UID: "u"}}}
 	wroteRules := func(container string) bool {
-		require.NoError(t, os.MkdirAll(pod+"/"+container, 0o755))
+		require.NoError(t, os.MkdirAll(podCgroup+"/"+container, 0o755))
 		for _, name := range []string{"/devices.deny", "/devices.list"} {
-			require.NoError(t, os.WriteFile(pod+name, nil, 0o600))
+			require.NoError(t, os.WriteFile(podCgroup+name, nil, 0o600))
 		}
-		require.NoError(t, g.enforce(&cgroup.Group{Path: pod + "/" + container}))
-		rules, err := os.ReadFile(pod + "/devices.deny")
+		require.NoError(t, fence.enforce(&cgroup.Group{Path: podCgroup + "/" + container}))
+		rules, err := os.ReadFile(podCgroup + "/devices.deny")
 		require.NoError(t, err)
 		return len(rules) > 0
 	}
 	assert.True(t, wroteRules("sandbox"))
 	assert.False(t, wroteRules("first"))
-	require.NoError(t, os.Remove(pod+"/sandbox"))
+	require.NoError(t, os.Remove(podCgroup+"/sandbox"))
 	assert.True(t, wroteRules("second"))
 }

@@ -1,5 +1,6 @@
-// Package nvidia is the fence: it ties a workload's grant to the edits of its
-// specs and to the rules on its cgroup.
+// Package nvidia implements the Fence feature. It reads a workload's grant, which is the set
+// of GPU devices that the workload may use. It then edits the OCI specs of the workload's
+// containers to match the grant, and sets device rules on the workload's cgroup.
 package nvidia
 
 import (
@@ -15,63 +16,84 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inject"
 )
 
-// HostConfig is where a [Fence] gets its facts.
+// HostConfig has the paths and callbacks through which a [Fence] uses the host.
 type HostConfig struct {
 	// GPUDir is inventory.ProcDir on a real host.
 	GPUDir  string
 	Kubelet allocation.Kubelet
-	// HookPath is the gpuguard-hook binary.
+	// HookPath is the path of the gpuguard-hook binary.
 	HookPath       string
 	UnifiedCgroups bool
-	// Runtime is the OCI runtime beneath the shim; empty for runc.
+	// Runtime is the OCI runtime that the shim runs. It is empty for the default, runc.
 	Runtime string
 
-	// ScanPath is the agent's report from NVML, and Rescan has that renewed.
-	// Record journals what audit mode finds.
+	// ScanPath is the file to which the agent writes its NVML scan report.
 	ScanPath string
-	Rescan   func(context.Context) error
-	Record   func(journal.Entry)
+	// Rescan makes the agent update the scan report, and waits for the update.
+	Rescan func(context.Context) error
+	// Record writes a finding of audit mode to the journal.
+	Record func(journal.Entry)
 }
 
-// Fence fences one pod, or one standalone container. It keeps the settings it
-// was made with, so that all of a pod's containers are treated alike.
+// Fence restricts one pod, or one standalone container, to its granted devices. It keeps the
+// config that it was created with, so that all of a pod's containers are treated alike.
 type Fence struct {
 	host   HostConfig
 	config config.Fence
-	// owner is the sandbox or the standalone container, which asked for requested.
-	owner     workload.Container
+	// owner is the container that the fence was created for: normally the pod's sandbox,
+	// or else a standalone container.
+	owner workload.Container
+	// requested has the GPUs that a standalone container names in its annotation.
 	requested []string
 
+	// mu guards the fields below. The fields above do not change after NewFence has returned.
+	// mu is held across slow work: reading procfs, kubelet's files and CDI specs, writing cgroup
+	// rules, and the callbacks in host. Kubelet.Fallback and Rescan call the agent, and one Rescan
+	// can take 30 seconds. The only lock of gpuguard that is taken while mu is held is the
+	// journal queue's lock, in Record.
 	mu sync.Mutex
 	allocationState
-	// driver is nil until the pod has needed one.
+	// driver is nil until the pod has needed the driver's files.
 	driver *inject.Driver
 	fenced []fencedGroup
 }
 
-// NewFence establishes the grant of a sandbox or a standalone container, which
-// asks for the GPUs in requested. All that can be checked is checked here:
-// kubelet retries a failed sandbox, but may give up on a failed container.
-func NewFence(ctx context.Context, host HostConfig, settings config.Fence, first workload.Container, requested []string) (*Fence, error) {
-	g := &Fence{host: host, config: settings, owner: first, requested: requested}
-	if first.Role != workload.Standalone && slices.Contains(settings.ExemptNamespaces, first.Pod.Namespace) {
-		g.config.Mode = config.Off
+// NewFence reads the grant of a sandbox or a standalone container. requested has the GPUs that
+// a standalone container names in its annotation.
+//
+// NewFence makes every check that is possible this early, because kubelet retries a failed
+// sandbox, but may not retry a failed container.
+func NewFence(
+	ctx context.Context, host HostConfig, cfg config.Fence, owner workload.Container, requested []string,
+) (*Fence, error) {
+	f := &Fence{host: host, config: cfg, owner: owner, requested: requested}
+	if owner.Role != workload.Standalone && slices.Contains(cfg.ExemptNamespaces, owner.Pod.Namespace) {
+		f.config.Mode = config.Off
 	}
-	if g.config.Mode == config.Off {
-		return g, nil
+	if f.config.Mode == config.Off {
+		return f, nil
 	}
-	var err error
-	if g.allocationState, err = g.readAllocation(ctx, nil); err == nil {
-		err = g.ensureDriverLocked(ctx)
+
+	err := f.loadGrantAndDriver(ctx)
+	if err != nil && f.config.Mode == config.Audit {
+		f.reportFinding(ctx, "", "the fence would refuse this pod: "+err.Error())
+		f.config.Mode = config.Off
+		return f, nil
 	}
-	if err != nil && g.config.Mode == config.Audit {
-		g.reportFinding(ctx, "", "the fence would refuse this pod: "+err.Error())
-		g.config.Mode = config.Off
-		return g, nil
-	}
-	return g, err
+	return f, err
 }
 
-func (g *Fence) policyForLocked(share allocation.DeviceSet) devicefilter.Policy {
-	return devicefilter.For(g.devices, share.GPUs, share.Nodes)
+// loadGrantAndDriver is part of NewFence. It does not take mu, because the fence is not shared yet.
+func (f *Fence) loadGrantAndDriver(ctx context.Context) error {
+	state, err := f.readAllocation(ctx, nil)
+	if err != nil {
+		return err
+	}
+	f.allocationState = state
+	return f.ensureDriverLocked(ctx)
+}
+
+// policyForLocked returns the device policy that allows the granted devices, and no other GPU devices.
+func (f *Fence) policyForLocked(granted allocation.DeviceSet) devicefilter.Policy {
+	return devicefilter.For(f.devices, granted.GPUs, granted.Nodes)
 }

@@ -1,13 +1,13 @@
 package nvidia
 
 import (
-	"cmp"
 	"os"
 	"syscall"
 )
 
-// whileStopped runs prepare beside start, and keeps the process from running
-// until prepare has succeeded.
+// whileStopped stops a process with SIGSTOP, and runs prepare and start concurrently. It continues
+// the process if prepare succeeds, and kills the process if prepare fails. It always waits for
+// start to return.
 func whileStopped(pid int, prepare, start func() error) error {
 	process, err := os.FindProcess(pid)
 	if err != nil {
@@ -17,12 +17,18 @@ func whileStopped(pid int, prepare, start func() error) error {
 	if err := process.Signal(syscall.SIGSTOP); err != nil {
 		return err
 	}
+
 	started := make(chan error, 1)
 	go func() { started <- start() }()
-	if err = prepare(); err == nil {
-		err = process.Signal(syscall.SIGCONT)
-	} else {
+
+	if err := prepare(); err != nil {
 		_ = process.Kill()
+		<-started
+		return err
 	}
-	return cmp.Or(err, <-started)
+	if err := process.Signal(syscall.SIGCONT); err != nil {
+		<-started
+		return err
+	}
+	return <-started
 }

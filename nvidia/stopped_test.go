@@ -13,31 +13,37 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestAProcessRunsOnlyAfterItsPreparation(t *testing.T) {
-	for _, fault := range []error{nil, errors.New("no cgroup")} {
-		// It waits for a line as runc's first process does for "runc start".
+func TestWhileStoppedRunsTheProcessOnlyAfterPrepareSucceeds(t *testing.T) {
+	for _, prepareErr := range []error{nil, errors.New("no cgroup")} {
+		// The shell waits for a line of input, as runc's init process waits for "runc start".
 		process := exec.CommandContext(t.Context(), "sh", "-c", "read -r line && cat file")
 		var output strings.Builder
-		process.Dir, process.Stdout = t.TempDir(), &output
-		release, err := process.StdinPipe()
+		process.Dir = t.TempDir()
+		process.Stdout = &output
+		stdin, err := process.StdinPipe()
 		require.NoError(t, err)
 		require.NoError(t, process.Start())
 
-		released := make(chan struct{})
-		err = whileStopped(process.Process.Pid, func() error {
-			<-released
+		started := make(chan struct{})
+		prepare := func() error {
+			<-started
 			time.Sleep(100 * time.Millisecond)
-			return errors.Join(os.WriteFile(process.Dir+"/file", []byte("prepared"), 0o600), fault)
-		}, func() error {
-			defer close(released)
-			_, err := io.WriteString(release, "\n")
+			writeErr := os.WriteFile(process.Dir+"/file", []byte("prepared"), 0o600)
+			return errors.Join(writeErr, prepareErr)
+		}
+		start := func() error {
+			defer close(started)
+			_, err := io.WriteString(stdin, "\n")
 			return err
-		})
-		require.ErrorIs(t, err, fault)
-		if err := process.Wait(); fault == nil {
+		}
+		err = whileStopped(process.Process.Pid, prepare, start)
+		require.ErrorIs(t, err, prepareErr)
+
+		waitErr := process.Wait()
+		if prepareErr == nil {
 			assert.Equal(t, "prepared", output.String())
 		} else {
-			require.ErrorContains(t, err, "killed")
+			require.ErrorContains(t, waitErr, "killed")
 			assert.Empty(t, output.String())
 		}
 	}

@@ -16,25 +16,29 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// ClaimPrefix and a DRA driver's name are the resource of an [Allocation] that
-// stands for a claim. It belongs to no container, and its IDs are CDI names.
+// ClaimPrefix, followed by a DRA driver's name, is the Resource of an [Allocation] that represents
+// a DRA claim. Such an allocation has no Container, and its IDs are CDI device names.
 const ClaimPrefix = "claim:"
 
+// draStateName is the file in kubelet's root directory that records the prepared DRA claims.
 const draStateName = "dra_manager_state"
 
 func (a Allocation) isClaim() bool { return strings.HasPrefix(a.Resource, ClaimPrefix) }
 
 func (a Allocation) isGPUClaim() bool { return a.Resource == ClaimPrefix+"gpu.nvidia.com" }
 
-// readClaims returns the claims that kubelet has prepared for a pod. A file
-// that does not mention the pod, in whatever format, gives it none.
+// readClaims returns the claims that kubelet has prepared for a pod. If the file does not contain
+// the pod's UID, the pod has no claims, and the file's format is not checked.
 func readClaims(path, uid string) ([]Allocation, error) {
 	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && !bytes.Contains(data, []byte(uid)) {
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
 	if err != nil {
 		return nil, err
+	}
+	if !bytes.Contains(data, []byte(uid)) {
+		return nil, nil
 	}
 	claims, err := parseClaims(data, uid)
 	if err != nil {
@@ -43,6 +47,8 @@ func readClaims(path, uid string) ([]Allocation, error) {
 	return claims, nil
 }
 
+// parseClaims returns a pod's claims from the content of the DRA state file. The file's Data
+// field is a string that holds a second JSON document.
 func parseClaims(data []byte, uid string) (claims []Allocation, err error) {
 	var (
 		file  struct{ Data string }
@@ -58,11 +64,13 @@ func parseClaims(data []byte, uid string) (claims []Allocation, err error) {
 	if err := json.Unmarshal(data, &file); err != nil {
 		return nil, err
 	}
-	if json.Unmarshal([]byte(file.Data), &state) != nil || state.ClaimInfoStateList == nil {
+	err = json.Unmarshal([]byte(file.Data), &state)
+	if err != nil || state.ClaimInfoStateList == nil {
 		return nil, errors.New("it has no Data.ClaimInfoStateList of the known shape")
 	}
+
 	for _, claim := range state.ClaimInfoStateList {
-		if _, ofPod := claim.PodUIDs[uid]; !ofPod {
+		if _, ok := claim.PodUIDs[uid]; !ok {
 			continue
 		}
 		for _, driver := range slices.Sorted(maps.Keys(claim.DriverState)) {
@@ -77,47 +85,62 @@ func parseClaims(data []byte, uid string) (claims []Allocation, err error) {
 	return claims, nil
 }
 
-// CDIResolver returns what CDI devices add to an empty spec.
+// CDIResolver returns an otherwise empty spec to which the named CDI devices have been added.
 type CDIResolver func(names []string) (*specs.Spec, error)
 
-// resolveClaim goes by the nodes of a claim's CDI devices, because the names
-// that NVIDIA's driver gives them have changed between its releases.
+// resolveClaim returns the devices of a DRA claim. It identifies them by the device nodes of the
+// claim's CDI devices, because the CDI names differ between releases of NVIDIA's DRA driver.
 func resolveClaim(claim Allocation, host inventory.Host, resolve CDIResolver) (DeviceSet, error) {
-	added, err := resolve(claim.IDs)
+	spec, err := resolve(claim.IDs)
 	if err != nil {
-		// Another vendor's specs may be where only containerd looks.
+		// Another vendor's CDI specs may be in a directory that containerd reads and gpuguard does not.
 		if !strings.HasSuffix(claim.Resource, "nvidia.com") {
 			return DeviceSet{}, nil
 		}
 		return DeviceSet{}, err
 	}
-	share := DeviceSet{GPUs: inventory.Usable(presentIn(added, host.GPUs)), MPS: AllocateResponseFromSpec(added).mps()}
-	for _, device := range added.Linux.Devices {
+
+	devices := DeviceSet{
+		GPUs: inventory.Usable(gpusInSpec(spec, host.GPUs)),
+		MPS:  AllocateResponseFromSpec(spec).mps(),
+	}
+	var gpuNodes []inventory.DeviceNode
+	for _, gpu := range devices.GPUs {
+		gpuNodes = append(gpuNodes, gpu.Nodes()...)
+	}
+
+	for _, device := range spec.Linux.Devices {
 		node := inventory.DeviceNode{Path: device.Path, Major: uint32(device.Major), Minor: uint32(device.Minor)}
-		switch {
-		case device.Type != "c" || slices.ContainsFunc(share.GPUs, func(gpu inventory.GPU) bool { return slices.ContainsFunc(gpu.Nodes(), sameDevice(node)) }):
-		case inventory.IsGPU(device.Major, device.Minor):
+		if device.Type != "c" || containsDevice(gpuNodes, node) {
+			continue
+		}
+		if inventory.IsGPU(device.Major, device.Minor) {
 			return DeviceSet{}, fmt.Errorf("the driver lists no GPU behind %s", device.Path)
-		case node.Major == host.CapsMajor || node.Major == host.ChannelMajor:
-			share.Nodes = append(share.Nodes, node)
+		}
+		if node.Major == host.CapsMajor || node.Major == host.ChannelMajor {
+			devices.Nodes = append(devices.Nodes, node)
 		}
 	}
-	return share, nil
+	return devices, nil
 }
 
-// presentIn returns those of the GPUs whose nodes are all in the spec.
-func presentIn(spec *specs.Spec, gpus []inventory.GPU) []inventory.GPU {
+// gpusInSpec returns the GPUs whose device nodes are all in the spec.
+func gpusInSpec(spec *specs.Spec, gpus []inventory.GPU) []inventory.GPU {
+	isMissing := func(node inventory.DeviceNode) bool { return !specHasNode(spec, node) }
 	return slices.DeleteFunc(slices.Clone(gpus), func(gpu inventory.GPU) bool {
-		return slices.ContainsFunc(gpu.Nodes(), func(node inventory.DeviceNode) bool { return !hasNode(spec, node) })
+		return slices.ContainsFunc(gpu.Nodes(), isMissing)
 	})
 }
 
-func hasNode(spec *specs.Spec, node inventory.DeviceNode) bool {
+func specHasNode(spec *specs.Spec, node inventory.DeviceNode) bool {
 	return slices.ContainsFunc(spec.Linux.Devices, func(d specs.LinuxDevice) bool {
 		return d.Type == "c" && d.Major == int64(node.Major) && d.Minor == int64(node.Minor)
 	})
 }
 
-func sameDevice(a inventory.DeviceNode) func(inventory.DeviceNode) bool {
-	return func(b inventory.DeviceNode) bool { return a.Major == b.Major && a.Minor == b.Minor }
+// containsDevice reports whether nodes has a node with the same major and minor, under any path.
+func containsDevice(nodes []inventory.DeviceNode, node inventory.DeviceNode) bool {
+	return slices.ContainsFunc(nodes, func(other inventory.DeviceNode) bool {
+		return other.Major == node.Major && other.Minor == node.Minor
+	})
 }

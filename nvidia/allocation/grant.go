@@ -1,5 +1,5 @@
-// Package allocation works out which GPUs belong to a workload. For a pod the
-// answer comes from kubelet alone: nothing that the pod says of itself counts.
+// Package allocation determines which GPUs belong to a workload. For a pod, only kubelet's
+// records are used. The pod's own environment variables, mounts and annotations grant nothing.
 package allocation
 
 import (
@@ -22,58 +22,66 @@ type Allocation struct {
 	IDs       []string
 }
 
-// DeviceSet is what a container, or a whole pod, may use.
+// DeviceSet is the devices that a container, or a whole pod, may use.
 type DeviceSet struct {
-	// GPUs is in the host's order.
+	// GPUs has whole GPUs and MIG devices, in the same order as the host's list.
 	GPUs []inventory.GPU
-	// Nodes are IMEX channels, and capabilities that belong to none of the GPUs.
+	// Nodes has IMEX channels, and capability nodes that belong to none of the GPUs.
 	Nodes []inventory.DeviceNode
 	MPS   MPS
 }
 
-// Empty reports whether the share has no device.
+// Empty reports whether the set has no devices.
 func (s DeviceSet) Empty() bool { return len(s.GPUs) == 0 && len(s.Nodes) == 0 }
 
-func (s DeviceSet) union(other DeviceSet, host []inventory.GPU) DeviceSet {
-	sum := DeviceSet{Nodes: slices.Clone(s.Nodes), MPS: cmp.Or(s.MPS, other.MPS)}
-	for _, gpu := range host {
+// union returns the devices that are in either set. allGPUs must contain the GPUs of both sets, and
+// gives the order of the GPUs in the result. If both sets have MPS directories, s takes precedence.
+func (s DeviceSet) union(other DeviceSet, allGPUs []inventory.GPU) DeviceSet {
+	result := DeviceSet{Nodes: slices.Clone(s.Nodes), MPS: cmp.Or(s.MPS, other.MPS)}
+	for _, gpu := range allGPUs {
 		if slices.Contains(s.GPUs, gpu) || slices.Contains(other.GPUs, gpu) {
-			sum.GPUs = append(sum.GPUs, gpu)
+			result.GPUs = append(result.GPUs, gpu)
 		}
 	}
 	for _, node := range other.Nodes {
-		if !slices.ContainsFunc(sum.Nodes, sameDevice(node)) {
-			sum.Nodes = append(sum.Nodes, node)
+		if !containsDevice(result.Nodes, node) {
+			result.Nodes = append(result.Nodes, node)
 		}
 	}
-	return sum
+	return result
 }
 
-// Grant is a pod's GPUs. The zero value grants none, which is a valid grant.
+// Grant is the devices that a pod and each of its containers may use. The zero value
+// is a valid grant of no devices.
 type Grant struct {
 	pod         DeviceSet
 	byContainer map[string]DeviceSet
-	// claimed came through DRA, of which kubelet records no container.
+	// claimed has the devices of the pod's DRA claims. Kubelet does not record which container uses a claim.
 	claimed DeviceSet
 }
 
-// PodGPUs returns the GPUs of all the pod's containers, in the host's order.
+// PodGPUs returns the GPUs of all the pod's containers, in the same order as the host's list.
 func (g Grant) PodGPUs() []inventory.GPU { return g.pod.GPUs }
 
-// PodDevices returns all that the pod's containers may use.
+// PodDevices returns the devices of all the pod's containers.
 func (g Grant) PodDevices() DeviceSet { return g.pod }
 
-// ContainerDevices returns what a container may use. A privileged one gets the pod's,
-// because CI pods put the limit on the runner and dockerd in a sidecar. Of the
-// pod's claims, any other gets the devices that containerd has put in its spec.
+// ContainerDevices returns the devices that a container may use.
+//
+// A privileged container gets all the pod's devices, because CI pods put the GPU limit on the runner
+// container and run dockerd in a sidecar. Any other container gets its own allocation, and the devices
+// of the pod's DRA claims that containerd has put in the container's spec.
 func (g Grant) ContainerDevices(name string, privileged bool, spec *specs.Spec) DeviceSet {
 	if privileged {
 		return g.pod
 	}
-	return g.byContainer[name].union(DeviceSet{
-		GPUs:  presentIn(spec, g.claimed.GPUs),
-		Nodes: slices.DeleteFunc(slices.Clone(g.claimed.Nodes), func(node inventory.DeviceNode) bool { return !hasNode(spec, node) }),
-	}, g.pod.GPUs)
+	claimed := DeviceSet{GPUs: gpusInSpec(spec, g.claimed.GPUs)}
+	for _, node := range g.claimed.Nodes {
+		if specHasNode(spec, node) {
+			claimed.Nodes = append(claimed.Nodes, node)
+		}
+	}
+	return g.byContainer[name].union(claimed, g.pod.GPUs)
 }
 
 // ResolveGrant maps kubelet's record of a pod to the host's devices.
@@ -82,19 +90,21 @@ func ResolveGrant(record Record, host inventory.Host, resolve CDIResolver) (Gran
 	for _, allocation := range record.Allocations {
 		switch {
 		case allocation.isClaim():
-			share, err := resolveClaim(allocation, host, resolve)
+			devices, err := resolveClaim(allocation, host, resolve)
 			if err != nil {
-				return Grant{}, fmt.Errorf("the DRA claim of driver %s: %w", strings.TrimPrefix(allocation.Resource, ClaimPrefix), err)
+				driver := strings.TrimPrefix(allocation.Resource, ClaimPrefix)
+				return Grant{}, fmt.Errorf("the DRA claim of driver %s: %w", driver, err)
 			}
-			g.claimed = g.claimed.union(share, host.GPUs)
+			g.claimed = g.claimed.union(devices, host.GPUs)
 		case isGPUResource(allocation.Resource):
-			share, err := resolveIDs(allocation.IDs, record.AllocateResponses[allocation.Container], host)
+			devices, err := resolveIDs(allocation.IDs, record.AllocateResponses[allocation.Container], host)
 			if err != nil {
 				return Grant{}, fmt.Errorf("%s of container %s: %w", allocation.Resource, allocation.Container, err)
 			}
-			g.byContainer[allocation.Container] = g.byContainer[allocation.Container].union(share, host.GPUs)
+			g.byContainer[allocation.Container] = g.byContainer[allocation.Container].union(devices, host.GPUs)
 		}
 	}
+
 	g.pod = g.claimed
 	for _, container := range slices.Sorted(maps.Keys(g.byContainer)) {
 		g.pod = g.pod.union(g.byContainer[container], host.GPUs)
@@ -102,62 +112,76 @@ func ResolveGrant(record Record, host inventory.Host, resolve CDIResolver) (Gran
 	return g, nil
 }
 
-func resolveIDs(ids []string, answer AllocateResponse, host inventory.Host) (DeviceSet, error) {
-	share := DeviceSet{MPS: answer.mps()}
+// resolveIDs returns the GPUs that have the given device plugin IDs, together with the IMEX channels
+// and MPS directories in the plugin's response.
+func resolveIDs(ids []string, response AllocateResponse, host inventory.Host) (DeviceSet, error) {
+	devices := DeviceSet{MPS: response.mps()}
 	for _, id := range ids {
 		gpu, err := findGPU(id, host.GPUs)
 		if err != nil {
 			return DeviceSet{}, err
 		}
-		share.GPUs = append(share.GPUs, gpu)
+		devices.GPUs = append(devices.GPUs, gpu)
 	}
-	for _, id := range answer.channels() {
+	for _, id := range response.channels() {
 		node, err := host.Channel(id)
 		if err != nil {
 			return DeviceSet{}, err
 		}
-		share.Nodes = append(share.Nodes, node)
+		devices.Nodes = append(devices.Nodes, node)
 	}
-	return share, nil
+	return devices, nil
 }
 
-// ResolveStandaloneGrant is the grant of a container outside Kubernetes, whose creator names
-// its devices: by UUID, by nvidia-smi's index, as "all", or as "imex/<channel>".
+// ResolveStandaloneGrant returns the grant of a container outside Kubernetes. The container's
+// creator names each device by UUID, by nvidia-smi's index, as "all", or as "imex/<channel>".
 func ResolveStandaloneGrant(container string, names []string, host inventory.Host) (Grant, error) {
-	whole := slices.DeleteFunc(slices.Clone(host.GPUs), inventory.GPU.IsMIG)
 	var total DeviceSet
 	for _, name := range names {
-		var share DeviceSet
-		var err error
-		digits, isChannel := strings.CutPrefix(name, "imex/")
-		number, notNumber := strconv.ParseUint(digits, 10, 32)
-		switch {
-		case name == "all":
-			share.GPUs = inventory.Usable(host.GPUs)
-		case notNumber != nil:
-			share, err = resolveIDs([]string{name}, AllocateResponse{}, host)
-		case isChannel:
-			share.Nodes = make([]inventory.DeviceNode, 1)
-			share.Nodes[0], err = host.Channel(uint32(number))
-		case number < uint64(len(whole)):
-			share.GPUs = whole[number : number+1]
-		default:
-			err = fmt.Errorf("the driver lists %d GPUs, and so no GPU %d", len(whole), number)
-		}
+		devices, err := resolveName(name, host)
 		if err != nil {
 			return Grant{}, err
 		}
-		share.GPUs = expandMIGDevices(share.GPUs, host.GPUs)
-		total = total.union(share, host.GPUs)
+		devices.GPUs = expandMIGDevices(devices.GPUs, host.GPUs)
+		total = total.union(devices, host.GPUs)
 	}
 	return Grant{pod: total, byContainer: map[string]DeviceSet{container: total}}, nil
 }
 
-// expandMIGDevices puts its slices in the place of each GPU that is cut into some.
-func expandMIGDevices(gpus, host []inventory.GPU) []inventory.GPU {
-	return slices.DeleteFunc(inventory.Usable(host), func(candidate inventory.GPU) bool {
-		return !slices.ContainsFunc(gpus, func(gpu inventory.GPU) bool {
-			return gpu == candidate || !gpu.IsMIG() && gpu.Minor == candidate.Minor
-		})
-	})
+// resolveName returns the devices for one of the names that [ResolveStandaloneGrant] accepts.
+func resolveName(name string, host inventory.Host) (DeviceSet, error) {
+	if name == "all" {
+		return DeviceSet{GPUs: inventory.Usable(host.GPUs)}, nil
+	}
+
+	digits, isChannel := strings.CutPrefix(name, "imex/")
+	number, err := strconv.ParseUint(digits, 10, 32)
+	if err != nil {
+		// The name is neither an index nor a channel, so it must be a device ID.
+		return resolveIDs([]string{name}, AllocateResponse{}, host)
+	}
+	if isChannel {
+		node, err := host.Channel(uint32(number))
+		if err != nil {
+			return DeviceSet{}, err
+		}
+		return DeviceSet{Nodes: []inventory.DeviceNode{node}}, nil
+	}
+
+	wholeGPUs := slices.DeleteFunc(slices.Clone(host.GPUs), inventory.GPU.IsMIG)
+	if number >= uint64(len(wholeGPUs)) {
+		return DeviceSet{}, fmt.Errorf("the driver lists %d GPUs, and so no GPU %d", len(wholeGPUs), number)
+	}
+	return DeviceSet{GPUs: []inventory.GPU{wholeGPUs[number]}}, nil
+}
+
+// expandMIGDevices returns gpus, with each GPU that has MIG devices replaced by its MIG devices.
+func expandMIGDevices(gpus, host []inventory.GPU) (expanded []inventory.GPU) {
+	for _, candidate := range inventory.Usable(host) {
+		isParent := func(gpu inventory.GPU) bool { return !gpu.IsMIG() && gpu.Minor == candidate.Minor }
+		if slices.Contains(gpus, candidate) || slices.ContainsFunc(gpus, isParent) {
+			expanded = append(expanded, candidate)
+		}
+	}
+	return expanded
 }

@@ -1,5 +1,5 @@
 // Package devicefilter makes the kernel refuse to open other workloads' GPUs in a
-// cgroup and everywhere below it.
+// cgroup and in all its descendants.
 package devicefilter
 
 import (
@@ -13,16 +13,17 @@ import (
 )
 
 const (
-	// capabilityMinors is how many the nvidia-caps driver registers.
+	// capabilityMinors is the number of minors that the nvidia-caps driver registers.
 	capabilityMinors = 8192
-	// drmMinors is how many the kernel uses before a host's 65th card.
+	// drmMinors is the number of minors that the kernel uses for the DRM nodes of up to 64 cards.
 	drmMinors = 256
 
+	// everyMinor, as the last minor of a range, makes the range cover a whole major.
 	everyMinor = math.MaxInt32
 )
 
-// Policy says which character devices the fence decides, and which of those
-// it lets through. It leaves all other devices as they were.
+// Policy lists the character devices that the fence restricts, and the exceptions that it grants.
+// The policy has no effect on any other device.
 type Policy struct {
 	restricted []minorRange
 	granted    []device
@@ -30,14 +31,17 @@ type Policy struct {
 
 type device struct{ major, minor uint32 }
 
-// minorRange is the minors from 0 to last.
+// minorRange is the minors from 0 to last of one major.
 type minorRange struct {
-	major, last uint32
-	// A device can have those that are listed, or else the first count.
-	count  uint32
+	major uint32
+	last  uint32
+	// listed and count say which minors a real device can have, because cgroup v1 needs a rule
+	// for each of them. They are the minors in listed or, if listed is nil, 0 to count-1.
 	listed []uint32
+	count  uint32
 }
 
+// possibleMinors returns the minors in the range that a real device can have.
 func (r minorRange) possibleMinors() []uint32 {
 	if r.listed != nil {
 		return r.listed
@@ -49,50 +53,69 @@ func (r minorRange) possibleMinors() []uint32 {
 	return minors
 }
 
-// For returns the policy that allows, of all that leads to the host's GPUs, only
-// the given GPUs and further nodes. It guards every minor that such a device
-// can have, and so covers those that appear later.
-func For(host inventory.Host, gpus []inventory.GPU, further []inventory.DeviceNode) Policy {
-	p := Policy{restricted: []minorRange{{inventory.Major, inventory.LastGPUMinor, inventory.LastGPUMinor + 1, nil}}}
-	if host.CapsMajor != 0 {
-		p.restricted = append(p.restricted, minorRange{host.CapsMajor, everyMinor, capabilityMinors, host.Capabilities})
-	}
-	if host.ChannelMajor != 0 {
-		p.restricted = append(p.restricted, minorRange{host.ChannelMajor, everyMinor, host.Channels, nil})
-	}
-	allowed := slices.Concat(further, host.DRMOf(gpus...))
+// For returns a policy that denies every device node that gives access to the host's GPUs, except
+// for the nodes of the given GPUs and extraNodes. The policy restricts every minor that such a
+// node can have, so it also covers nodes that appear later.
+func For(host inventory.Host, gpus []inventory.GPU, extraNodes []inventory.DeviceNode) Policy {
+	p := Policy{restricted: restrictedRanges(host)}
+
+	allowed := slices.Concat(extraNodes, host.DRMOf(gpus...))
 	for _, gpu := range gpus {
 		allowed = append(allowed, gpu.Nodes()...)
 	}
-	if len(host.GPUs) > 0 {
-		drm, nvidias := minorRange{inventory.DRMMajor, everyMinor, drmMinors, nil}, host.DRMOf(host.GPUs...)
-		for _, node := range host.DRM {
-			drm.count = max(drm.count, node.Minor+1)
-			if !slices.Contains(nvidias, node.DeviceNode) {
-				allowed = append(allowed, node.DeviceNode)
-			}
+	// All vendors share the DRM major, so the nodes of other vendors' cards must be allowed.
+	nvidiaDRM := host.DRMOf(host.GPUs...)
+	for _, node := range host.DRM {
+		if !slices.Contains(nvidiaDRM, node.DeviceNode) {
+			allowed = append(allowed, node.DeviceNode)
 		}
-		p.restricted = append(p.restricted, drm)
 	}
+
 	for _, node := range allowed {
 		if p.Denies(node.Major, node.Minor) {
-			p.granted = append(p.granted, device{node.Major, node.Minor})
+			p.granted = append(p.granted, device{major: node.Major, minor: node.Minor})
 		}
 	}
 	return p
 }
 
-// Denies reports whether the fence refuses to open a character device.
+// restrictedRanges returns the device numbers of GPUs, MIG capabilities, IMEX channels and DRM nodes.
+func restrictedRanges(host inventory.Host) []minorRange {
+	ranges := []minorRange{{major: inventory.Major, last: inventory.LastGPUMinor, count: inventory.LastGPUMinor + 1}}
+	if host.CapsMajor != 0 {
+		ranges = append(ranges, minorRange{
+			major:  host.CapsMajor,
+			last:   everyMinor,
+			listed: host.Capabilities,
+			count:  capabilityMinors,
+		})
+	}
+	if host.ChannelMajor != 0 {
+		ranges = append(ranges, minorRange{major: host.ChannelMajor, last: everyMinor, count: host.Channels})
+	}
+	if len(host.GPUs) > 0 {
+		drm := minorRange{major: inventory.DRMMajor, last: everyMinor, count: drmMinors}
+		for _, node := range host.DRM {
+			drm.count = max(drm.count, node.Minor+1)
+		}
+		ranges = append(ranges, drm)
+	}
+	return ranges
+}
+
+// Denies reports whether the policy forbids opening a character device.
 func (p Policy) Denies(major, minor uint32) bool {
-	return !slices.Contains(p.granted, device{major, minor}) &&
-		slices.ContainsFunc(p.restricted, func(r minorRange) bool { return r.major == major && minor <= r.last })
+	if slices.Contains(p.granted, device{major: major, minor: minor}) {
+		return false
+	}
+	return slices.ContainsFunc(p.restricted, func(r minorRange) bool { return r.major == major && minor <= r.last })
 }
 
 // Equal reports whether two policies are the same.
 func (p Policy) Equal(other Policy) bool { return reflect.DeepEqual(p, other) }
 
-// Apply sets the policy on a cgroup, in place of any that it had before. The
-// fence needs no clean-up: it goes when the cgroup does.
+// Apply sets the policy on a cgroup, and replaces any earlier policy. No clean-up
+// is needed: the kernel removes the rules together with the cgroup.
 func (p Policy) Apply(group cgroup.Group) error {
 	apply := p.applyV1
 	if group.Unified {

@@ -12,7 +12,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/cgroupbpf"
 )
 
-// programName tells the fence from runc's and systemd's programs.
+// programName distinguishes the fence's BPF program from the programs of runc and systemd.
 const programName = "gpuguard_fence"
 
 func (p Policy) applyV2(dir string) error {
@@ -25,17 +25,18 @@ func (p Policy) applyV2(dir string) error {
 	if err != nil {
 		return err
 	}
-	var earlier []ebpf.ProgramID
+
+	var previous []ebpf.ProgramID
 	for _, id := range attached {
 		own, err := isOwnProgram(id)
 		if err != nil {
 			return fmt.Errorf("inspect device program %d: %w", id, err)
 		}
 		if own {
-			earlier = append(earlier, id)
+			previous = append(previous, id)
 		}
 	}
-	return group.Replace(earlier, programName, p.instructions())
+	return group.Replace(previous, programName, p.instructions())
 }
 
 // isOwnProgram reports whether gpuguard attached the program.
@@ -56,45 +57,64 @@ func isOwnProgram(id ebpf.ProgramID) (bool, error) {
 	return info.Name == programName, nil
 }
 
-// instructions compiles the policy. The program's argument is a struct
-// bpf_cgroup_dev_ctx: three words, (access<<16 | type), major and minor.
-// It allows mknod, as the v1 rules must: a node is useless without an open.
+// The layout of struct bpf_cgroup_dev_ctx, the argument of a device program. It has three 32-bit
+// words: (access<<16 | type), major and minor.
+const (
+	accessTypeOffset = 0
+	majorOffset      = 4
+	minorOffset      = 8
+
+	typeMask    = 0xffff
+	accessShift = 16
+)
+
+// instructions compiles the policy to a BPF program. Like the v1 rules, the program allows mknod:
+// a device node is useless if it cannot be opened.
 func (p Policy) instructions() asm.Instructions {
 	const (
-		kind, access, major, minor = asm.R2, asm.R3, asm.R4, asm.R5
-		allow, deny                = "allow", "deny"
+		typeReg   = asm.R2
+		accessReg = asm.R3
+		majorReg  = asm.R4
+		minorReg  = asm.R5
+
+		allowLabel = "allow"
+		denyLabel  = "deny"
 	)
+	// Allow anything other than reading or writing a character device.
 	program := asm.Instructions{
-		asm.LoadMem(kind, asm.R1, 0, asm.Word),
-		asm.LoadMem(major, asm.R1, 4, asm.Word),
-		asm.LoadMem(minor, asm.R1, 8, asm.Word),
-		asm.Mov.Reg(access, kind),
-		asm.And.Imm(kind, 0xffff),
-		asm.JNE.Imm(kind, unix.BPF_DEVCG_DEV_CHAR, allow),
-		asm.And.Imm(access, (unix.BPF_DEVCG_ACC_READ|unix.BPF_DEVCG_ACC_WRITE)<<16),
-		asm.JEq.Imm(access, 0, allow),
+		asm.LoadMem(typeReg, asm.R1, accessTypeOffset, asm.Word),
+		asm.LoadMem(majorReg, asm.R1, majorOffset, asm.Word),
+		asm.LoadMem(minorReg, asm.R1, minorOffset, asm.Word),
+		asm.Mov.Reg(accessReg, typeReg),
+		asm.And.Imm(typeReg, typeMask),
+		asm.JNE.Imm(typeReg, unix.BPF_DEVCG_DEV_CHAR, allowLabel),
+		asm.And.Imm(accessReg, (unix.BPF_DEVCG_ACC_READ|unix.BPF_DEVCG_ACC_WRITE)<<accessShift),
+		asm.JEq.Imm(accessReg, 0, allowLabel),
 	}
-	// Each test jumps to its verdict on a match, and else runs on to the next.
-	label := func() string { return fmt.Sprintf("test-%d", len(program)) }
-	test := func(wanted, first, last uint32, verdict string) {
-		miss := label()
+
+	// addRule appends instructions that jump to target if the device is in the given range,
+	// and otherwise continue with the next rule.
+	addRule := func(major, firstMinor, lastMinor uint32, target string) {
+		noMatch := fmt.Sprintf("test-%d", len(program))
 		program = append(program,
-			asm.JNE.Imm(major, int32(wanted), miss),
-			asm.JLT.Imm(minor, int32(first), miss),
-			asm.JLE.Imm(minor, int32(last), verdict),
-			asm.Mov.Imm(asm.R0, 0).WithSymbol(miss),
+			asm.JNE.Imm(majorReg, int32(major), noMatch),
+			asm.JLT.Imm(minorReg, int32(firstMinor), noMatch),
+			asm.JLE.Imm(minorReg, int32(lastMinor), target),
+			asm.Mov.Imm(asm.R0, 0).WithSymbol(noMatch),
 		)
 	}
 	for _, granted := range p.granted {
-		test(granted.major, granted.minor, granted.minor, allow)
+		addRule(granted.major, granted.minor, granted.minor, allowLabel)
 	}
-	for _, guarded := range p.restricted {
-		test(guarded.major, 0, guarded.last, deny)
+	for _, restricted := range p.restricted {
+		addRule(restricted.major, 0, restricted.last, denyLabel)
 	}
+
+	// A device that matches no rule is allowed.
 	return append(program,
-		asm.Mov.Imm(asm.R0, 1).WithSymbol(allow),
+		asm.Mov.Imm(asm.R0, 1).WithSymbol(allowLabel),
 		asm.Return(),
-		asm.Mov.Imm(asm.R0, 0).WithSymbol(deny),
+		asm.Mov.Imm(asm.R0, 0).WithSymbol(denyLabel),
 		asm.Return(),
 	)
 }

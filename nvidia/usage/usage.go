@@ -1,4 +1,4 @@
-// Package usage tells which running pods kubelet has given which GPUs.
+// Package usage reports which GPUs kubelet has allocated to each running pod.
 package usage
 
 import (
@@ -22,66 +22,76 @@ import (
 // Snapshot is the node's devices and pods at one moment.
 type Snapshot struct {
 	Host inventory.Host
-	// Scan is the agent's, and empty if it has made none.
+	// Scan is the agent's latest NVML scan report. It is empty if there is no report.
 	Scan inventory.ScanReport
 	Pods []PodAllocation
 }
 
-// PodAllocation is a running one with what kubelet's files give it.
+// PodAllocation is a running pod, with the devices that kubelet's files list for the pod.
 type PodAllocation struct {
 	containerd.Sandbox
 
 	Record  allocation.Record
 	Devices allocation.DeviceSet
-	// Err is why those are not known.
+	// Err is set if Record or Devices could not be determined.
 	Err error
 }
 
-// Unfenced reports whether the pod has GPUs, and nothing keeps it from opening the others.
+// Unfenced reports whether the pod has GPUs, and nothing stops it from opening the node's other GPUs.
 func (p PodAllocation) Unfenced() bool {
-	return p.Privileged && !p.Guarded && (len(p.Devices.GPUs) > 0 || p.Record.HasGPUs())
+	hasGPUs := len(p.Devices.GPUs) > 0 || p.Record.HasGPUs()
+	return hasGPUs && p.Privileged && !p.Guarded
 }
 
-// Read reads the same sources as a shim. If containerd does not answer, the result still has the devices.
-func Read(ctx context.Context, conn *grpc.ClientConn, settings config.Config) (use Snapshot, err error) {
-	if use.Host, err = readHost(ctx); err != nil {
-		return use, fmt.Errorf("list the GPUs: %w", err)
-	}
-	use.Scan, _ = statefile.Load[inventory.ScanReport](paths.GPUScan)
-	use.Host.GPUs = use.Scan.FillUUIDs(use.Host.GPUs)
-	pods, err := containerd.ListSandboxes(ctx, conn)
+// Read takes a snapshot from the same files that a shim reads. If the call to containerd fails,
+// Read returns an error and a snapshot that has the devices but no pods.
+func Read(ctx context.Context, conn *grpc.ClientConn, cfg config.Config) (Snapshot, error) {
+	host, err := readHost(ctx)
+	snapshot := Snapshot{Host: host}
 	if err != nil {
-		return use, fmt.Errorf("ask containerd for its pods: %w", err)
+		return snapshot, fmt.Errorf("list the GPUs: %w", err)
 	}
-	files := allocation.Kubelet{DevicePluginDir: allocation.DevicePluginDir, RootDir: settings.Kubelet.LoadRootDir()}
-	resolve := inject.Resolver(settings.Fence.CDISpecDirs)
-	for _, running := range pods {
-		pod := PodAllocation{Sandbox: running}
-		var recordErr error
-		pod.Record, recordErr = files.FileRecord(running.UID)
-		granted, err := allocation.ResolveGrant(pod.Record, use.Host, resolve)
-		pod.Devices, pod.Err = granted.PodDevices(), errors.Join(recordErr, err)
-		use.Pods = append(use.Pods, pod)
+	snapshot.Scan, _ = statefile.Load[inventory.ScanReport](paths.GPUScan)
+	snapshot.Host.GPUs = snapshot.Scan.FillUUIDs(snapshot.Host.GPUs)
+
+	sandboxes, err := containerd.ListSandboxes(ctx, conn)
+	if err != nil {
+		return snapshot, fmt.Errorf("list containerd's pods: %w", err)
 	}
-	return use, nil
+	kubelet := allocation.Kubelet{DevicePluginDir: allocation.DevicePluginDir, RootDir: cfg.Kubelet.LoadRootDir()}
+	resolve := inject.Resolver(cfg.Fence.CDISpecDirs)
+	for _, sandbox := range sandboxes {
+		record, recordErr := kubelet.FileRecord(sandbox.UID)
+		grant, grantErr := allocation.ResolveGrant(record, snapshot.Host, resolve)
+		snapshot.Pods = append(snapshot.Pods, PodAllocation{
+			Sandbox: sandbox,
+			Record:  record,
+			Devices: grant.PodDevices(),
+			Err:     errors.Join(recordErr, grantErr),
+		})
+	}
+	return snapshot, nil
 }
 
-// hostReads keeps to one the reads that a hung driver blocks for good.
+// hostReads makes concurrent callers share one read of the host's devices. A hung driver blocks
+// that read forever, and without sharing each caller would leave another goroutine blocked.
 var hostReads singleflight.Group
 
+// readHost reads the host's devices. It stops waiting for the read when ctx is done.
 func readHost(ctx context.Context) (inventory.Host, error) {
+	results := hostReads.DoChan("", func() (any, error) { return inventory.System().ReadHost() })
 	select {
-	case result := <-hostReads.DoChan("", func() (any, error) { return inventory.System().ReadHost() }):
+	case result := <-results:
 		host, _ := result.Val.(inventory.Host)
 		return host, result.Err
 	case <-ctx.Done():
-		return inventory.Host{}, errors.New("the driver's files in procfs do not answer")
+		return inventory.Host{}, errors.New("timed out reading the driver's files in procfs")
 	}
 }
 
-// Err says which pod's GPUs are not known, if any's are not.
-func (u Snapshot) Err() error {
-	for _, pod := range u.Pods {
+// Err returns an error for the first pod whose GPUs are not known, or nil if there is no such pod.
+func (s Snapshot) Err() error {
+	for _, pod := range s.Pods {
 		if pod.Err != nil {
 			return fmt.Errorf("the GPUs of pod %s are not known: %w", pod, pod.Err)
 		}
@@ -89,7 +99,7 @@ func (u Snapshot) Err() error {
 	return nil
 }
 
-// GPU is a whole one or a slice, with the pods that have it.
+// GPU is a whole GPU or a MIG device, with the pods that it is allocated to.
 type GPU struct {
 	UUID   string               `json:"uuid"`
 	Device string               `json:"device"`
@@ -98,12 +108,18 @@ type GPU struct {
 	Pods   []containerd.Sandbox `json:"pods"`
 }
 
-// GPUs lists those that can be given out, in nvidia-smi's order.
-func (u Snapshot) GPUs() []GPU {
+// GPUs lists the GPUs and MIG devices that can be allocated, in nvidia-smi's order.
+func (s Snapshot) GPUs() []GPU {
 	gpus := []GPU{}
-	for _, device := range inventory.Usable(u.Host.GPUs) {
-		gpu := GPU{UUID: device.UUID, Device: device.DevicePath(), BusID: device.BusID, MIG: device.IsMIG(), Pods: []containerd.Sandbox{}}
-		for _, pod := range u.Pods {
+	for _, device := range inventory.Usable(s.Host.GPUs) {
+		gpu := GPU{
+			UUID:   device.UUID,
+			Device: device.DevicePath(),
+			BusID:  device.BusID,
+			MIG:    device.IsMIG(),
+			Pods:   []containerd.Sandbox{},
+		}
+		for _, pod := range s.Pods {
 			if slices.Contains(pod.Devices.GPUs, device) {
 				gpu.Pods = append(gpu.Pods, pod.Sandbox)
 			}

@@ -1,4 +1,4 @@
-// Package podresources asks kubelet's PodResources service for allocations.
+// Package podresources reads device allocations from kubelet's PodResources service.
 // It needs gRPC, so the shim must not import it.
 package podresources
 
@@ -19,7 +19,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/allocation"
 )
 
-// Allocations returns the devices of the one pod that has the given name.
+// Allocations lists the node's pods, and returns the devices of one pod. See [Listing.Of].
 func Allocations(ctx context.Context, kubeletRoot string, pod workload.Pod) ([]allocation.Allocation, error) {
 	listing, err := List(ctx, kubeletRoot)
 	if err != nil {
@@ -31,10 +31,12 @@ func Allocations(ctx context.Context, kubeletRoot string, pod workload.Pod) ([]a
 // Listing is the devices of all the node's pods.
 type Listing []*podresourcesv1.PodResources
 
-// Of returns those of the one pod that has the given name.
-func (l Listing) Of(pod workload.Pod) ([]allocation.Allocation, error) { return allocationsOf(l, pod) }
+// Of returns the devices of a pod. It fails unless exactly one pod has the given namespace and name.
+func (l Listing) Of(pod workload.Pod) ([]allocation.Allocation, error) {
+	return allocationsOf(l, pod)
+}
 
-// List asks kubelet.
+// List queries kubelet for the devices of all the node's pods.
 func List(ctx context.Context, kubeletRoot string) (Listing, error) {
 	socket := filepath.Join(kubeletRoot, "pod-resources", "kubelet.sock")
 	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
@@ -43,12 +45,13 @@ func List(ctx context.Context, kubeletRoot string) (Listing, error) {
 	}
 	defer conn.Close()
 
+	client := podresourcesv1.NewPodResourcesListerClient(conn)
 	var listing *podresourcesv1.ListPodResourcesResponse
-	// Kubelet has one rate limit for all its clients, and rejects at once past it.
+	// Kubelet has one rate limit for all its clients, and immediately rejects a call over the limit.
 	backoff := wait.Backoff{Duration: 50 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5}
 	err = wait.ExponentialBackoffWithContext(ctx, backoff, func(ctx context.Context) (bool, error) {
-		// Get is not there before Kubernetes 1.34.
-		listing, err = podresourcesv1.NewPodResourcesListerClient(conn).List(ctx, &podresourcesv1.ListPodResourcesRequest{})
+		// Use List, because Get is not available by default before Kubernetes 1.34.
+		listing, err = client.List(ctx, &podresourcesv1.ListPodResourcesRequest{})
 		if status.Code(err) == codes.ResourceExhausted {
 			return false, nil
 		}
@@ -79,7 +82,7 @@ func allocationsOf(listing []*podresourcesv1.PodResources, pod workload.Pod) ([]
 			allocations = append(allocations, claimsOf(container)...)
 		}
 	}
-	// The service has no UIDs, so a pod cannot be told from its predecessor.
+	// The service does not report UIDs, so a pod cannot be distinguished from an earlier pod of the same name.
 	if matches != 1 {
 		return nil, fmt.Errorf("kubelet lists %d pods named %s", matches, pod)
 	}
@@ -89,11 +92,11 @@ func allocationsOf(listing []*podresourcesv1.PodResources, pod workload.Pod) ([]
 func claimsOf(container *podresourcesv1.ContainerResources) (claims []allocation.Allocation) {
 	for _, claim := range container.GetDynamicResources() {
 		for _, device := range claim.GetClaimResources() {
-			allocation := allocation.Allocation{Resource: allocation.ClaimPrefix + device.GetDriverName()}
-			for _, name := range device.GetCdiDevices() {
-				allocation.IDs = append(allocation.IDs, name.GetName())
+			claimed := allocation.Allocation{Resource: allocation.ClaimPrefix + device.GetDriverName()}
+			for _, cdiDevice := range device.GetCdiDevices() {
+				claimed.IDs = append(claimed.IDs, cdiDevice.GetName())
 			}
-			claims = append(claims, allocation)
+			claims = append(claims, claimed)
 		}
 	}
 	return claims

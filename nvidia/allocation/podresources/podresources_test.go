@@ -9,8 +9,12 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-func TestANameMustMatchExactlyOnePod(t *testing.T) {
-	listing := []*podresourcesv1.PodResources{{Namespace: "ci", Name: "twice"}, {Namespace: "ci", Name: "twice"}, {Namespace: "other", Name: "absent"}}
+func TestAllocationsOfRequiresExactlyOneMatchingPod(t *testing.T) {
+	listing := []*podresourcesv1.PodResources{
+		{Namespace: "ci", Name: "twice"},
+		{Namespace: "ci", Name: "twice"},
+		{Namespace: "other", Name: "absent"},
+	}
 	_, err := allocationsOf(listing, workload.Pod{Namespace: "ci", Name: "twice"})
 	require.EqualError(t, err, "kubelet lists 2 pods named ci/twice")
 	_, err = allocationsOf(listing, workload.Pod{Namespace: "ci", Name: "absent"})
