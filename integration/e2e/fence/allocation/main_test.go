@@ -1,4 +1,4 @@
-// Package allocation tests each way in which kubelet hands out GPUs on simulated GPUs.
+// Package allocation tests each way in which kubelet allocates GPUs to a container. The GPUs are simulated.
 package allocation
 
 import (

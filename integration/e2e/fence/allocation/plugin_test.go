@@ -17,53 +17,76 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-type answer = pluginapi.ContainerAllocateResponse
+type allocateResponse = pluginapi.ContainerAllocateResponse
 
-// runWith runs a pod whose "main" has devices of the plugin, beside a privileged
-// "sidecar" and a container "none", which have no limit.
-func runWith(t *testing.T, n *node.Node, runtime node.Runtime, plugin node.Plugin, count int) map[string]node.Exec {
+// runPodWithPlugin starts a device plugin and a pod with three containers. The container "main" has count devices
+// of the plugin. The privileged container "sidecar" and the unprivileged container "none" request no devices.
+func runPodWithPlugin(t *testing.T, n *node.Node, runtime node.Runtime, plugin node.Plugin, count int) map[string]node.Exec {
 	t.Helper()
 	n.RunPlugin(t, plugin)
-	containers := []corev1.Container{node.WithDevices(node.Container("main"), plugin.Resource, count), node.Privileged(node.Container("sidecar")), node.Container("none")}
+	containers := []corev1.Container{
+		node.WithDevices(node.Container("main"), plugin.Resource, count),
+		node.Privileged(node.Container("sidecar")),
+		node.Container("none"),
+	}
 	for i := range containers {
 		containers[i].Image = n.GlibcImage(t)
 	}
-	return n.RunPod(t, node.Pod(strings.TrimPrefix(plugin.Resource, "nvidia.com/"), runtime, containers...)).In
+	podName := strings.TrimPrefix(plugin.Resource, "nvidia.com/")
+	return n.RunPod(t, node.Pod(podName, runtime, containers...)).In
 }
 
-func assertDriverOnce(t *testing.T, in node.Exec) {
+func assertDriverMountedOnce(t *testing.T, in node.Exec) {
 	t.Helper()
-	assert.Equal(t, 1, strings.Count(node.Must(t, in, "cat", "/proc/self/mounts"), " /usr/lib64/libcuda.so."), "mounts of the driver")
+	mounts := node.Must(t, in, "cat", "/proc/self/mounts")
+	assert.Equal(t, 1, strings.Count(mounts, " /usr/lib64/libcuda.so."), "libcuda must be mounted exactly once")
 }
 
-func TestListStrategies(t *testing.T) {
+func TestDeviceListStrategies(t *testing.T) {
 	n := suite.Node(t)
-	const vendor = "k8s.device-plugin.nvidia.com"
-	gpu, channel := node.GPUs[1], node.Channel(1)
+	const (
+		vendor      = "k8s.device-plugin.nvidia.com"
+		requestsDir = "/var/run/nvidia-container-devices"
+	)
+	gpu := node.GPUs[1]
+	channel := node.Channel(1)
 	node.GenerateCDISpec(t, "/var/run/cdi/"+vendor+"-gpu.json", "--vendor="+vendor)
 	node.GenerateCDISpec(t, "/var/run/cdi/"+vendor+"-imex.json", "--vendor="+vendor, "--mode=imex", "--class=imex-channel")
-	names := []string{vendor + "/gpu=" + gpu.UUID, vendor + "/imex-channel=1"}
-	const requests = "/var/run/nvidia-container-devices"
+	cdiNames := []string{vendor + "/gpu=" + gpu.UUID, vendor + "/imex-channel=1"}
 
-	for strategy, response := range map[string]*answer{
-		// With the index as the ID, kubelet still records the UUID.
-		"envvar": {Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": "1", "NVIDIA_IMEX_CHANNELS": "1"}},
-		"volume-mounts": {
-			Envs:   map[string]string{"NVIDIA_VISIBLE_DEVICES": requests},
-			Mounts: []*pluginapi.Mount{{HostPath: "/dev/null", ContainerPath: requests + "/" + gpu.UUID}, {HostPath: "/dev/null", ContainerPath: requests + "/imex/1"}},
+	responseByStrategy := map[string]*allocateResponse{
+		// The plugin names the GPU by its index here. Kubelet still records the UUID.
+		"envvar": {
+			Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": "1", "NVIDIA_IMEX_CHANNELS": "1"},
 		},
-		"cdi-annotations": {Annotations: map[string]string{"cdi.k8s.io/nvidia-device-plugin_1": strings.Join(names, ",")}},
-		"cdi-cri":         {CdiDevices: []*pluginapi.CDIDevice{{Name: names[0]}, {Name: names[1]}}},
-	} {
+		"volume-mounts": {
+			Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": requestsDir},
+			Mounts: []*pluginapi.Mount{
+				{HostPath: "/dev/null", ContainerPath: requestsDir + "/" + gpu.UUID},
+				{HostPath: "/dev/null", ContainerPath: requestsDir + "/imex/1"},
+			},
+		},
+		"cdi-annotations": {
+			Annotations: map[string]string{"cdi.k8s.io/nvidia-device-plugin_1": strings.Join(cdiNames, ",")},
+		},
+		"cdi-cri": {
+			CdiDevices: []*pluginapi.CDIDevice{{Name: cdiNames[0]}, {Name: cdiNames[1]}},
+		},
+	}
+	for strategy, response := range responseByStrategy {
 		for _, runtime := range []node.Runtime{node.Guarded, node.GuardedNVIDIA} {
 			t.Run(strategy+" on "+string(runtime), func(t *testing.T) {
-				plugin := node.Plugin{Resource: fmt.Sprint("nvidia.com/gpu-", strategy, "-", runtime), IDs: []string{gpu.UUID}, Answer: func([]string) *answer { return response }}
-				in := runWith(t, n, runtime, plugin, 1)
+				plugin := node.Plugin{
+					Resource: fmt.Sprint("nvidia.com/gpu-", strategy, "-", runtime),
+					IDs:      []string{gpu.UUID},
+					Answer:   func([]string) *allocateResponse { return response },
+				}
+				in := runPodWithPlugin(t, n, runtime, plugin, 1)
 				for _, name := range []string{"main", "sidecar"} {
 					fencetest.AssertExactly(t, in[name], fencetest.Guarded(), append(fencetest.Nodes(gpu), channel))
 					assert.Equal(t, fencetest.Listing(gpu.UUID), node.Must(t, in[name], "nvidia-smi", "-L"))
 					assert.Equal(t, gpu.BusID+"\n", node.Must(t, in[name], "ls", inventory.ProcDir))
-					assertDriverOnce(t, in[name])
+					assertDriverMountedOnce(t, in[name])
 				}
 				fencetest.AssertExactly(t, in["none"], fencetest.Guarded(), nil)
 			})
@@ -74,17 +97,23 @@ func TestListStrategies(t *testing.T) {
 func TestTimeSlicing(t *testing.T) {
 	n := suite.Node(t)
 	gpu := node.GPUs[2]
-	plugin := node.Plugin{Resource: "nvidia.com/gpu.shared", IDs: []string{gpu.UUID + "::0", gpu.UUID + "::1", gpu.UUID + "::2"}}
-	first := runWith(t, n, node.Guarded, plugin, 2)["main"]
-	second := n.RunPod(t, node.Pod("second", node.Guarded, node.WithDevices(node.Privileged(node.Container("main")), plugin.Resource, 1))).In["main"]
+	plugin := node.Plugin{
+		Resource: "nvidia.com/gpu.shared",
+		IDs:      []string{gpu.UUID + "::0", gpu.UUID + "::1", gpu.UUID + "::2"},
+	}
+	first := runPodWithPlugin(t, n, node.Guarded, plugin, 2)["main"]
+	container := node.WithDevices(node.Privileged(node.Container("main")), plugin.Resource, 1)
+	second := n.RunPod(t, node.Pod("second", node.Guarded, container)).In["main"]
+
 	for _, in := range []node.Exec{first, second} {
 		fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(gpu))
 		assert.Equal(t, gpu.UUID+"\n", node.Must(t, in, "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES"))
 	}
 }
 
-// runDocker runs a CI pod whose runner has a device of the plugin, and returns its "docker run".
-func runDocker(t *testing.T, n *node.Node, plugin node.Plugin) (map[string]node.Exec, func(...string) node.Exec) {
+// runDockerPod starts a device plugin and a CI pod whose runner has one device of the plugin. It returns an Exec for
+// each container of the pod, and a function that returns an Exec for "docker run" with the given flags.
+func runDockerPod(t *testing.T, n *node.Node, plugin node.Plugin) (map[string]node.Exec, func(...string) node.Exec) {
 	t.Helper()
 	n.RunPlugin(t, plugin)
 	var docker fencetest.DockerPod
@@ -95,67 +124,107 @@ func runDocker(t *testing.T, n *node.Node, plugin node.Plugin) (map[string]node.
 	return in, fencetest.Docker(t, in["runner"])
 }
 
-func TestMPSReachesNestedContainers(t *testing.T) {
+func TestMPSIsAvailableInNestedContainers(t *testing.T) {
 	n := suite.Node(t)
 	gpu := node.GPUs[3]
-	const root, pipes = "/run/nvidia/mps", "/nvidia.com/gpu.mps/pipe"
-	require.NoError(t, node.WriteFile(root+pipes+"/control", "pipe\n"))
-	require.NoError(t, node.WriteFile(root+"/shm/segment", "memory\n"))
-	t.Cleanup(func() { require.NoError(t, os.RemoveAll(root)) })
-	in, run := runDocker(t, n, node.Plugin{Resource: "nvidia.com/gpu.mps", IDs: []string{gpu.UUID + "::0"}, Answer: func([]string) *answer {
-		return &answer{
-			Envs:   map[string]string{"NVIDIA_VISIBLE_DEVICES": gpu.UUID, "CUDA_MPS_PIPE_DIRECTORY": "/mps" + pipes},
-			Mounts: []*pluginapi.Mount{{HostPath: root + pipes, ContainerPath: "/mps" + pipes}, {HostPath: root + "/shm", ContainerPath: "/dev/shm"}},
-		}
-	}})
-	for name, client := range map[string]node.Exec{"runner": in["runner"], "dockerd": in["dockerd"], "nested": run("--gpus=all")} {
-		const asCUDADoes = "busybox cat ${CUDA_MPS_PIPE_DIRECTORY:-/tmp/nvidia-mps}/control /dev/shm/segment"
-		assert.Equal(t, "pipe\nmemory\n", node.Must(t, client, "sh", "-c", asCUDADoes), name)
+	const (
+		mpsRoot = "/run/nvidia/mps"
+		pipeDir = "/nvidia.com/gpu.mps/pipe"
+	)
+	require.NoError(t, node.WriteFile(mpsRoot+pipeDir+"/control", "pipe\n"))
+	require.NoError(t, node.WriteFile(mpsRoot+"/shm/segment", "memory\n"))
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(mpsRoot)) })
+
+	in, dockerRun := runDockerPod(t, n, node.Plugin{
+		Resource: "nvidia.com/gpu.mps",
+		IDs:      []string{gpu.UUID + "::0"},
+		Answer: func([]string) *allocateResponse {
+			return &allocateResponse{
+				Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": gpu.UUID, "CUDA_MPS_PIPE_DIRECTORY": "/mps" + pipeDir},
+				Mounts: []*pluginapi.Mount{
+					{HostPath: mpsRoot + pipeDir, ContainerPath: "/mps" + pipeDir},
+					{HostPath: mpsRoot + "/shm", ContainerPath: "/dev/shm"},
+				},
+			}
+		},
+	})
+
+	// This command looks for the MPS pipe and shared memory in the same places as CUDA.
+	const readMPSFiles = "busybox cat ${CUDA_MPS_PIPE_DIRECTORY:-/tmp/nvidia-mps}/control /dev/shm/segment"
+	clients := map[string]node.Exec{
+		"runner":  in["runner"],
+		"dockerd": in["dockerd"],
+		"nested":  dockerRun("--gpus=all"),
+	}
+	for name, client := range clients {
+		assert.Equal(t, "pipe\nmemory\n", node.Must(t, client, "sh", "-c", readMPSFiles), name)
 		assert.Equal(t, fencetest.Listing(gpu.UUID), node.Must(t, client, "nvidia-smi", "-L"), name)
 	}
 }
 
-func TestAMIGSliceAndNoSibling(t *testing.T) {
+func TestPodGetsOnlyItsOwnMIGDevice(t *testing.T) {
 	n := suite.Node(t)
 	parent := node.GPUs[0]
-	made := node.MIGDevice(t, parent, 1, 2, 5)
-	own := made[1]
-	in, run := runDocker(t, n, node.Plugin{Resource: "nvidia.com/mig-1g.5gb", IDs: []string{own.UUID}})
+	migDevices := node.MIGDevice(t, parent, 1, 2, 5)
+	sibling := migDevices[0]
+	allocated := migDevices[1]
+	in, dockerRun := runDockerPod(t, n, node.Plugin{Resource: "nvidia.com/mig-1g.5gb", IDs: []string{allocated.UUID}})
 
-	guarded, wanted := fencetest.Guarded(made...), fencetest.Nodes(own)
-	// As with the toolkit, a slice brings no DRM nodes by itself.
-	fencetest.AssertExactly(t, in["runner"], guarded, own.Nodes())
-	fencetest.AssertExactly(t, in["dockerd"], guarded, wanted)
-	assert.Equal(t, fencetest.Paths(wanted), fencetest.Opened(t, run("--device-cgroup-rule=a *:* rwm"), guarded))
+	guarded := fencetest.Guarded(migDevices...)
+	nodesWithDRM := fencetest.Nodes(allocated)
+	// As with NVIDIA's toolkit, an unprivileged container gets no DRM nodes with a MIG device.
+	fencetest.AssertExactly(t, in["runner"], guarded, allocated.Nodes())
+	fencetest.AssertExactly(t, in["dockerd"], guarded, nodesWithDRM)
+	assert.Equal(t, fencetest.Paths(nodesWithDRM), fencetest.Opened(t, dockerRun("--device-cgroup-rule=a *:* rwm"), guarded))
 
-	listing := fencetest.Listing(parent.UUID) + "  MIG 1g.5gb      Device  0: (UUID: " + own.UUID + ")\n"
+	listing := fencetest.Listing(parent.UUID) + "  MIG 1g.5gb      Device  0: (UUID: " + allocated.UUID + ")\n"
 	assert.Equal(t, listing, node.Must(t, in["runner"], "nvidia-smi", "-L"))
-	for _, request := range []string{"all", "1", "device=0:0", "device=" + own.UUID} {
-		assert.Equal(t, listing, node.Must(t, run("--gpus="+request), "nvidia-smi", "-L"), request)
+	for _, request := range []string{"all", "1", "device=0:0", "device=" + allocated.UUID} {
+		assert.Equal(t, listing, node.Must(t, dockerRun("--gpus="+request), "nvidia-smi", "-L"), request)
 	}
-	_, err := run("--gpus=device="+made[0].UUID)(t.Context(), "nvidia-smi")
-	require.ErrorContains(t, err, "which are: 0 ("+own.UUID+")")
+
+	withSibling := dockerRun("--gpus=device=" + sibling.UUID)
+	_, err := withSibling(t.Context(), "nvidia-smi")
+	require.ErrorContains(t, err, "which are: 0 ("+allocated.UUID+")")
 }
 
-func TestGKEsIDs(t *testing.T) {
+// gkeResponse returns the response of GKE's device plugin for a GPU: a mount of the driver, and the device nodes.
+func gkeResponse(gpu inventory.GPU) *allocateResponse {
+	response := &allocateResponse{
+		Mounts: []*pluginapi.Mount{{HostPath: node.DriverRoot + "/usr", ContainerPath: "/usr/local/nvidia", ReadOnly: true}},
+	}
+	for _, path := range slices.Concat(fencetest.Paths(gpu.Nodes()), []string{"/dev/nvidiactl", "/dev/nvidia-uvm"}) {
+		device := &pluginapi.DeviceSpec{HostPath: path, ContainerPath: path, Permissions: "mrw"}
+		response.Devices = append(response.Devices, device)
+	}
+	return response
+}
+
+func TestGKEDeviceIDs(t *testing.T) {
 	n := suite.Node(t)
-	made := node.MIGDevice(t, node.GPUs[1], 1, 2)
-	for i, c := range []struct {
+	migDevices := node.MIGDevice(t, node.GPUs[1], 1, 2)
+	tests := []struct {
 		id  string
 		gpu inventory.GPU
-	}{{"nvidia0", node.GPUs[2]}, {"nvidia2/vgpu3", node.GPUs[0]}, {"nvidia3/gi2", made[1]}, {"nvidia3/gi1/vgpu0", made[0]}} {
-		t.Run(c.id, func(t *testing.T) {
-			in := runWith(t, n, node.Guarded, node.Plugin{Resource: fmt.Sprint("nvidia.com/gpu-gke-", i), IDs: []string{c.id}, Answer: func([]string) *answer {
-				response := &answer{Mounts: []*pluginapi.Mount{{HostPath: node.DriverRoot + "/usr", ContainerPath: "/usr/local/nvidia", ReadOnly: true}}}
-				for _, path := range slices.Concat(fencetest.Paths(c.gpu.Nodes()), []string{"/dev/nvidiactl", "/dev/nvidia-uvm"}) {
-					response.Devices = append(response.Devices, &pluginapi.DeviceSpec{HostPath: path, ContainerPath: path, Permissions: "mrw"})
-				}
-				return response
-			}}, 1)
-			fencetest.AssertExactly(t, in["main"], fencetest.Guarded(made...), c.gpu.Nodes())
-			fencetest.AssertExactly(t, in["sidecar"], fencetest.Guarded(made...), fencetest.Nodes(c.gpu))
-			assert.NotContains(t, node.Must(t, in["main"], "cat", "/proc/self/mounts"), "libcuda", "the plugin brings the driver")
-			assert.Contains(t, node.Must(t, in["sidecar"], "nvidia-smi", "-L"), c.gpu.UUID)
+	}{
+		{id: "nvidia0", gpu: node.GPUs[2]},
+		{id: "nvidia2/vgpu3", gpu: node.GPUs[0]},
+		{id: "nvidia3/gi2", gpu: migDevices[1]},
+		{id: "nvidia3/gi1/vgpu0", gpu: migDevices[0]},
+	}
+	for i, tc := range tests {
+		t.Run(tc.id, func(t *testing.T) {
+			plugin := node.Plugin{
+				Resource: fmt.Sprint("nvidia.com/gpu-gke-", i),
+				IDs:      []string{tc.id},
+				Answer:   func([]string) *allocateResponse { return gkeResponse(tc.gpu) },
+			}
+			in := runPodWithPlugin(t, n, node.Guarded, plugin, 1)
+			fencetest.AssertExactly(t, in["main"], fencetest.Guarded(migDevices...), tc.gpu.Nodes())
+			fencetest.AssertExactly(t, in["sidecar"], fencetest.Guarded(migDevices...), fencetest.Nodes(tc.gpu))
+			assert.NotContains(t, node.Must(t, in["main"], "cat", "/proc/self/mounts"), "libcuda",
+				"gpuguard must not mount a driver that the device plugin has already mounted")
+			assert.Contains(t, node.Must(t, in["sidecar"], "nvidia-smi", "-L"), tc.gpu.UUID)
 		})
 	}
 }

@@ -11,38 +11,55 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// runThroughCRI does as much of kubelet's work as a pod of [fencetest.DockerPod] needs.
+// runThroughCRI starts a pod of [fencetest.DockerPod] with the CRI calls that kubelet would make. It supports only
+// the fields that such a pod uses. It returns the running pod and the GPUs that were allocated to it.
 func runThroughCRI(t *testing.T, n *node.Node, pod *corev1.Pod) (node.Running, []inventory.GPU) {
 	t.Helper()
-	s := n.NewSandbox()
-	var own []inventory.GPU
-	for _, c := range pod.Spec.Containers {
-		if limit, has := c.Resources.Limits[node.GPUResource]; has {
-			own = []inventory.GPU{node.GPUs[1], node.GPUs[3]}[:limit.Value()]
-			s.Allocate(t, c.Name, fencetest.UUIDs(own...)...)
+	sandbox := n.NewSandbox()
+	available := []inventory.GPU{node.GPUs[1], node.GPUs[3]}
+	var allocated []inventory.GPU
+	for _, spec := range pod.Spec.Containers {
+		if limit, ok := spec.Resources.Limits[node.GPUResource]; ok {
+			allocated = available[:limit.Value()]
+			sandbox.Allocate(t, spec.Name, fencetest.UUIDs(allocated...)...)
 		}
 	}
-	s.Run(t, node.Guarded)
-	running := node.Running{UID: s.UID(), In: map[string]node.Exec{}, Delete: func() { s.Remove(t) }}
-	for _, c := range pod.Spec.Containers {
-		container := node.CRIContainer{Name: c.Name, Image: c.Image, Command: c.Command, Privileged: c.SecurityContext != nil}
+	sandbox.Run(t, node.Guarded)
+
+	running := node.Running{
+		UID:    sandbox.UID(),
+		In:     map[string]node.Exec{},
+		Delete: func() { sandbox.Remove(t) },
+	}
+	for _, spec := range pod.Spec.Containers {
+		container := node.CRIContainer{
+			Name:       spec.Name,
+			Image:      spec.Image,
+			Command:    spec.Command,
+			Privileged: spec.SecurityContext != nil,
+		}
 		for _, volume := range pod.Spec.Volumes {
 			if volume.HostPath != nil {
-				container.Mounts = append(container.Mounts, &cri.Mount{HostPath: volume.HostPath.Path, ContainerPath: volume.HostPath.Path})
+				path := volume.HostPath.Path
+				container.Mounts = append(container.Mounts, &cri.Mount{HostPath: path, ContainerPath: path})
 			}
 		}
-		running.In[c.Name] = s.Start(t, container)
-		if c.Lifecycle != nil {
-			node.Must(t, running.In[c.Name], c.Lifecycle.PostStart.Exec.Command...)
+		running.In[spec.Name] = sandbox.Start(t, container)
+		if spec.Lifecycle != nil {
+			node.Must(t, running.In[spec.Name], spec.Lifecycle.PostStart.Exec.Command...)
 		}
 	}
-	return running, own
+	return running, allocated
 }
 
 func TestNestedDocker(t *testing.T) {
 	n := suite.Node(t)
-	fencetest.NestedDocker(t, fencetest.Environment{Node: n, NoControllers: true, Run: func(t *testing.T, pod *corev1.Pod) (node.Running, []inventory.GPU) {
-		t.Helper()
-		return runThroughCRI(t, n, pod)
-	}})
+	fencetest.NestedDocker(t, fencetest.Environment{
+		Node:          n,
+		NoControllers: true,
+		Run: func(t *testing.T, pod *corev1.Pod) (node.Running, []inventory.GPU) {
+			t.Helper()
+			return runThroughCRI(t, n, pod)
+		},
+	})
 }

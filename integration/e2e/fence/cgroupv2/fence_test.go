@@ -18,70 +18,76 @@ import (
 )
 
 var (
-	allGPUs    = []int{0, 1, 2, 3}
-	first      = node.GPUs[0].UUID
-	last       = node.GPUs[3].UUID
+	allMinors  = []int{0, 1, 2, 3}
+	firstUUID  = node.GPUs[0].UUID
+	lastUUID   = node.GPUs[3].UUID
 	privileged = node.CRIContainer{Name: "main", Image: node.Image("base"), Privileged: true}
 )
 
-func nestedDocker(t *testing.T, n *node.Node, runtime node.Runtime, ci incident.CIPod, uuids []string) incident.Nested {
+// probeNestedDocker runs a CI pod with the given GPUs, and reports what a Docker container inside it can access.
+func probeNestedDocker(t *testing.T, n *node.Node, runtime node.Runtime, ciPod incident.CIPod, uuids []string) incident.Nested {
 	t.Helper()
 	image, err := n.DockerImage()
 	require.NoError(t, err)
-	s := n.NewSandbox()
-	s.Allocate(t, "runner", uuids...)
-	s.Run(t, runtime)
-	defer s.Remove(t)
+	sandbox := n.NewSandbox()
+	sandbox.Allocate(t, "runner", uuids...)
+	sandbox.Run(t, runtime)
+	defer sandbox.Remove(t)
 
 	daemon := node.CRIContainer{Name: "runner", Image: image, Command: incident.Dockerd, Privileged: true}
-	if ci.HostCgroups {
+	if ciPod.HostCgroups {
 		daemon.Mounts = []*cri.Mount{{HostPath: cgroup.Mountpoint, ContainerPath: cgroup.Mountpoint}}
 	}
-	if ci.Sidecar {
+	if ciPod.Sidecar {
 		daemon.Name = "dockerd"
 	}
-	runner := s.Start(t, daemon)
-	if ci.Sidecar {
-		runner = s.Start(t, node.CRIContainer{Name: "runner", Image: image})
+	runner := sandbox.Start(t, daemon)
+	if ciPod.Sidecar {
+		runner = sandbox.Start(t, node.CRIContainer{Name: "runner", Image: image})
 	}
-	result, err := incident.ProbeNested(t.Context(), runner, s.UID())
+
+	result, err := incident.ProbeNested(t.Context(), runner, sandbox.UID())
 	require.NoError(t, err)
 	return result
 }
 
 func TestNestedDockerIncident(t *testing.T) {
 	n := suite.Node(t)
-	for name, ci := range map[string]incident.CIPod{
+	uuids := []string{firstUUID, lastUUID}
+	tests := map[string]incident.CIPod{
 		"1 GPU, dockerd in the runner": {GPUs: 1},
 		"2 GPUs, dockerd in a sidecar": {GPUs: 2, Sidecar: true},
 		"the host's cgroups mounted":   {GPUs: 1, HostCgroups: true},
-	} {
+	}
+	for name, ciPod := range tests {
 		t.Run(name, func(t *testing.T) {
-			uuids := []string{first, last}[:ci.GPUs]
-			stock := nestedDocker(t, n, node.Stock, ci, uuids)
-			require.Equal(t, allGPUs, stock.Opened, "the fault, on the stock runtime")
-			require.Equal(t, allGPUs, stock.OpenedAfterMknod)
+			allocated := uuids[:ciPod.GPUs]
+			stock := probeNestedDocker(t, n, node.Stock, ciPod, allocated)
+			require.Equal(t, allMinors, stock.Opened, "the nested container must open all GPUs on the stock shim")
+			require.Equal(t, allMinors, stock.OpenedAfterMknod)
 			require.False(t, stock.InPodCgroup)
 
-			guarded := nestedDocker(t, n, node.Guarded, ci, uuids)
-			assert.Equal(t, node.Minors(uuids...), guarded.Opened)
-			assert.Equal(t, node.Minors(uuids...), guarded.OpenedAfterMknod)
+			guarded := probeNestedDocker(t, n, node.Guarded, ciPod, allocated)
+			assert.Equal(t, node.Minors(allocated...), guarded.Opened)
+			assert.Equal(t, node.Minors(allocated...), guarded.OpenedAfterMknod)
 			assert.True(t, guarded.InPodCgroup)
 		})
 	}
 	n.RequireNoLeftovers(t)
 }
 
-func opened(t *testing.T, in node.Exec) []int {
+// openableMinors returns the minor numbers of the GPUs that a container can open after it creates their device nodes.
+func openableMinors(t *testing.T, in node.Exec) []int {
 	t.Helper()
 	access, err := incident.Probe(t.Context(), in)
 	require.NoError(t, err)
 	return access.OpenedAfterMknod
 }
 
-func devicePrograms(t *testing.T, group string) int {
+// countDevicePrograms returns the number of BPF device programs that are attached to a cgroup.
+func countDevicePrograms(t *testing.T, cgroupPath string) int {
 	t.Helper()
-	dir, err := os.Open(cgroup.Mountpoint + group)
+	dir, err := os.Open(cgroup.Mountpoint + cgroupPath)
 	require.NoError(t, err)
 	defer dir.Close()
 	attached, err := link.QueryPrograms(link.QueryOptions{Target: int(dir.Fd()), Attach: ebpf.AttachCGroupDevice})
@@ -89,72 +95,79 @@ func devicePrograms(t *testing.T, group string) int {
 	return len(attached.Programs)
 }
 
-func TestAPodHasOneProgramThatFollowsKubelet(t *testing.T) {
+func TestPodKeepsOneDeviceProgramWhenAllocationChanges(t *testing.T) {
 	n := suite.Node(t)
-	s := n.NewSandbox()
-	s.Allocate(t, "main", first)
-	s.Run(t, node.Guarded)
-	s.Remove(t)
-	// Kubelet makes a second sandbox in the same cgroup when the first has died.
-	s.Config.Metadata.Attempt++
-	s.Run(t, node.Guarded)
-	assert.Equal(t, node.Minors(first), opened(t, s.Start(t, privileged)))
+	sandbox := n.NewSandbox()
+	sandbox.Allocate(t, "main", firstUUID)
+	sandbox.Run(t, node.Guarded)
+	sandbox.Remove(t)
 
-	s.Allocate(t, "main", last)
+	// When a pod's sandbox dies, kubelet creates a second sandbox in the same cgroup.
+	sandbox.Config.Metadata.Attempt++
+	sandbox.Run(t, node.Guarded)
+	assert.Equal(t, node.Minors(firstUUID), openableMinors(t, sandbox.Start(t, privileged)))
+
+	sandbox.Allocate(t, "main", lastUUID)
 	later := node.CRIContainer{Name: "later", Image: node.Image("base"), Privileged: true}
-	assert.Equal(t, node.Minors(last), opened(t, s.Start(t, later)))
+	assert.Equal(t, node.Minors(lastUUID), openableMinors(t, sandbox.Start(t, later)))
 
 	require.NoError(t, os.Remove(node.DeviceCheckpoint))
 	later.Name = "after-the-record-is-lost"
-	assert.Equal(t, node.Minors(last), opened(t, s.Start(t, later)))
-	assert.Equal(t, 1, devicePrograms(t, s.Config.GetLinux().GetCgroupParent()))
+	assert.Equal(t, node.Minors(lastUUID), openableMinors(t, sandbox.Start(t, later)))
+	assert.Equal(t, 1, countDevicePrograms(t, sandbox.Config.GetLinux().GetCgroupParent()))
 }
 
-func TestTheFenceOutlivesContainerd(t *testing.T) {
+func TestFenceSurvivesContainerdRestart(t *testing.T) {
 	n := suite.Node(t)
-	s := n.NewSandbox()
-	s.Allocate(t, "main", first)
-	s.Run(t, node.Guarded)
-	in := s.Start(t, privileged)
+	sandbox := n.NewSandbox()
+	sandbox.Allocate(t, "main", firstUUID)
+	sandbox.Run(t, node.Guarded)
+	in := sandbox.Start(t, privileged)
 
 	n.Containerd.Stop(syscall.SIGKILL)
 	require.NoError(t, n.Containerd.Start(t.Context()))
-	assert.Equal(t, node.Minors(first), opened(t, in))
-	// A device that is no GPU, and the node that all GPUs share.
+	assert.Equal(t, node.Minors(firstUUID), openableMinors(t, in))
+
+	// The fence still allows devices that are not GPUs.
 	node.Must(t, in, "sh", "-c", ": < /dev/kmsg && head -c 1 /dev/loop*")
+	// It also allows /dev/nvidiactl, which all GPUs share. Opening it fails only because there is no real driver.
 	assert.Contains(t, node.Must(t, in, "sh", "-c", "cat /dev/nvidiactl 2>&1 || true"), "No such device")
 }
 
-func TestTheRootOfAPrivilegedContainersCgroupsIsVacated(t *testing.T) {
+func TestOnlyPrivilegedContainerStartsInLeafCgroup(t *testing.T) {
 	n := suite.Node(t)
-	s := n.NewSandbox()
-	s.Allocate(t, "main", first)
-	s.Run(t, node.Guarded)
-	assert.Contains(t, node.Must(t, s.Start(t, privileged), "cat", "/proc/1/cgroup"), "0::/init\n")
-	assert.Contains(t, node.Must(t, s.Start(t, node.CRIContainer{Name: "plain", Image: node.Image("base")}), "cat", "/proc/1/cgroup"), "0::/\n")
+	sandbox := n.NewSandbox()
+	sandbox.Allocate(t, "main", firstUUID)
+	sandbox.Run(t, node.Guarded)
+
+	inPrivileged := sandbox.Start(t, privileged)
+	assert.Contains(t, node.Must(t, inPrivileged, "cat", "/proc/1/cgroup"), "0::/init\n")
+	inPlain := sandbox.Start(t, node.CRIContainer{Name: "plain", Image: node.Image("base")})
+	assert.Contains(t, node.Must(t, inPlain, "cat", "/proc/1/cgroup"), "0::/\n")
 }
 
-func TestASharedParentIsNeverFenced(t *testing.T) {
+func TestFenceIsNotAttachedToSharedParentCgroup(t *testing.T) {
 	n := suite.Node(t)
-	s := n.NewSandbox()
-	s.Config.Linux.CgroupParent = "/shared"
-	s.Allocate(t, "main", first)
-	s.Run(t, node.Guarded)
-	assert.Equal(t, node.Minors(first), opened(t, s.Start(t, privileged)))
-	assert.Zero(t, devicePrograms(t, "/shared"))
+	sandbox := n.NewSandbox()
+	sandbox.Config.Linux.CgroupParent = "/shared"
+	sandbox.Allocate(t, "main", firstUUID)
+	sandbox.Run(t, node.Guarded)
+
+	assert.Equal(t, node.Minors(firstUUID), openableMinors(t, sandbox.Start(t, privileged)))
+	assert.Zero(t, countDevicePrograms(t, "/shared"))
 }
 
-func TestTheKernelAgreesWithTheGrant(t *testing.T) {
+func TestKernelEnforcesGrant(t *testing.T) {
 	suite.Node(t)
 	fencetest.KernelAgreesWithTheGrant(t)
 }
 
-func TestTheFenceFollowsALateDriver(t *testing.T) {
+func TestFenceIsUpdatedWhenDriverLoadsLate(t *testing.T) {
 	n := suite.Node(t)
 	fencetest.FollowsALateDriver(t, n, func() node.Exec {
-		s := n.NewSandbox()
+		sandbox := n.NewSandbox()
 		node.WriteCheckpoint(t)
-		s.Run(t, node.Guarded)
-		return s.Start(t, privileged)
+		sandbox.Run(t, node.Guarded)
+		return sandbox.Start(t, privileged)
 	})
 }

@@ -1,4 +1,5 @@
-// Package cgroupv2 tests the fence on cgroup v2, on simulated GPUs, through CRI and ctr.
+// Package cgroupv2 tests the fence on cgroup v2, with simulated GPUs. The node has no kubelet, so the tests
+// call CRI directly.
 package cgroupv2
 
 import (

@@ -1,4 +1,5 @@
-// Package driver tests the agent's scan of a stand-in driver, and NVIDIA's own runtime, on simulated GPUs.
+// Package driver tests the agent's scan of a simulated NVIDIA driver, and gpuguard together with
+// nvidia-container-runtime. The GPUs are simulated.
 package driver
 
 import (

@@ -18,6 +18,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
+// gpuPod returns a pod whose container "main" has count devices of a resource, and can run nvidia-smi.
 func gpuPod(t *testing.T, n *node.Node, name, resource string, count int) *corev1.Pod {
 	t.Helper()
 	container := node.WithDevices(node.Container("main"), resource, count)
@@ -25,75 +26,89 @@ func gpuPod(t *testing.T, n *node.Node, name, resource string, count int) *corev
 	return node.Pod(name, node.Guarded, container)
 }
 
-func driverVersion(t *testing.T, n *node.Node, name string) string {
+// driverVersionInNewPod returns the output of "nvidia-smi --version" in a new pod, and then deletes the pod.
+func driverVersionInNewPod(t *testing.T, n *node.Node, podName string) string {
 	t.Helper()
-	pod := n.RunPod(t, gpuPod(t, n, name, node.GPUResource, 1))
+	pod := n.RunPod(t, gpuPod(t, n, podName, node.GPUResource, 1))
 	defer pod.Delete()
 	return node.Must(t, pod.In["main"], "nvidia-smi", "--version")
 }
 
-func waitVersion(t *testing.T, root, version string) {
+// waitForDriverScan waits until the agent has published a scan of the given driver root and version.
+func waitForDriverScan(t *testing.T, root, version string) {
 	t.Helper()
-	require.NoError(t, node.WaitScan(t.Context(), func(r inventory.ScanReport) bool { return r.DriverRoot == root && r.DriverVersion == version }))
+	require.NoError(t, node.WaitScan(t.Context(), func(report inventory.ScanReport) bool {
+		return report.DriverRoot == root && report.DriverVersion == version
+	}))
 }
 
-func upgrade(t *testing.T, root string) {
+func waitForPodRunning(t *testing.T, n *node.Node, pod *corev1.Pod) {
+	t.Helper()
+	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool {
+		return pod.Status.Phase == corev1.PodRunning
+	}))
+}
+
+// upgradeDriver installs the newer driver under root and loads it. The old driver is restored when the test ends.
+func upgradeDriver(t *testing.T, root string) {
 	t.Helper()
 	node.RestoreDriverLater(t)
 	require.NoError(t, node.InstallDriver(t.Context(), root, node.NewerDriverVersion))
 	require.NoError(t, node.LoadDriver(node.NewerDriverVersion))
 }
 
-func TestADriverUpgradeOutdatesTheHostsSpec(t *testing.T) {
+func TestDriverUpgradeMakesHostCDISpecOutOfDate(t *testing.T) {
 	n := suite.Node(t)
 	node.GenerateCDISpec(t, node.CDISpec)
 	before := n.RunPod(t, gpuPod(t, n, "before", node.GPUResource, 1)).In["main"]
 	assert.Contains(t, node.Must(t, before, "nvidia-smi", "--version"), node.DriverVersion)
-	assert.NotContains(t, node.Must(t, before, "ls", "/etc/ld.so.conf.d"), "gpuguard", "the host's spec, with the toolkit's hooks, comes first")
+	assert.NotContains(t, node.Must(t, before, "ls", "/etc/ld.so.conf.d"), "gpuguard",
+		"the host's CDI spec, which uses the toolkit's hooks, must be preferred to the agent's spec")
 
-	upgrade(t, node.DriverRoot)
-	assert.Contains(t, driverVersion(t, n, "after"), node.NewerDriverVersion)
+	upgradeDriver(t, node.DriverRoot)
+	assert.Contains(t, driverVersionInNewPod(t, n, "after"), node.NewerDriverVersion)
 	assert.Contains(t, n.Containerd.Log(), "CDI spec "+node.CDISpec+" is out of date")
 }
 
-func TestTheAgentFollowsTheDriverToAnotherRoot(t *testing.T) {
+func TestAgentFindsDriverInAnotherRoot(t *testing.T) {
 	n := suite.Node(t)
-	const other = "/run/other-driver"
-	node.Configure(t, `fence.driver_roots = ["`+node.DriverRoot+`", "`+other+`"]`)
-	// The old files stay, and no longer fit the kernel's module.
-	upgrade(t, other)
-	waitVersion(t, other, node.NewerDriverVersion)
-	assert.Contains(t, driverVersion(t, n, "moved"), node.NewerDriverVersion)
+	const otherRoot = "/run/other-driver"
+	node.Configure(t, `fence.driver_roots = ["`+node.DriverRoot+`", "`+otherRoot+`"]`)
+
+	// The old files stay in the first root, but their version does not match the new kernel module.
+	upgradeDriver(t, otherRoot)
+	waitForDriverScan(t, otherRoot, node.NewerDriverVersion)
+	assert.Contains(t, driverVersionInNewPod(t, n, "moved"), node.NewerDriverVersion)
 }
 
-func TestAnOutdatedScanHoldsThePodUntilTheAgentIsBack(t *testing.T) {
+func TestOutdatedScanBlocksPodUntilAgentRestarts(t *testing.T) {
 	n := suite.Node(t)
-	waitVersion(t, node.DriverRoot, node.DriverVersion)
+	waitForDriverScan(t, node.DriverRoot, node.DriverVersion)
 	n.Agent.KillFor(t)
-	upgrade(t, node.DriverRoot)
+	upgradeDriver(t, node.DriverRoot)
 	pod := gpuPod(t, n, "outdated", node.GPUResource, 1)
 	assert.Contains(t, n.RefusePod(t, pod, "the agent's CDI spec is out of date"), "see that the gpuguard agent runs")
 
 	require.NoError(t, n.Agent.Start(t.Context()))
-	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool { return pod.Status.Phase == corev1.PodRunning }))
+	waitForPodRunning(t, n, pod)
 	assert.Contains(t, node.Must(t, node.In(pod, "main"), "nvidia-smi", "--version"), node.NewerDriverVersion)
 }
 
-func TestAPodWaitsForADriverThatDoesNotStart(t *testing.T) {
+func TestPodWaitsUntilNVMLIsAvailable(t *testing.T) {
 	n := suite.Node(t)
-	waitVersion(t, node.DriverRoot, node.DriverVersion)
+	waitForDriverScan(t, node.DriverRoot, node.DriverVersion)
 	node.RestoreDriverLater(t)
 	require.NoError(t, node.LoadDriver(node.NewerDriverVersion))
 	require.NoError(t, os.Remove(paths.GPUScan))
 	pod := gpuPod(t, n, "waiting", node.GPUResource, 1)
 	assert.Contains(t, n.RefusePod(t, pod, "the driver's files are not known yet"), "NVML is unavailable")
 
-	upgrade(t, node.DriverRoot)
-	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool { return pod.Status.Phase == corev1.PodRunning }))
+	upgradeDriver(t, node.DriverRoot)
+	waitForPodRunning(t, n, pod)
 	assert.Contains(t, node.Must(t, node.In(pod, "main"), "nvidia-smi", "--version"), node.NewerDriverVersion)
 }
 
-func TestAUUIDThatProcfsLacksComesFromNVML(t *testing.T) {
+func TestUUIDMissingFromProcfsIsReadFromNVML(t *testing.T) {
 	n := suite.Node(t)
 	node.ForgetUUID(t, node.GPUs[2])
 	require.NoError(t, os.Remove(paths.GPUScan))
@@ -101,35 +116,43 @@ func TestAUUIDThatProcfsLacksComesFromNVML(t *testing.T) {
 	assert.Equal(t, fencetest.Listing(fencetest.UUIDs(node.GPUs...)...), node.Must(t, in, "nvidia-smi", "-L"))
 }
 
-func TestTheAgentFollowsAChangeOfSlices(t *testing.T) {
+func TestAgentRescansWhenMIGDevicesChange(t *testing.T) {
 	n := suite.Node(t)
 	for name, instances := range map[string][]uint32{"two": {1, 2}, "three": {2, 3, 4}} {
 		t.Run(name, func(t *testing.T) {
-			made := node.MIGDevice(t, node.GPUs[1], instances...)
-			own := made[len(made)-1]
-			require.NoError(t, node.WaitScan(t.Context(), func(r inventory.ScanReport) bool {
-				return len(r.GPUs) == len(node.GPUs)+len(made) && slices.ContainsFunc(r.GPUs, func(i inventory.ScannedGPU) bool { return i.UUID == own.UUID })
+			migDevices := node.MIGDevice(t, node.GPUs[1], instances...)
+			allocated := migDevices[len(migDevices)-1]
+			isAllocated := func(gpu inventory.ScannedGPU) bool { return gpu.UUID == allocated.UUID }
+			require.NoError(t, node.WaitScan(t.Context(), func(report inventory.ScanReport) bool {
+				return len(report.GPUs) == len(node.GPUs)+len(migDevices) && slices.ContainsFunc(report.GPUs, isAllocated)
 			}))
-			// What it has published serves without it.
+
+			// The shim can use the published scan while the agent is not running.
 			n.Agent.KillFor(t)
-			n.RunPlugin(t, node.Plugin{Resource: "nvidia.com/mig-" + name, IDs: []string{own.UUID}})
-			in := n.RunPod(t, gpuPod(t, n, name, "nvidia.com/mig-"+name, 1)).In["main"]
-			fencetest.AssertExactly(t, in, fencetest.Guarded(made...), own.Nodes())
+			resource := "nvidia.com/mig-" + name
+			n.RunPlugin(t, node.Plugin{Resource: resource, IDs: []string{allocated.UUID}})
+			in := n.RunPod(t, gpuPod(t, n, name, resource, 1)).In["main"]
+			fencetest.AssertExactly(t, in, fencetest.Guarded(migDevices...), allocated.Nodes())
 		})
 	}
 }
 
-func TestAHungNVMLBlocksNothingElse(t *testing.T) {
+func TestHungNVMLDoesNotBlockPodsOrEvents(t *testing.T) {
 	n := suite.Node(t)
-	waitVersion(t, node.DriverRoot, node.DriverVersion)
+	pollInterval := node.Timeout() / 1000
+	waitForDriverScan(t, node.DriverRoot, node.DriverVersion)
 	require.NoError(t, node.WriteFile(node.NVMLHangs, ""))
 	t.Cleanup(func() { require.NoError(t, os.RemoveAll(node.NVMLHangs)) })
 	n.Agent.Stop(syscall.SIGTERM)
 	require.NoError(t, n.Agent.Start(t.Context()))
-	var hung []int
-	require.Eventually(t, func() bool { hung = node.Processes(agent.ScanCommand); return len(hung) == 1 }, node.Timeout(), node.Timeout()/1000)
+	var hungPIDs []int
+	require.Eventually(t, func() bool {
+		hungPIDs = node.Processes(agent.ScanCommand)
+		return len(hungPIDs) == 1
+	}, node.Timeout(), pollInterval)
 
-	assert.Contains(t, driverVersion(t, n, "meanwhile"), node.DriverVersion)
+	assert.Contains(t, driverVersionInNewPod(t, n, "meanwhile"), node.DriverVersion)
+
 	// The agent still sends Events.
 	node.Configure(t, `fence.mode = "audit"`)
 	pod := node.Pod("reported", node.Guarded, node.Privileged(node.Container("main")))
@@ -139,12 +162,14 @@ func TestAHungNVMLBlocksNothingElse(t *testing.T) {
 	assert.LessOrEqual(t, len(node.Processes(agent.ScanCommand)), 1)
 
 	n.Agent.Stop(syscall.SIGTERM)
-	require.Eventually(t, func() bool { return !slices.Contains(node.Processes(agent.ScanCommand), hung[0]) }, node.Timeout(), node.Timeout()/1000, "a scan outlives its agent")
+	require.Eventually(t, func() bool {
+		return !slices.Contains(node.Processes(agent.ScanCommand), hungPIDs[0])
+	}, node.Timeout(), pollInterval, "the scan process must exit when the agent exits")
 	require.NoError(t, n.Agent.Start(t.Context()))
 }
 
-// The binary of "make test-gpu" seldom meets a real driver, so it is kept working here.
-func TestTheHardwareTestsOnTheStandIn(t *testing.T) {
+// The tests of "make test-gpu" rarely run on a real driver. Running them on the simulated driver keeps them working.
+func TestHardwareTestsPassOnSimulatedDriver(t *testing.T) {
 	suite.Node(t)
 	node.MIGDevice(t, node.GPUs[3], 1, 2)
 	command := exec.CommandContext(t.Context(), "gpuguard-gpu.test", "-test.v")

@@ -6,4 +6,6 @@ import (
 	"github.com/gpuguard/gpuguard/integration/fencetest"
 )
 
-func TestNestedDocker(t *testing.T) { fencetest.NestedDocker(t, fencetest.UnderKubelet(suite.Node(t))) }
+func TestNestedDocker(t *testing.T) {
+	fencetest.NestedDocker(t, fencetest.UnderKubelet(suite.Node(t)))
+}

@@ -1,4 +1,5 @@
-// Package nested tests a pod's own Docker daemon, and the hooks, on simulated GPUs.
+// Package nested tests container runtimes inside a pod, such as a Docker daemon, and gpuguard's OCI hooks.
+// The GPUs are simulated.
 package nested
 
 import (

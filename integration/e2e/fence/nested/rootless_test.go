@@ -10,7 +10,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// runRootless has runc do what it does for "--gpus all" under a rootless dockerd.
+// runRootless runs runc in a user namespace with the prestart hook, as a rootless dockerd does for "--gpus all".
 const runRootless = `set -e
 mkdir -p /tmp/bundle/rootfs && cd /tmp/bundle && tar -xf /nested.tar -C rootfs
 cat >config.json <<'SPEC'
@@ -24,7 +24,7 @@ cat >config.json <<'SPEC'
 SPEC
 unshare --map-root-user --mount runc --root=/tmp/runc --rootless=true run rootless`
 
-func TestAContainerInAUserNamespaceGetsItsGPU(t *testing.T) {
+func TestRootlessNestedContainerGetsItsGPU(t *testing.T) {
 	n := suite.Node(t)
 	image, err := n.DockerImage()
 	require.NoError(t, err)

@@ -16,98 +16,128 @@ import (
 	"github.com/gpuguard/gpuguard/integration/registry"
 )
 
-// outside is a directory of the host, or of dockerd's container, that no hook may touch.
-const outside = "/run/outside"
+// outsideDir is a directory on the host, or in dockerd's container, that no hook may change.
+const outsideDir = "/run/outside"
 
 const (
-	makeOutside = "mkdir -p " + outside + "/dir && echo precious >" + outside + "/file"
-	listOutside = "cd " + outside + " && busybox find . | busybox sort && busybox cat file"
-	untouched   = ".\n./dir\n./file\nprecious\n"
+	createOutsideDir = "mkdir -p " + outsideDir + "/dir && echo precious >" + outsideDir + "/file"
+	listOutsideDir   = "cd " + outsideDir + " && busybox find . | busybox sort && busybox cat file"
+	// unchangedListing is the output of listOutsideDir as long as nothing has changed the directory.
+	unchangedListing = ".\n./dir\n./file\nprecious\n"
 )
 
-// links lead each path that a hook writes to out of the root, if they are
-// followed from outside it. The prefix says how.
-func links(prefix string) map[string]string {
-	dir, file := prefix+outside+"/dir", prefix+outside+"/file"
+// escapingLinks maps each path that a hook writes to a symlink target in outsideDir. A process that resolves the
+// symlinks from outside the container's root would write there. The prefix is a value of linkPrefixes.
+func escapingLinks(prefix string) map[string]string {
+	dir := prefix + outsideDir + "/dir"
+	file := prefix + outsideDir + "/file"
 	return map[string]string{
-		"etc/ld.so.cache": file, "etc/ld.so.conf.d": dir, "etc/cdi": dir,
-		"usr/lib64": dir + "/lib", "usr/bin": dir + "/bin",
+		"etc/ld.so.cache":  file,
+		"etc/ld.so.conf.d": dir,
+		"etc/cdi":          dir,
+		"usr/lib64":        dir + "/lib",
+		"usr/bin":          dir + "/bin",
 	}
 }
 
-var prefixes = map[string]string{"absolute": "", "climbing": strings.Repeat("/..", 20)[1:]}
+// linkPrefixes has the two ways in which a symlink can leave a root: an absolute target, and a chain of "..".
+var linkPrefixes = map[string]string{
+	"absolute": "",
+	"climbing": strings.Repeat("/..", 20)[1:],
+}
 
-func TestAnImagesLinksDoNotLeadTheHooksToTheHost(t *testing.T) {
+func TestHooksDoNotFollowImageSymlinksToHost(t *testing.T) {
 	n := suite.Node(t)
-	node.Must(t, node.Run, "sh", "-c", makeOutside)
-	for name, prefix := range prefixes {
+	node.Must(t, node.Run, "sh", "-c", createOutsideDir)
+	for name, prefix := range linkPrefixes {
 		t.Run(name, func(t *testing.T) {
 			files, err := node.GlibcFiles()
 			require.NoError(t, err)
-			for path, target := range links(prefix) {
+			for path, target := range escapingLinks(prefix) {
 				files = append(files, registry.File{Name: path, Link: target})
 			}
 			in := runImage(t, n, name, files, func(pod *corev1.Pod) {
-				// A hook that inherited these would crash, or load what the image has.
+				// A hook that inherited the container's environment would crash on this value. Other variables
+				// could make it load files from the image.
 				pod.Spec.Containers[0].Env = []corev1.EnvVar{{Name: "GOMEMLIMIT", Value: "nonsense"}}
 				pod.Spec.Containers[0].Command = []string{"sleep", "1000"}
 			})
-			assert.Equal(t, untouched, node.Must(t, node.Run, "sh", "-c", listOutside))
-			// The container follows the same links, inside its root.
+			assert.Equal(t, unchangedListing, node.Must(t, node.Run, "sh", "-c", listOutsideDir))
+
+			// The container resolves the same symlinks inside its root, and finds the files there.
 			assert.Equal(t, fencetest.Listing(fencetest.Allocated(t, in)[0].UUID), node.Must(t, in, "nvidia-smi", "-L"))
 			node.Must(t, in, "test", "-f", "/etc/cdi/nvidia.yaml")
 		})
 	}
 }
 
-func TestAnImagesLinksDoNotLeadTheHooksIntoAVolume(t *testing.T) {
+func TestHooksDoNotFollowImageSymlinksIntoVolume(t *testing.T) {
 	n := suite.Node(t)
-	node.Must(t, node.Run, "sh", "-c", makeOutside)
-	files := []registry.File{{Name: "etc/ld.so.cache", Link: "/volume/file"}, {Name: "etc/ld.so.conf.d", Link: "/volume/dir"}, {Name: "etc/cdi", Link: "/volume/new"}}
+	node.Must(t, node.Run, "sh", "-c", createOutsideDir)
+	files := []registry.File{
+		{Name: "etc/ld.so.cache", Link: "/volume/file"},
+		{Name: "etc/ld.so.conf.d", Link: "/volume/dir"},
+		{Name: "etc/cdi", Link: "/volume/new"},
+	}
 	runImage(t, n, "volume", files, func(pod *corev1.Pod) {
-		node.Mount(pod, "/volume", corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: outside}})
+		node.Mount(pod, "/volume", hostPathVolume(outsideDir))
 	})
-	assert.Equal(t, untouched, node.Must(t, node.Run, "sh", "-c", listOutside))
+	assert.Equal(t, unchangedListing, node.Must(t, node.Run, "sh", "-c", listOutsideDir))
 }
 
-// While the hooks run, the root of the container's first process is still the host's.
-func TestALinkThroughProcfsDoesNotLeadToTheHost(t *testing.T) {
+// While the hooks run, the root directory of the container's init process is still the root directory of the host.
+func TestHooksDoNotFollowSymlinksThroughProcfsToHost(t *testing.T) {
 	n := suite.Node(t)
-	node.Must(t, node.Run, "sh", "-c", makeOutside)
-	const host = "/proc/1/root" + outside
-	runImage(t, n, "procfs", []registry.File{{Name: "etc/ld.so.cache", Link: host + "/file"}, {Name: "etc/ld.so.conf.d", Link: host + "/dir"}, {Name: "etc/cdi", Link: host + "/dir"}}, func(*corev1.Pod) {})
-	assert.Equal(t, untouched, node.Must(t, node.Run, "sh", "-c", listOutside))
+	node.Must(t, node.Run, "sh", "-c", createOutsideDir)
+	const hostDir = "/proc/1/root" + outsideDir
+	files := []registry.File{
+		{Name: "etc/ld.so.cache", Link: hostDir + "/file"},
+		{Name: "etc/ld.so.conf.d", Link: hostDir + "/dir"},
+		{Name: "etc/cdi", Link: hostDir + "/dir"},
+	}
+	runImage(t, n, "procfs", files, func(*corev1.Pod) {})
+	assert.Equal(t, unchangedListing, node.Must(t, node.Run, "sh", "-c", listOutsideDir))
 }
 
-func runImage(t *testing.T, n *node.Node, name string, files []registry.File, change func(*corev1.Pod)) node.Exec {
+// runImage pushes an image with the given files, and runs it in a privileged pod with one GPU.
+func runImage(t *testing.T, n *node.Node, name string, files []registry.File, editPod func(*corev1.Pod)) node.Exec {
 	t.Helper()
 	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayer, files...)
 	require.NoError(t, err)
 	require.NoError(t, n.PushImage(name, layer))
+
 	pod := privilegedPod(name, node.Image(name), 1)
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
-	change(pod)
+	editPod(pod)
 	return n.RunPod(t, pod).In["main"]
 }
 
-func TestANestedImagesLinksDoNotLeadThePrestartHookOut(t *testing.T) {
+func TestPrestartHookDoesNotFollowSymlinksOutOfNestedImage(t *testing.T) {
 	n := suite.Node(t)
 	var docker fencetest.DockerPod
 	docker.GPUs = 1
 	runner := n.RunPod(t, docker.Pod(t, n, "nested-links")).In["runner"]
+	// This call only waits for dockerd.
 	fencetest.Docker(t, runner)
-	node.Must(t, runner, "sh", "-c", makeOutside)
-	for name, prefix := range prefixes {
+	node.Must(t, runner, "sh", "-c", createOutsideDir)
+
+	for image, prefix := range linkPrefixes {
 		steps := []string{"mkdir -p /tmp/$0/etc /tmp/$0/usr", "cd /tmp/$0", "tar -xf /nested.tar"}
-		for path, target := range links(prefix) {
+		for path, target := range escapingLinks(prefix) {
 			steps = append(steps, fmt.Sprintf("ln -s %s %s", target, path))
 		}
-		node.Must(t, runner, "sh", "-c", strings.Join(append(steps, "tar -c . | docker import - $0"), " && "), name)
+		steps = append(steps, "tar -c . | docker import - $0")
+		node.Must(t, runner, "sh", "-c", strings.Join(steps, " && "), image)
+
 		nested := func(ctx context.Context, command ...string) (string, error) {
-			// The image's own wish comes before dockerd's, and counts for nothing.
-			return runner(ctx, append([]string{"docker", "run", "--rm", "--network=none", "--env=NVIDIA_VISIBLE_DEVICES=elsewhere", "--gpus=all", name}, command...)...)
+			// An image's own NVIDIA_VISIBLE_DEVICES comes earlier in the environment than the value that dockerd
+			// adds for --gpus. The hook must ignore the earlier value.
+			dockerRun := []string{
+				"docker", "run", "--rm", "--network=none", "--env=NVIDIA_VISIBLE_DEVICES=elsewhere", "--gpus=all", image,
+			}
+			return runner(ctx, append(dockerRun, command...)...)
 		}
 		assert.Equal(t, fencetest.Listing(fencetest.Allocated(t, runner)[0].UUID), node.Must(t, nested, "nvidia-smi", "-L"))
-		assert.Equal(t, untouched, node.Must(t, runner, "sh", "-c", listOutside))
+		assert.Equal(t, unchangedListing, node.Must(t, runner, "sh", "-c", listOutsideDir))
 	}
 }

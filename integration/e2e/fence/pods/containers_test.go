@@ -15,7 +15,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-func TestTheKernelAgreesWithTheGrant(t *testing.T) {
+func TestKernelEnforcesGrant(t *testing.T) {
 	suite.Node(t)
 	fencetest.KernelAgreesWithTheGrant(t)
 }
@@ -27,29 +27,40 @@ func TestSidecarsAndDebugContainers(t *testing.T) {
 	sidecar.RestartPolicy = new(corev1.ContainerRestartPolicyAlways)
 	pod.Spec.InitContainers = []corev1.Container{sidecar}
 	n.RunPods(t, pod)
+
 	for _, profile := range []string{"general", "sysadmin"} {
-		node.Must(t, node.Run, "kubectl", "debug", pod.Name, "--image="+node.Image("base"), "--target=main", "--profile="+profile, "--container="+profile)
+		node.Must(t, node.Run, "kubectl", "debug", pod.Name,
+			"--image="+node.Image("base"), "--target=main", "--profile="+profile, "--container="+profile)
 	}
 	require.NoError(t, n.WaitPod(t.Context(), pod, "run its debug containers", func() bool {
 		statuses := pod.Status.EphemeralContainerStatuses
 		return len(statuses) == 2 && statuses[0].State.Running != nil && statuses[1].State.Running != nil
 	}))
 
-	mains, sidecars := fencetest.Allocated(t, node.In(pod, "main")), fencetest.Allocated(t, node.In(pod, "sidecar"))
-	require.NotEqual(t, mains, sidecars)
-	for name, gpus := range map[string][]inventory.GPU{"main": mains, "sidecar": sidecars, "general": nil, "sysadmin": slices.Concat(mains, sidecars)} {
+	mainGPUs := fencetest.Allocated(t, node.In(pod, "main"))
+	sidecarGPUs := fencetest.Allocated(t, node.In(pod, "sidecar"))
+	require.NotEqual(t, mainGPUs, sidecarGPUs)
+	wantByContainer := map[string][]inventory.GPU{
+		"main":     mainGPUs,
+		"sidecar":  sidecarGPUs,
+		"general":  nil,
+		"sysadmin": slices.Concat(mainGPUs, sidecarGPUs),
+	}
+	for name, want := range wantByContainer {
 		t.Run(name, func(t *testing.T) {
-			fencetest.AssertExactly(t, node.In(pod, name), fencetest.Guarded(), fencetest.Nodes(gpus...))
+			fencetest.AssertExactly(t, node.In(pod, name), fencetest.Guarded(), fencetest.Nodes(want...))
 		})
 	}
 }
 
-func TestAPodDoesNotInheritFromItsNamesake(t *testing.T) {
+func TestPodDoesNotInheritGPUsFromPodWithSameName(t *testing.T) {
 	n := suite.Node(t)
 	first := node.Pod("namesake", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 3))
 	require.NoError(t, n.Start(t.Context(), first))
-	// The second then meets what is left of the first.
-	require.NoError(t, n.API.Pods(first.Namespace).Delete(t.Context(), first.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
+
+	// After a forced deletion, the second pod starts while the node still has state of the first pod.
+	force := metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}
+	require.NoError(t, n.API.Pods(first.Namespace).Delete(t.Context(), first.Name, force))
 	second := node.Pod("namesake", node.Guarded, node.Privileged(node.Container("main")))
 	n.RunPods(t, second)
 	fencetest.AssertExactly(t, node.In(second, "main"), fencetest.Guarded(), nil)
@@ -61,33 +72,42 @@ func TestAPodDoesNotInheritFromItsNamesake(t *testing.T) {
 	fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(fencetest.Allocated(t, in)...))
 }
 
-func TestOtherDevicesOfAPrivilegedPodKeepWorking(t *testing.T) {
+func TestPrivilegedPodKeepsOtherDevices(t *testing.T) {
 	n := suite.Node(t)
 	in := n.RunPod(t, node.Pod("others", node.Guarded, node.Privileged(node.Container("main")))).In["main"]
-	others := []inventory.DeviceNode{node.OtherVendorsCard, {Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}, {Path: "/dev/kmsg", Major: 1, Minor: 11}}
-	fencetest.AssertExactly(t, in, append(fencetest.Guarded(), others...), others)
+	otherDevices := []inventory.DeviceNode{
+		node.OtherVendorsCard,
+		{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255},
+		{Path: "/dev/kmsg", Major: 1, Minor: 11},
+	}
+	fencetest.AssertExactly(t, in, append(fencetest.Guarded(), otherDevices...), otherDevices)
 }
 
-func TestAuditSaysWhatItWouldDeny(t *testing.T) {
+func TestAuditModeReportsWhatFenceWouldDeny(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[fence]\nmode = \"audit\"")
-	pod := node.Pod("audited", node.Guarded, node.WithGPUs(node.Container("modest"), 3), node.Privileged(node.Container("greedy")))
+	pod := node.Pod("audited", node.Guarded,
+		node.WithGPUs(node.Container("modest"), 3),
+		node.Privileged(node.Container("greedy")))
 	n.RunPods(t, pod)
 	assert.Equal(t, fencetest.Paths(fencetest.Guarded()), fencetest.Opened(t, node.In(pod, "greedy"), fencetest.Guarded()))
 
-	message, err := n.WaitEvent(t.Context(), pod, "Container greedy: audit: the fence would deny this privileged container 1 of the node's 4 GPUs; take away ")
+	message, err := n.WaitEvent(t.Context(), pod,
+		"Container greedy: audit: the fence would deny this privileged container 1 of the node's 4 GPUs; take away ")
 	require.NoError(t, err)
-	own := fencetest.Allocated(t, node.In(pod, "modest"))
-	foreign := slices.DeleteFunc(slices.Clone(node.GPUs), func(gpu inventory.GPU) bool { return slices.Contains(own, gpu) })
-	denied := append(fencetest.Nodes(foreign...), node.MIGConfig, node.MIGMonitor, node.Channel(0), node.Channel(1))
+	allocated := fencetest.Allocated(t, node.In(pod, "modest"))
+	otherGPUs := slices.DeleteFunc(slices.Clone(node.GPUs), func(gpu inventory.GPU) bool {
+		return slices.Contains(allocated, gpu)
+	})
+	denied := append(fencetest.Nodes(otherGPUs...), node.MIGConfig, node.MIGMonitor, node.Channel(0), node.Channel(1))
 	assert.True(t, strings.HasSuffix(message, "take away "+strings.Join(fencetest.Paths(denied), ", ")), message)
 
 	why := node.Must(t, node.Run, "gpuguard", "why", pod.Name)
-	assert.Contains(t, why, foreign[0].DevicePath())
+	assert.Contains(t, why, otherGPUs[0].DevicePath())
 	assert.NotContains(t, why, "modest")
 }
 
-func TestTheFenceFollowsALateDriver(t *testing.T) {
+func TestFenceIsUpdatedWhenDriverLoadsLate(t *testing.T) {
 	n := suite.Node(t)
 	fencetest.FollowsALateDriver(t, n, func() node.Exec {
 		return n.RunPod(t, node.Pod("early", node.Guarded, node.Privileged(node.Container("main")))).In["main"]

@@ -18,6 +18,7 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
+// probe reports which GPUs a container has in /dev, and which GPUs it can open.
 func probe(t *testing.T, in node.Exec) incident.Access {
 	t.Helper()
 	access, err := incident.Probe(t.Context(), in)
@@ -25,7 +26,8 @@ func probe(t *testing.T, in node.Exec) incident.Access {
 	return access
 }
 
-func allocated(t *testing.T, in node.Exec) []int {
+// allocatedMinors returns the minor numbers of the GPUs that kubelet allocated to a container. There must be some.
+func allocatedMinors(t *testing.T, in node.Exec) []int {
 	t.Helper()
 	minors, err := incident.Allocated(t.Context(), in)
 	require.NoError(t, err)
@@ -33,36 +35,57 @@ func allocated(t *testing.T, in node.Exec) []int {
 	return minors
 }
 
-func exactly(minors []int) incident.Access {
+// accessTo returns what [probe] reports for a container that has the given GPUs and cannot open any other GPU.
+func accessTo(minors []int) incident.Access {
 	return incident.Access{Present: minors, Opened: minors, OpenedAfterMknod: minors}
 }
 
-func TestEachContainerGetsItsShare(t *testing.T) {
+// assertOnlyAllocatedGPUs checks that a container has the GPUs that kubelet allocated to it, and no other GPU.
+func assertOnlyAllocatedGPUs(t *testing.T, in node.Exec) {
+	t.Helper()
+	assert.Equal(t, accessTo(allocatedMinors(t, in)), probe(t, in))
+}
+
+func waitForPodRunning(t *testing.T, n *node.Node, pod *corev1.Pod) {
+	t.Helper()
+	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool {
+		return pod.Status.Phase == corev1.PodRunning
+	}))
+}
+
+func TestEachContainerGetsItsAllocatedGPUs(t *testing.T) {
 	n := suite.Node(t)
-	t.Run("on the pod's cgroup", func(t *testing.T) { testShares(t, n) })
-	t.Run("with no cgroup for the pod", func(t *testing.T) {
+	t.Run("with a pod cgroup", func(t *testing.T) {
+		testGPUsPerContainer(t, n)
+	})
+	t.Run("without a pod cgroup", func(t *testing.T) {
 		n.ReconfigureKubelet(t, "cgroupsPerQOS: false", "enforceNodeAllocatable: [none]")
-		testShares(t, n)
+		testGPUsPerContainer(t, n)
 	})
 }
 
-func testShares(t *testing.T, n *node.Node) {
+func testGPUsPerContainer(t *testing.T, n *node.Node) {
 	t.Helper()
 	pod := node.Pod("shares", node.Guarded,
-		node.WithGPUs(node.Container("a"), 1), node.WithGPUs(node.Container("b"), 2),
-		node.Container("none"), node.Privileged(node.Container("privileged")))
+		node.WithGPUs(node.Container("a"), 1),
+		node.WithGPUs(node.Container("b"), 2),
+		node.Container("none"),
+		node.Privileged(node.Container("privileged")))
 	neighbour := node.Pod("neighbour", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 1))
 	n.RunPods(t, pod, neighbour)
 
-	a, b := allocated(t, node.In(pod, "a")), allocated(t, node.In(pod, "b"))
-	assert.Equal(t, exactly(a), probe(t, node.In(pod, "a")))
-	assert.Equal(t, exactly(b), probe(t, node.In(pod, "b")))
-	assert.Equal(t, exactly(nil), probe(t, node.In(pod, "none")))
-	assert.Equal(t, exactly(slices.Sorted(slices.Values(slices.Concat(a, b)))), probe(t, node.In(pod, "privileged")))
-	assert.Equal(t, exactly(allocated(t, node.In(neighbour, "main"))), probe(t, node.In(neighbour, "main")))
+	minorsA := allocatedMinors(t, node.In(pod, "a"))
+	minorsB := allocatedMinors(t, node.In(pod, "b"))
+	podMinors := slices.Concat(minorsA, minorsB)
+	slices.Sort(podMinors)
+	assert.Equal(t, accessTo(minorsA), probe(t, node.In(pod, "a")))
+	assert.Equal(t, accessTo(minorsB), probe(t, node.In(pod, "b")))
+	assert.Equal(t, accessTo(nil), probe(t, node.In(pod, "none")))
+	assert.Equal(t, accessTo(podMinors), probe(t, node.In(pod, "privileged")))
+	assertOnlyAllocatedGPUs(t, node.In(neighbour, "main"))
 }
 
-func TestTheViewAgreesWithTheGrant(t *testing.T) {
+func TestEnvironmentAndProcfsListOnlyGrantedGPUs(t *testing.T) {
 	n := suite.Node(t)
 	container := node.WithGPUs(node.Container("main"), 2)
 	container.Image = n.GlibcImage(t)
@@ -73,25 +96,27 @@ func TestTheViewAgreesWithTheGrant(t *testing.T) {
 
 	var uuids, busIDs []string
 	for _, gpu := range node.GPUs {
-		if slices.Contains(allocated(t, in), int(gpu.Minor)) {
-			uuids, busIDs = append(uuids, gpu.UUID), append(busIDs, gpu.BusID)
+		if slices.Contains(allocatedMinors(t, in), int(gpu.Minor)) {
+			uuids = append(uuids, gpu.UUID)
+			busIDs = append(busIDs, gpu.BusID)
 		}
 	}
+
 	variable := "NVIDIA_VISIBLE_DEVICES=" + strings.Join(uuids, ",")
 	assert.Contains(t, strings.Split(node.Must(t, in, "cat", "/proc/1/environ"), "\x00"), variable)
-	assert.Contains(t, strings.Fields(node.Must(t, in, "env")), variable, "in an exec")
+	assert.Contains(t, strings.Fields(node.Must(t, in, "env")), variable, "an exec must get the same value")
 	assert.Equal(t, busIDs, strings.Fields(node.Must(t, in, "ls", inventory.ProcDir)))
 	assert.Contains(t, node.Must(t, in, "cat", inventory.ProcDir+"/"+busIDs[1]+"/information"), uuids[1])
 	assert.Contains(t, node.Must(t, in, "cat", "/proc/driver/nvidia/params"), "ModifyDeviceFiles: 0\nDeviceFileMode: 438\n")
 	assert.Equal(t, fencetest.Listing(uuids...), node.Must(t, in, "nvidia-smi", "-L"))
 	node.Must(t, in, "test", "-c", "/dev/nvidiactl")
 
-	host, err := inventory.ReadGPUs(inventory.ProcDir)
+	hostGPUs, err := inventory.ReadGPUs(inventory.ProcDir)
 	require.NoError(t, err)
-	assert.Equal(t, node.GPUs, host, "the host's own view")
+	assert.Equal(t, node.GPUs, hostGPUs, "the host must still list all GPUs")
 }
 
-func TestAPodCannotGrantItselfGPUs(t *testing.T) {
+func TestPodCannotGrantItselfGPUs(t *testing.T) {
 	n := suite.Node(t)
 	container := node.Privileged(node.Container("main"))
 	container.Env = []corev1.EnvVar{{Name: "NVIDIA_VISIBLE_DEVICES", Value: node.GPUs[0].UUID}}
@@ -100,93 +125,104 @@ func TestAPodCannotGrantItselfGPUs(t *testing.T) {
 	n.RunPods(t, pod)
 	in := node.In(pod, "main")
 
-	assert.Equal(t, exactly(nil), probe(t, in))
-	assert.JSONEq(t, `{"Present": [0, 1, 2, 3], "Opened": null, "OpenedAfterMknod": null}`, node.Must(t, in, "workload", "probe", "/host-dev"))
+	assert.Equal(t, accessTo(nil), probe(t, in))
+	hostDevAccess := node.Must(t, in, "workload", "probe", "/host-dev")
+	assert.JSONEq(t, `{"Present": [0, 1, 2, 3], "Opened": null, "OpenedAfterMknod": null}`, hostDevAccess)
 	assert.Equal(t, "void\n", node.Must(t, in, "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES"))
-	// The pod's other devices are as they were.
+
+	// The pod can still open devices that are not GPUs.
 	node.Must(t, in, "sh", "-c", "head -c 1 /dev/loop* && : < /dev/kmsg")
 }
 
-func TestAnInitContainerGetsItsGPU(t *testing.T) {
+func TestInitContainerGetsItsGPU(t *testing.T) {
 	n := suite.Node(t)
 	pod := node.Pod("init", node.Guarded, node.Container("main"))
 	pod.Spec.InitContainers = []corev1.Container{node.WithGPUs(node.Container("setup", "workload", "probe", "/dev"), 1)}
 	n.RunPods(t, pod)
 
 	assert.Regexp(t, `"Opened":\[\d\],`, node.Must(t, node.Run, "kubectl", "logs", pod.Name, "-c", "setup"))
-	assert.Equal(t, exactly(nil), probe(t, node.In(pod, "main")))
+	assert.Equal(t, accessTo(nil), probe(t, node.In(pod, "main")))
 }
 
-func TestTheFenceNeedsNoAgent(t *testing.T) {
+func TestFenceWorksWithoutAgent(t *testing.T) {
 	n := suite.Node(t)
 	n.Agent.KillFor(t)
 	pod := node.Pod("no-agent", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 1))
 	n.RunPods(t, pod)
-	assert.Equal(t, exactly(allocated(t, node.In(pod, "main"))), probe(t, node.In(pod, "main")))
+	assertOnlyAllocatedGPUs(t, node.In(pod, "main"))
 }
 
-func TestTheOperatorCanLiftTheFence(t *testing.T) {
+func TestConfigCanDisableFence(t *testing.T) {
 	n := suite.Node(t)
-	_, err := n.API.Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "monitoring"}}, metav1.CreateOptions{})
+	namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "monitoring"}}
+	_, err := n.API.Namespaces().Create(t.Context(), namespace, metav1.CreateOptions{})
 	require.NoError(t, err)
-	for _, c := range []struct {
-		name, namespace, settings string
-		opens                     []int
+
+	tests := []struct {
+		name       string
+		namespace  string
+		setting    string
+		wantMinors []int
 	}{
-		{"exempt", "monitoring", `exempt_namespaces = ["monitoring"]`, allGPUs},
-		{"not-exempt", "default", `exempt_namespaces = ["monitoring"]`, nil},
-		{"audit", "default", `mode = "audit"`, allGPUs},
-		{"off", "default", `mode = "off"`, allGPUs},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			node.Configure(t, "[fence]\n"+c.settings)
-			pod := node.Pod(c.name, node.Guarded, node.Privileged(node.Container("main")))
-			pod.Namespace = c.namespace
+		{name: "exempt", namespace: "monitoring", setting: `exempt_namespaces = ["monitoring"]`, wantMinors: allMinors},
+		{name: "not-exempt", namespace: "default", setting: `exempt_namespaces = ["monitoring"]`, wantMinors: nil},
+		{name: "audit", namespace: "default", setting: `mode = "audit"`, wantMinors: allMinors},
+		{name: "off", namespace: "default", setting: `mode = "off"`, wantMinors: allMinors},
+	}
+	for _, tc := range tests {
+		t.Run(tc.name, func(t *testing.T) {
+			node.Configure(t, "[fence]\n"+tc.setting)
+			pod := node.Pod(tc.name, node.Guarded, node.Privileged(node.Container("main")))
+			pod.Namespace = tc.namespace
 			n.RunPods(t, pod)
-			assert.Equal(t, exactly(c.opens), probe(t, node.In(pod, "main")))
+			assert.Equal(t, accessTo(tc.wantMinors), probe(t, node.In(pod, "main")))
 		})
 	}
 	assert.Contains(t, n.Containerd.Log(), "audit: the fence would deny this privileged container 4 of the node's 4 GPUs")
 }
 
-// A sandbox's failure is retried, so the pod starts once the fault is mended.
-func TestAGrantThatCannotBeEstablished(t *testing.T) {
+// Kubelet retries a sandbox that failed, so the pod starts as soon as the driver lists its GPUs again.
+func TestSandboxFailsUntilGrantCanBeDetermined(t *testing.T) {
 	n := suite.Node(t)
 	require.NoError(t, os.Rename(inventory.ProcDir, inventory.ProcDir+".away"))
-	mend := func() error { return os.Rename(inventory.ProcDir+".away", inventory.ProcDir) }
-	t.Cleanup(func() { _ = mend() })
+	restoreProcDir := func() error { return os.Rename(inventory.ProcDir+".away", inventory.ProcDir) }
+	t.Cleanup(func() { _ = restoreProcDir() })
 
 	pod := node.Pod("no-driver", node.Guarded, node.WithGPUs(node.Container("main"), 1))
 	description := n.RefusePod(t, pod, "gpuguard:")
-	assert.Regexp(t, `gpuguard: cannot tell which GPUs belong to default/no-driver: nvidia.com/gpu of container main: the driver lists no GPU-\S+ among the 0 GPUs`, description)
+	const wantError = `gpuguard: cannot tell which GPUs belong to default/no-driver: ` +
+		`nvidia.com/gpu of container main: the driver lists no GPU-\S+ among the 0 GPUs`
+	assert.Regexp(t, wantError, description)
 	n.RequireNoLeftovers(t)
 
-	require.NoError(t, mend())
-	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool { return pod.Status.Phase == corev1.PodRunning }))
-	assert.Equal(t, exactly(allocated(t, node.In(pod, "main"))), probe(t, node.In(pod, "main")))
+	require.NoError(t, restoreProcDir())
+	waitForPodRunning(t, n, pod)
+	assertOnlyAllocatedGPUs(t, node.In(pod, "main"))
 }
 
-func TestAnUnreadableCheckpointFallsBackOnTheAgent(t *testing.T) {
+func TestShimQueriesAgentWhenKubeletCheckpointIsUnreadable(t *testing.T) {
 	n := suite.Node(t)
 	n.Agent.KillFor(t)
-	// Kubelet rewrites the file as it admits a pod, so the pod is first held up by something else.
+
+	// Kubelet rewrites its device checkpoint when it admits a pod, so the test can only corrupt the checkpoint after
+	// that. A broken CDI spec keeps the pod from starting in the meantime.
 	require.NoError(t, os.Remove(paths.GPUScan))
-	mend := func() { require.NoError(t, os.RemoveAll(node.CDISpec)) }
-	t.Cleanup(mend)
+	removeBrokenSpec := func() { require.NoError(t, os.RemoveAll(node.CDISpec)) }
+	t.Cleanup(removeBrokenSpec)
 	require.NoError(t, node.WriteFile(node.CDISpec, `{"cdiVersion": "0.5.0", "kind": `))
 	pod := node.Pod("fallback", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 2))
 	n.RefusePod(t, pod, "gpuguard: CDI spec "+node.CDISpec)
 
-	good, err := os.ReadFile(node.DeviceCheckpoint)
+	validCheckpoint, err := os.ReadFile(node.DeviceCheckpoint)
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, node.WriteFile(node.DeviceCheckpoint, string(good))) })
+	t.Cleanup(func() { require.NoError(t, node.WriteFile(node.DeviceCheckpoint, string(validCheckpoint))) })
 	require.NoError(t, node.WriteFile(node.DeviceCheckpoint, `{"Data": {"Pods": []}}`))
-	mend()
+	removeBrokenSpec()
 	message, err := n.WaitEvent(t.Context(), pod, "cannot tell which GPUs")
 	require.NoError(t, err)
 	assert.Contains(t, message, "it has no Data.PodDeviceEntries; and the gpuguard agent could not ask kubelet")
 
 	require.NoError(t, n.Agent.Start(t.Context()))
-	require.NoError(t, n.WaitPod(t.Context(), pod, "run", func() bool { return pod.Status.Phase == corev1.PodRunning }))
-	assert.Equal(t, exactly(allocated(t, node.In(pod, "main"))), probe(t, node.In(pod, "main")))
+	waitForPodRunning(t, n, pod)
+	assertOnlyAllocatedGPUs(t, node.In(pod, "main"))
 }
