@@ -21,32 +21,39 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
+// busyNodeArg, followed by a marker, makes the test binary run a node with one pod instead of the tests.
 const busyNodeArg = "busy-node"
 
 func TestMain(m *testing.M) {
 	if len(os.Args) != 3 || os.Args[1] != busyNodeArg {
 		os.Exit(m.Run())
 	}
-	status, err := node.Main(node.Options{Kind: node.Kubernetes}, func(ctx context.Context, n *node.Node) int {
-		err := n.Start(ctx, node.Pod("busy", node.Guarded, node.Container("main", "workload", "pause", os.Args[2])))
-		loops, _ := filepath.Glob("/dev/loop*")
-		fmt.Println(err, filepath.Base(loops[0]))
-		time.Sleep(node.Timeout())
-		return 1
-	})
+	status, err := node.Main(node.Options{Kind: node.Kubernetes}, runBusyNode)
 	fmt.Println(err)
 	os.Exit(status)
 }
 
-// busyNode is a node with a pod running, seen from outside.
+// runBusyNode runs inside the node. It starts a pod, prints the result and the name of the node's loop device for
+// [startBusyNode] to read, and sleeps until the test stops the node.
+func runBusyNode(ctx context.Context, n *node.Node) int {
+	marker := os.Args[2]
+	err := n.Start(ctx, node.Pod("busy", node.Guarded, node.Container("main", "workload", "pause", marker)))
+	loopDevices, _ := filepath.Glob("/dev/loop*")
+	fmt.Println(err, filepath.Base(loopDevices[0]))
+	time.Sleep(node.Timeout())
+	return 1
+}
+
+// busyNode describes a node with a running pod, as the test sees it from outside the node.
 type busyNode struct {
 	launcher *exec.Cmd
-	// marker is an argument of the node's own processes and of the pod's.
+	// marker is a command-line argument of the node's own processes and of the pod's process.
 	marker  string
 	cgroups []string
-	// backingFile is the sysfs file of the node's loop device, and disk its content.
-	backingFile string
-	disk        []byte
+	// backingFileAttr is the sysfs file that names the backing file of the node's loop device.
+	backingFileAttr string
+	// backingFile is the content of backingFileAttr while the node runs.
+	backingFile []byte
 }
 
 func startBusyNode(t *testing.T) busyNode {
@@ -60,21 +67,23 @@ func startBusyNode(t *testing.T) busyNode {
 		_ = b.launcher.Process.Signal(syscall.SIGTERM)
 		_ = b.launcher.Wait()
 	})
+
 	line, err := bufio.NewReader(output).ReadString('\n')
 	require.NoError(t, err)
 	if strings.HasPrefix(line, node.ErrMissing.Error()) && os.Getenv("CI") == "" {
 		t.Skip(line)
 	}
-	loop, started := strings.CutPrefix(strings.TrimSpace(line), "<nil> ")
+	loopDevice, started := strings.CutPrefix(strings.TrimSpace(line), "<nil> ")
 	require.True(t, started, line)
 
-	b.backingFile = "/sys/block/" + loop + "/loop/backing_file"
-	b.disk, err = os.ReadFile(b.backingFile)
+	b.backingFileAttr = "/sys/block/" + loopDevice + "/loop/backing_file"
+	b.backingFile, err = os.ReadFile(b.backingFileAttr)
 	require.NoError(t, err)
+
 	for _, pid := range node.Processes(b.marker) {
 		environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
 		for variable := range strings.SplitSeq(string(environment), "\x00") {
-			if list, found := strings.CutPrefix(variable, node.CgroupsVariable+"="); found {
+			if list, ok := strings.CutPrefix(variable, node.CgroupsVariable+"="); ok {
 				b.cgroups = strings.Split(list, "\n")
 			}
 		}
@@ -83,32 +92,34 @@ func startBusyNode(t *testing.T) busyNode {
 	return b
 }
 
-// end signals the launcher, and waits for the node's processes and disk to go.
-func (b busyNode) end(t *testing.T, signal syscall.Signal) {
+// stop signals the launcher, and waits until the node's processes have exited and its loop device is detached.
+func (b busyNode) stop(t *testing.T, signal syscall.Signal) {
 	t.Helper()
 	require.NoError(t, b.launcher.Process.Signal(signal))
 	require.Error(t, b.launcher.Wait())
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the node to go", func() error {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the node to stop", func() error {
 		if pids := node.Processes(b.marker); len(pids) > 0 {
-			return fmt.Errorf("processes %v still run", pids)
+			return fmt.Errorf("processes %v are still running", pids)
 		}
-		// Another node may have taken the device since.
-		if disk, _ := os.ReadFile(b.backingFile); string(disk) == string(b.disk) {
-			return errors.New("its loop device is still attached")
+		// Another node may already use the same loop device, so compare the name of the backing file.
+		backingFile, _ := os.ReadFile(b.backingFileAttr)
+		if string(backingFile) == string(b.backingFile) {
+			return errors.New("the node's loop device is still attached")
 		}
 		return nil
 	}))
 }
 
-func TestAnInterruptedNodeLeavesNothing(t *testing.T) {
-	mounts := func() string { return node.Must(t, node.Run, "cut", "-d", " ", "-f2", "/proc/mounts") }
-	before := mounts()
-	// A killed launcher can remove no cgroups, so the next one does it.
+func TestInterruptedNodeLeavesNothingBehind(t *testing.T) {
+	mountPoints := func() string { return node.Must(t, node.Run, "cut", "-d", " ", "-f2", "/proc/mounts") }
+	before := mountPoints()
+
+	// A launcher that gets SIGKILL cannot remove its cgroups, so the next launcher removes them.
 	killed := startBusyNode(t)
-	killed.end(t, syscall.SIGKILL)
+	killed.stop(t, syscall.SIGKILL)
 	interrupted := startBusyNode(t)
-	assert.Equal(t, before, mounts())
-	interrupted.end(t, syscall.SIGINT)
+	assert.Equal(t, before, mountPoints())
+	interrupted.stop(t, syscall.SIGINT)
 
 	for _, dir := range append(killed.cgroups, interrupted.cgroups...) {
 		assert.NoDirExists(t, dir)

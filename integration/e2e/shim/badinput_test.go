@@ -11,17 +11,24 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-func TestABadAnnotationFailsTheSandbox(t *testing.T) {
+func TestInvalidAnnotationFailsSandbox(t *testing.T) {
 	n := suite.Node(t)
-	for name, c := range map[string]struct{ key, value, message string }{
-		"value":   {"checkpoint-signal", "SIGSAVE", `"SIGSAVE" is not a signal such as SIGUSR1`},
-		"unknown": {"checkpoint-singal", "SIGUSR1", "no such annotation"},
-		"gpus":    {"gpus", "all", "a pod gets GPUs from Kubernetes only"},
-	} {
+	tests := map[string]struct {
+		key       string
+		value     string
+		wantError string
+	}{
+		"value":   {key: "checkpoint-signal", value: "SIGSAVE", wantError: `"SIGSAVE" is not a signal such as SIGUSR1`},
+		"unknown": {key: "checkpoint-singal", value: "SIGUSR1", wantError: "no such annotation"},
+		"gpus":    {key: "gpus", value: "all", wantError: "a pod gets GPUs from Kubernetes only"},
+	}
+	for name, tc := range tests {
 		t.Run(name, func(t *testing.T) {
 			pod := node.Pod("bad-"+name, node.Guarded, node.Container("main"))
-			pod.Annotations["gpuguard.io/"+c.key] = c.value
-			assert.Contains(t, n.RefusePod(t, pod, "gpuguard:"), "gpuguard: annotation gpuguard.io/"+c.key+": "+c.message)
+			pod.Annotations["gpuguard.io/"+tc.key] = tc.value
+			description := n.RefusePod(t, pod, "gpuguard:")
+			assert.Contains(t, description, "gpuguard: annotation gpuguard.io/"+tc.key+": "+tc.wantError)
+
 			require.NoError(t, n.Refresh(t.Context(), pod))
 			assert.Equal(t, corev1.PodPending, pod.Status.Phase)
 			n.RequireNoLeftovers(t)
@@ -29,7 +36,7 @@ func TestABadAnnotationFailsTheSandbox(t *testing.T) {
 	}
 }
 
-func TestABadSettingsFileStopsNoPod(t *testing.T) {
+func TestInvalidConfigFileDoesNotBlockPods(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[fence]\nmode = 'enforce'\nexempt_namespace = ['default']\n")
 	pod := node.Pod("despite-typo", node.Guarded, node.Privileged(node.Container("main")))
@@ -37,8 +44,9 @@ func TestABadSettingsFileStopsNoPod(t *testing.T) {
 
 	access, err := incident.Probe(t.Context(), node.In(pod, "main"))
 	require.NoError(t, err)
-	assert.Empty(t, access.OpenedAfterMknod, "the fence stands")
+	assert.Empty(t, access.OpenedAfterMknod, "the fence must still be enforced")
 	assert.Contains(t, n.Containerd.Log(), `/etc/gpuguard/config.toml: line 3: unknown key \"fence.exempt_namespace\"`)
+
 	_, err = node.Run(t.Context(), "gpuguard", "config", "check")
 	require.ErrorContains(t, err, `/etc/gpuguard/config.toml: line 3: unknown key "fence.exempt_namespace"`)
 }

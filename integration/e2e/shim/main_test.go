@@ -1,4 +1,4 @@
-// Package shim tests that the shim is a runc shim, and what it does with bad input.
+// Package shim tests that gpuguard's shim behaves like containerd's runc shim, and how it handles bad input.
 package shim
 
 import (
