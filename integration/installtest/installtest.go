@@ -1,4 +1,5 @@
-// Package installtest has what the installer's tests share between the node in namespaces and the virtual machine.
+// Package installtest has the helpers that the installer's tests use on both kinds of test node: the node in
+// namespaces and the virtual machine.
 package installtest
 
 import (
@@ -24,7 +25,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// Program is the package's, and not the checkout's, which is first on PATH.
+// Program is the gpuguard binary that the package installs. Tests use the full path because the binary built from
+// the checkout comes first on PATH.
 const Program = "/usr/bin/gpuguard"
 
 // Gpuguard runs [Program].
@@ -37,71 +39,82 @@ func Dpkg(ctx context.Context, args ...string) (string, error) {
 	return node.Run(ctx, append([]string{"dpkg"}, args...)...)
 }
 
-// Deb returns the package of a version.
+// Deb returns the path of the deb package of a version.
 func Deb(version string) string {
 	return filepath.Join(node.Dist(version), "gpuguard_"+version+"_"+runtime.GOARCH+".deb")
 }
 
-// Snapshot returns the files and directories below some paths, with their modes and contents.
+// Snapshot maps the path of each file and directory under the roots to its mode and content. A root that does not
+// exist is ignored.
 func Snapshot(t *testing.T, roots ...string) map[string]string {
 	t.Helper()
 	files := map[string]string{}
 	for _, root := range roots {
 		require.NoError(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+			if errors.Is(err, fs.ErrNotExist) {
+				return nil
+			}
 			if err != nil {
-				if errors.Is(err, fs.ErrNotExist) {
-					return nil
-				}
 				return err
 			}
-			// It has the registry's port.
+			// containerd's certs.d contains the port of the test registry, which changes between runs.
 			if entry.Name() == "certs.d" {
 				return fs.SkipDir
 			}
+
 			info, err := entry.Info()
-			content, _ := os.ReadFile(path)
-			if err == nil {
-				files[path] = info.Mode().String() + "\n" + string(content)
+			if err != nil {
+				return err
 			}
-			return err
+			// Reading a directory fails, so only its mode is recorded.
+			content, _ := os.ReadFile(path)
+			files[path] = info.Mode().String() + "\n" + string(content)
+			return nil
 		}))
 	}
 	return files
 }
 
-// Configuration is the [Snapshot] of all that an installation touches.
+// Configuration returns a [Snapshot] of all files that an installation can change.
 func Configuration(t *testing.T) map[string]string {
 	t.Helper()
-	return Snapshot(t, "/etc/containerd", node.BareKubeletConfig, "/etc/kubernetes", "/etc/systemd", "/etc/gpuguard", paths.InstallRecord)
+	return Snapshot(t,
+		"/etc/containerd", node.BareKubeletConfig, "/etc/kubernetes", "/etc/systemd", "/etc/gpuguard", paths.InstallRecord)
 }
 
-// MainPID returns that of a service.
+// MainPID returns the PID of the main process of a systemd service, or "0" if the service is not running.
 func MainPID(t *testing.T, unit string) string {
 	t.Helper()
 	return strings.TrimSpace(node.Must(t, node.Run, "systemctl", "show", "--value", "--property=MainPID", unit))
 }
 
-// Doctor returns the findings by their checks, and makes sure of the exit status and of the advice.
+// Doctor runs "gpuguard doctor" and returns its findings by check name. It also asserts that the command fails if and
+// only if a check has failed, and that failures and warnings, but no other findings, come with a fix.
 func Doctor(t *testing.T, program string) map[string]doctor.Finding {
 	t.Helper()
 	output, err := node.Run(t.Context(), program, "doctor", "--output", "json")
 	var findings []doctor.Finding
 	require.NoError(t, json.Unmarshal([]byte(output), &findings), "%v", err)
-	assert.Equal(t, slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Status == doctor.Fail }), err != nil, "the exit status: %v", err)
+	anyFailed := slices.ContainsFunc(findings, func(finding doctor.Finding) bool { return finding.Status == doctor.Fail })
+	assert.Equal(t, anyFailed, err != nil, "the exit status must match the findings: %v", err)
+
 	byCheck := map[string]doctor.Finding{}
 	for _, finding := range findings {
 		byCheck[finding.Check] = finding
-		assert.Equal(t, finding.Status == doctor.Fail || finding.Status == doctor.Warn, finding.Fix != "", "%+v", finding)
+		needsFix := finding.Status == doctor.Fail || finding.Status == doctor.Warn
+		assert.Equal(t, needsFix, finding.Fix != "", "%+v", finding)
 	}
 	return byCheck
 }
 
-// RequireHealthy waits for an agent that has just started, until the doctor finds no fault.
+// RequireHealthy waits until "gpuguard doctor" succeeds. It retries because the agent may have only just started.
 func RequireHealthy(t *testing.T, program string) {
 	t.Helper()
 	var report string
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the doctor's approval", func() (err error) {
-		if report, err = node.Run(t.Context(), program, "doctor"); err != nil {
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "gpuguard doctor to succeed", func() error {
+		var err error
+		report, err = node.Run(t.Context(), program, "doctor")
+		if err != nil {
 			return errors.Join(err, errors.New(report))
 		}
 		return nil
@@ -109,57 +122,68 @@ func RequireHealthy(t *testing.T, program string) {
 	t.Log("\n" + report)
 }
 
-// Workload is a privileged job with one GPU.
+// Workload is a running pod with a privileged container that has one GPU and simulates training.
 type Workload struct {
 	node.Running
 
-	job incident.Trainer
+	trainer incident.Trainer
 }
 
-// Start runs one until it is deleted or the test ends.
+// Start starts a [Workload] and waits until it is ready. The pod runs until it is deleted or the test ends.
 func Start(t *testing.T, n *node.Node, name string) Workload {
 	t.Helper()
-	job := incident.Trainer(name)
+	trainer := incident.Trainer(name)
 	require.NoError(t, incident.MakeTraceDir())
-	pod := incident.TrainerPod(name, node.Guarded, node.WithGPUs(node.Privileged(node.Container("main", job.Command(time.Second)...)), 1))
-	w := Workload{n.RunPod(t, pod), job}
-	require.NoError(t, job.Wait(t.Context(), "ready"))
-	return w
+	container := node.WithGPUs(node.Privileged(node.Container("main", trainer.Command(time.Second)...)), 1)
+	running := n.RunPod(t, incident.TrainerPod(name, node.Guarded, container))
+	require.NoError(t, trainer.Wait(t.Context(), "ready"))
+	return Workload{Running: running, trainer: trainer}
 }
 
-// AssertFenced checks that the job opens its own GPU alone.
+// AssertFenced checks that the workload can open its own GPU and no other GPU.
 func (w Workload) AssertFenced(t *testing.T) {
 	t.Helper()
 	in := w.In["main"]
 	fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(fencetest.Allocated(t, in)...))
 }
 
-// AssertSavesOnDeletion deletes the pod.
+// AssertSavesOnDeletion deletes the pod, and checks that the workload gets SIGUSR1 once and saves a checkpoint.
 func (w Workload) AssertSavesOnDeletion(t *testing.T) {
 	t.Helper()
-	require.Empty(t, w.job.Signals(), "nothing has disturbed it")
+	require.Empty(t, w.trainer.Signals(), "the workload must not get a signal before its pod is deleted")
 	w.Delete()
-	assert.Equal(t, []string{incident.USR1}, w.job.Signals())
-	assert.True(t, w.job.Saved())
+	assert.Equal(t, []string{incident.USR1}, w.trainer.Signals())
+	assert.True(t, w.trainer.Saved())
 }
 
-// AssertKubeletsPullIsRefused starts a pod with an image that no disk has room for.
+// AssertKubeletsPullIsRefused creates a pod whose image is too large for the disk. It waits until "gpuguard why"
+// reports that the pull was refused, and then deletes the pod. The pod and the image get the given name.
 func AssertKubeletsPullIsRefused(t *testing.T, n *node.Node, program, name string) {
 	t.Helper()
-	layer, err := incident.PushRandomImage(n, name, 1<<20)
-	require.NoError(t, errors.Join(err, n.PushImage(name, layer.Stating(1<<42))))
+	const (
+		actualSize   = 1 << 20 // 1 MiB
+		declaredSize = 1 << 42 // 4 TiB
+	)
+	layer, err := incident.PushRandomImage(n, name, actualSize)
+	require.NoError(t, err)
+	require.NoError(t, n.PushImage(name, layer.Stating(declaredSize)))
+
 	container := node.Container("main")
 	container.Image = node.Image(name)
-	pod := node.Pod(name, node.Guarded, container)
-	remove := n.Submit(t, pod)
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the refusal", func() error {
-		why, err := node.Run(t.Context(), program, "why")
-		if err == nil && !slices.ContainsFunc(strings.Split(why, "\n"), func(line string) bool {
-			return strings.Contains(line, "default/"+name) && strings.Contains(line, "did not fit")
-		}) {
-			return errors.New(why)
+	deletePod := n.Submit(t, node.Pod(name, node.Guarded, container))
+
+	reportsRefusal := func(line string) bool {
+		return strings.Contains(line, "default/"+name) && strings.Contains(line, "did not fit")
+	}
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "gpuguard why to report the refused pull", func() error {
+		output, err := node.Run(t.Context(), program, "why")
+		if err != nil {
+			return err
 		}
-		return err
+		if !slices.ContainsFunc(strings.Split(output, "\n"), reportsRefusal) {
+			return errors.New(output)
+		}
+		return nil
 	}))
-	remove()
+	deletePod()
 }

@@ -13,30 +13,45 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-func TestTheTarballRunsOnTheOldestGlibc(t *testing.T) {
+func TestTarballRunsOnOldestSupportedGlibc(t *testing.T) {
 	suite.Node(t)
-	libraries := filepath.Dir(node.Tool(t, "conda/installer/*/sysroot/lib64/libc.so.6"))
+	libraryDir := filepath.Dir(node.Tool(t, "conda/installer/*/sysroot/lib64/libc.so.6"))
 	loader := node.Tool(t, "conda/installer/*/sysroot/lib64/ld-linux-*")
 	require.Contains(t, node.Must(t, node.Run, loader, "--version"), "version 2.34")
+
 	prefix := t.TempDir()
-	node.Must(t, node.Run, "tar", "-C", prefix, "-xzf", node.Dist(node.Release)+"/gpuguard-"+node.Release+"-linux-"+runtime.GOARCH+".tar.gz")
-	old := []string{loader, "--library-path", libraries, prefix + "/bin/gpuguard"}
-	assert.Equal(t, node.Must(t, node.Run, "gpuguard", "config", "check"), node.Must(t, node.Run, append(old, "config", "check", prefix+"/share/gpuguard/config.toml")...))
-	// This loads NVML.
-	assert.Contains(t, node.Must(t, node.Run, append(old, "scan-gpus", node.DriverRoot)...), node.GPUs[0].UUID)
-	for _, static := range []string{"containerd-shim-gpuguard-v2", "gpuguard-hook", "gpuguard-verifier"} {
-		assert.NotContains(t, node.Must(t, node.Run, "readelf", "--program-headers", prefix+"/bin/"+static), "INTERP")
+	tarball := node.Dist(node.Release) + "/gpuguard-" + node.Release + "-linux-" + runtime.GOARCH + ".tar.gz"
+	node.Must(t, node.Run, "tar", "-C", prefix, "-xzf", tarball)
+	onOldGlibc := func(args ...string) string {
+		t.Helper()
+		command := []string{loader, "--library-path", libraryDir, prefix + "/bin/gpuguard"}
+		return node.Must(t, node.Run, append(command, args...)...)
+	}
+
+	wantConfig := node.Must(t, node.Run, "gpuguard", "config", "check")
+	assert.Equal(t, wantConfig, onOldGlibc("config", "check", prefix+"/share/gpuguard/config.toml"))
+	// scan-gpus also loads the NVML library.
+	assert.Contains(t, onOldGlibc("scan-gpus", node.DriverRoot), node.GPUs[0].UUID)
+
+	for _, staticBinary := range []string{"containerd-shim-gpuguard-v2", "gpuguard-hook", "gpuguard-verifier"} {
+		assert.NotContains(t, node.Must(t, node.Run, "readelf", "--program-headers", prefix+"/bin/"+staticBinary), "INTERP")
 	}
 	assert.FileExists(t, prefix+"/lib/systemd/system/gpuguard-gate.socket")
 }
 
 func TestShellCompletion(t *testing.T) {
-	withPackage(t)
-	for _, path := range []string{"bash-completion/completions/gpuguard", "zsh/vendor-completions/_gpuguard", "fish/vendor_completions.d/gpuguard.fish"} {
-		assert.Contains(t, read(t, "/usr/share/"+path), "--generate-shell-completion")
+	installPackage(t)
+	scripts := []string{
+		"bash-completion/completions/gpuguard",
+		"zsh/vendor-completions/_gpuguard",
+		"fish/vendor_completions.d/gpuguard.fish",
+	}
+	for _, script := range scripts {
+		assert.Contains(t, readFile(t, "/usr/share/"+script), "--generate-shell-completion")
 	}
 	assert.Contains(t, node.Must(t, gpuguard, "--generate-shell-completion"), "doctor")
-	// A press of Tab must not run the command.
+
+	// Pressing Tab must not run the command.
 	before := installtest.Configuration(t)
 	for _, line := range []string{"install --res", "install --restart", "install", "install --", "install --without fence"} {
 		output, _ := gpuguard(t.Context(), append(strings.Fields(line), "--generate-shell-completion")...)
@@ -45,7 +60,8 @@ func TestShellCompletion(t *testing.T) {
 	assert.Contains(t, node.Must(t, gpuguard, "install", "--res", "--generate-shell-completion"), "--restart")
 }
 
-func TestTheAlertRules(t *testing.T) {
+func TestPrometheusAlertRules(t *testing.T) {
 	suite.Node(t)
-	node.Must(t, node.Run, node.Tool(t, "debian/usr/bin/promtool"), "test", "rules", node.Source("integration/e2e/install/testdata/alerts.yaml"))
+	promtool := node.Tool(t, "debian/usr/bin/promtool")
+	node.Must(t, node.Run, promtool, "test", "rules", node.Source("integration/e2e/install/testdata/alerts.yaml"))
 }

@@ -19,11 +19,16 @@ import (
 )
 
 const (
+	// chartProgram is the path at which the chart installs the gpuguard binary on the node.
 	chartProgram   = "/usr/local/bin/gpuguard"
 	installerImage = "registry.test/gpuguard-installer"
+
+	selectInstaller = "--selector=app.kubernetes.io/component=installer"
+	selectCleanup   = "--selector=app.kubernetes.io/component=cleanup"
 )
 
-func helmWith(t *testing.T) node.Exec {
+// helmCommand returns an Exec that runs helm from the tool cache.
+func helmCommand(t *testing.T) node.Exec {
 	t.Helper()
 	program := node.Tool(t, "bin/helm")
 	return func(ctx context.Context, args ...string) (string, error) {
@@ -31,107 +36,142 @@ func helmWith(t *testing.T) node.Exec {
 	}
 }
 
-// buildImages has a real dockerd build the shipped Dockerfile, and hands the images to containerd.
-func buildImages(t *testing.T) {
+// buildInstallerImages builds the image of both releases from the shipped Dockerfile with a real dockerd, and imports
+// the images into containerd.
+func buildInstallerImages(t *testing.T) {
 	t.Helper()
 	dir := t.TempDir()
-	host := "--host=unix://" + dir + "/sock"
-	dockerd := exec.Command("dockerd", host, "--data-root="+dir+"/data", "--exec-root=/run/docker", "--pidfile="+dir+"/pid",
-		"--containerd=/run/containerd/containerd.sock", "--iptables=false", "--ip-forward=false", "--bridge=none", "--storage-driver=vfs")
+	hostFlag := "--host=unix://" + dir + "/sock"
+	dockerd := exec.Command("dockerd", hostFlag,
+		"--data-root="+dir+"/data",
+		"--exec-root=/run/docker",
+		"--pidfile="+dir+"/pid",
+		"--containerd=/run/containerd/containerd.sock",
+		"--iptables=false",
+		"--ip-forward=false",
+		"--bridge=none",
+		"--storage-driver=vfs")
 	require.NoError(t, dockerd.Start())
-	defer func() { assert.NoError(t, errors.Join(dockerd.Process.Signal(syscall.SIGTERM), dockerd.Wait())) }()
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "dockerd", func() error {
-		_, err := node.Run(t.Context(), "docker", host, "version")
+	defer func() {
+		assert.NoError(t, dockerd.Process.Signal(syscall.SIGTERM))
+		assert.NoError(t, dockerd.Wait())
+	}()
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "dockerd to start", func() error {
+		_, err := node.Run(t.Context(), "docker", hostFlag, "version")
 		return err
 	}))
+
+	archive := dir + "/image.tar"
 	for _, version := range []string{node.Release, node.NextRelease} {
-		node.Must(t, node.Run, "docker", host, "build", "--build-arg", "TARGETARCH="+runtime.GOARCH, "--tag", installerImage+":"+version, node.Dist(version)+"/image")
-		node.Must(t, node.Run, "docker", host, "save", "--output", dir+"/image.tar", installerImage+":"+version)
-		node.Must(t, node.Run, "ctr", "--namespace=k8s.io", "images", "import", dir+"/image.tar")
-		later(t, node.Run, "ctr", "--namespace=k8s.io", "images", "remove", installerImage+":"+version)
+		image := installerImage + ":" + version
+		node.Must(t, node.Run, "docker", hostFlag, "build",
+			"--build-arg", "TARGETARCH="+runtime.GOARCH, "--tag", image, node.Dist(version)+"/image")
+		node.Must(t, node.Run, "docker", hostFlag, "save", "--output", archive, image)
+		node.Must(t, node.Run, "ctr", "--namespace=k8s.io", "images", "import", archive)
+		runOnCleanup(t, node.Run, "ctr", "--namespace=k8s.io", "images", "remove", image)
 	}
 }
 
-func awaitLog(t *testing.T, component, container, text string) error {
+// waitForLog waits until the log of a container in the selected pods contains the text.
+func waitForLog(t *testing.T, selectorFlag, container, text string) {
 	t.Helper()
-	return node.Eventually(t.Context(), node.Timeout(), text, func() error {
-		log, err := kubectl(t.Context(), "logs", "--container="+container, "--selector=app.kubernetes.io/component="+component)
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the log message: "+text, func() error {
+		log, err := kubectl(t.Context(), "logs", "--container="+container, selectorFlag)
 		if !strings.Contains(log, text) {
 			return errors.Join(errors.New(log), err)
 		}
 		return nil
-	})
+	}))
 }
 
-func TestTheChartFromInstallToCleanUp(t *testing.T) {
+// waitForRollout waits until the installer's DaemonSet has rolled out. On failure it prints the installer's log.
+func waitForRollout(t *testing.T) {
+	t.Helper()
+	_, err := kubectl(t.Context(), "rollout", "status", "daemonset/gpuguard")
+	log, _ := kubectl(t.Context(), "logs", "daemonset/gpuguard", "--container=install")
+	require.NoError(t, err, log)
+}
+
+func hasReadyLabel(kubeNode *corev1.Node) bool {
+	return kubeNode.Labels["gpuguard.io/ready"] == "true"
+}
+
+func TestChartFromInstallToCleanup(t *testing.T) {
 	n := suite.Node(t)
-	helm := helmWith(t)
+	helm := helmCommand(t)
 	before := installtest.Configuration(t)
-	buildImages(t)
-	n.RunController(t, "kube-controller-manager", "--controllers=daemonset,job,garbagecollector,root-ca-cert-publisher", node.RootCAFlag)
+	buildInstallerImages(t)
+	n.RunController(t, "kube-controller-manager",
+		"--controllers=daemonset,job,garbagecollector,root-ca-cert-publisher", node.RootCAFlag)
 	n.RunController(t, "kube-scheduler")
 	node.Must(t, kubectl, "label", "node", node.Name, "nvidia.com/gpu.present=true")
-	node.Must(t, kubectl, "taint", "node", node.Name, "startup-taint.cluster-autoscaler.kubernetes.io/gpuguard:NoSchedule", "mine=yes:PreferNoSchedule")
-	later(t, kubectl, "taint", "node", node.Name, "mine-")
-	upgrade := func(flags ...string) {
+	node.Must(t, kubectl, "taint", "node", node.Name,
+		"startup-taint.cluster-autoscaler.kubernetes.io/gpuguard:NoSchedule", "mine=yes:PreferNoSchedule")
+	runOnCleanup(t, kubectl, "taint", "node", node.Name, "mine-")
+	helmUpgrade := func(flags ...string) {
 		t.Helper()
-		node.Must(t, helm, append([]string{"upgrade", "--install", "gpuguard", node.Source("packaging/helm/gpuguard"), "--reuse-values"}, flags...)...)
+		args := []string{"upgrade", "--install", "gpuguard", node.Source("packaging/helm/gpuguard"), "--reuse-values"}
+		node.Must(t, helm, append(args, flags...)...)
 	}
-	rolledOut := func() {
-		t.Helper()
-		_, err := kubectl(t.Context(), "rollout", "status", "daemonset/gpuguard")
-		log, _ := kubectl(t.Context(), "logs", "daemonset/gpuguard", "--container=install")
-		require.NoError(t, err, log)
-	}
-	isReady := func(node *corev1.Node) bool { return node.Labels["gpuguard.io/ready"] == "true" }
 
-	upgrade("--set", "image.repository="+installerImage+",image.tag="+node.Release+",fence.mode=audit", "--set-json", "extraEnv="+node.APIEnvironment,
+	// Install the chart with the fence in audit mode.
+	helmUpgrade(
+		"--set", "image.repository="+installerImage+",image.tag="+node.Release+",fence.mode=audit",
+		"--set-json", "extraEnv="+node.APIEnvironment,
 		"--set-json", `settings={"fence.exempt_namespaces": ["gpu-operator", "a $(NODE_NAME)"], "reserve.keep_recent": 90}`)
-	rolledOut()
-	require.NoError(t, n.WaitNode(t.Context(), "have the label and only its own taint", func(node *corev1.Node) bool {
-		return isReady(node) && len(node.Spec.Taints) == 1 && node.Spec.Taints[0].Key == "mine"
+	waitForRollout(t)
+	require.NoError(t, n.WaitNode(t.Context(), "get the ready label and lose only the startup taint", func(kubeNode *corev1.Node) bool {
+		taints := kubeNode.Spec.Taints
+		return hasReadyLabel(kubeNode) && len(taints) == 1 && taints[0].Key == "mine"
 	}))
 	require.NoError(t, n.AwaitKubelet(t.Context()))
 	installtest.RequireHealthy(t, chartProgram)
-	settings := node.Must(t, node.Run, chartProgram, "config", "check")
-	assert.Contains(t, settings, "mode = 'audit'\nexempt_namespaces = ['gpu-operator', 'a $(NODE_NAME)']")
-	assert.Contains(t, settings, "keep_recent = '1m30s'")
+	config := node.Must(t, node.Run, chartProgram, "config", "check")
+	assert.Contains(t, config, "mode = 'audit'\nexempt_namespaces = ['gpu-operator', 'a $(NODE_NAME)']")
+	assert.Contains(t, config, "keep_recent = '1m30s'")
 
-	pids := daemonPIDs(t)
-	upgrade("--set", "fence.mode=enforce")
-	rolledOut()
-	job := installtest.Start(t, n, "charted")
-	job.AssertFenced(t)
+	// Change the mode to enforce.
+	pids := readDaemonPIDs(t)
+	helmUpgrade("--set", "fence.mode=enforce")
+	waitForRollout(t)
+	workload := installtest.Start(t, n, "charted")
+	workload.AssertFenced(t)
 	installtest.AssertKubeletsPullIsRefused(t, n, chartProgram, "huge-charted")
-	agent := installtest.MainPID(t, "gpuguard-agent")
-	upgrade("--set", "image.tag="+node.NextRelease)
-	rolledOut()
-	assert.Contains(t, node.Must(t, node.Run, chartProgram, "--version"), node.NextRelease)
-	assert.NotEqual(t, agent, installtest.MainPID(t, "gpuguard-agent"))
-	assert.Equal(t, pids, daemonPIDs(t), "neither a mode nor an upgrade restarts them")
 
-	// An upgrade that fails leaves the binaries that worked.
-	upgrade("--set", "image.tag="+node.Release+",fromHandler=missing")
-	require.NoError(t, awaitLog(t, "installer", "install", "Trying again in"))
+	// Upgrade to the next release.
+	agentPID := installtest.MainPID(t, "gpuguard-agent")
+	helmUpgrade("--set", "image.tag="+node.NextRelease)
+	waitForRollout(t)
 	assert.Contains(t, node.Must(t, node.Run, chartProgram, "--version"), node.NextRelease)
-	upgrade("--set", "image.tag="+node.NextRelease+",fromHandler=")
-	rolledOut()
+	assert.NotEqual(t, agentPID, installtest.MainPID(t, "gpuguard-agent"))
+	assert.Equal(t, pids, readDaemonPIDs(t), "a mode change or an upgrade must not restart containerd or kubelet")
 
-	// As when the label that selects the node goes.
+	// An upgrade that fails keeps the working binaries.
+	helmUpgrade("--set", "image.tag="+node.Release+",fromHandler=missing")
+	waitForLog(t, selectInstaller, "install", "Trying again in")
+	assert.Contains(t, node.Must(t, node.Run, chartProgram, "--version"), node.NextRelease)
+	helmUpgrade("--set", "image.tag="+node.NextRelease+",fromHandler=")
+	waitForRollout(t)
+
+	// Remove the label that the DaemonSet selects nodes by, so that the installer pod is deleted.
 	installed := installtest.Configuration(t)
 	node.Must(t, kubectl, "label", "node", node.Name, "nvidia.com/gpu.present-")
-	node.Must(t, kubectl, "wait", "--for=delete", "--timeout=2m", "pods", "--selector=app.kubernetes.io/component=installer")
-	assert.Equal(t, installed, installtest.Configuration(t), "deleting the pod uninstalls nothing")
+	node.Must(t, kubectl, "wait", "--for=delete", "--timeout=2m", "pods", selectInstaller)
+	assert.Equal(t, installed, installtest.Configuration(t), "deleting the installer pod must not uninstall gpuguard")
 	installtest.RequireHealthy(t, chartProgram)
-	job.AssertFenced(t)
+	workload.AssertFenced(t)
 
-	upgrade("--set", "cleanup.nodes={"+node.Name+"}")
+	// The cleanup Job uninstalls gpuguard, but only after the last pod that uses gpuguard is gone.
+	helmUpgrade("--set", "cleanup.nodes={"+node.Name+"}")
 	node.Must(t, kubectl, "label", "node", node.Name, "nvidia.com/gpu.present=true")
-	require.NoError(t, awaitLog(t, "cleanup", "uninstall", "these still run under gpuguard: default/charted"))
-	require.NoError(t, n.WaitNode(t.Context(), "take no more pods of the class", func(node *corev1.Node) bool { return !isReady(node) }))
-	job.AssertSavesOnDeletion(t)
-	node.Must(t, kubectl, "wait", "--for=condition=Complete", "--timeout=2m", "jobs", "--selector=app.kubernetes.io/component=cleanup")
-	assert.Empty(t, node.Must(t, kubectl, "get", "pods", "--output=name", "--selector=app.kubernetes.io/component=installer"))
+	waitForLog(t, selectCleanup, "uninstall", "these still run under gpuguard: default/charted")
+	require.NoError(t, n.WaitNode(t.Context(), "lose the ready label", func(kubeNode *corev1.Node) bool {
+		return !hasReadyLabel(kubeNode)
+	}))
+	workload.AssertSavesOnDeletion(t)
+	node.Must(t, kubectl, "wait", "--for=condition=Complete", "--timeout=2m", "jobs", selectCleanup)
+	assert.Empty(t, node.Must(t, kubectl, "get", "pods", "--output=name", selectInstaller))
+
 	node.Must(t, helm, "uninstall", "gpuguard")
 	node.Must(t, kubectl, "delete", "pods", "--all")
 	assert.Equal(t, before, installtest.Configuration(t))
@@ -140,24 +180,32 @@ func TestTheChartFromInstallToCleanUp(t *testing.T) {
 	require.NoError(t, n.AwaitKubelet(t.Context()))
 }
 
-func TestTheChartsValues(t *testing.T) {
+func TestChartValues(t *testing.T) {
 	suite.Node(t)
-	helm, chart := helmWith(t), node.Source("packaging/helm/gpuguard")
-	const image = "image.repository=example.test/gpuguard,image.tag=1.0.0"
-	node.Must(t, helm, "lint", "--strict", chart, "--set", image)
-	for values, want := range map[string]string{
-		"fence.mode=audit":          "set image.repository",
-		image + ",fence.mode=on":    "/fence/mode",
-		image + ",nodeselector.a=b": "nodeselector",
-		image + ",hostPrefix=opt":   "/hostPrefix",
-	} {
-		assert.Contains(t, refused(t, helm, "template", chart, "--set", values), want)
+	helm := helmCommand(t)
+	chart := node.Source("packaging/helm/gpuguard")
+	const imageValues = "image.repository=example.test/gpuguard,image.tag=1.0.0"
+	node.Must(t, helm, "lint", "--strict", chart, "--set", imageValues)
+
+	wantErrorByValues := map[string]string{
+		"fence.mode=audit":                "set image.repository",
+		imageValues + ",fence.mode=on":    "/fence/mode",
+		imageValues + ",nodeselector.a=b": "nodeselector",
+		imageValues + ",hostPrefix=opt":   "/hostPrefix",
 	}
-	// YAML reads a bare off as false.
-	values := writeFiles(t, map[string]string{"values.yaml": "fence: {mode: off}\ncheckpoint: {mode: 'off'}\nnodeSelector: {nvidia.com/gpu.present: null, pool: gpu}\n"})
-	rendered := node.Must(t, helm, "template", chart, "--set", image, "--values", values+"/values.yaml")
+	for values, wantError := range wantErrorByValues {
+		assert.Contains(t, mustFail(t, helm, "template", chart, "--set", values), wantError)
+	}
+
+	// YAML parses an unquoted off as false. The chart must accept both forms.
+	dir := writeFiles(t, map[string]string{
+		"values.yaml": "fence: {mode: off}\ncheckpoint: {mode: 'off'}\nnodeSelector: {nvidia.com/gpu.present: null, pool: gpu}\n",
+	})
+	rendered := node.Must(t, helm, "template", chart, "--set", imageValues, "--values", dir+"/values.yaml")
 	assert.Regexp(t, `--without=fence\s+- --set=reserve.mode=enforce\s+- --without=checkpoint`, rendered)
 	assert.NotContains(t, rendered, "kind: RuntimeClass")
 	assert.NotContains(t, rendered, "gpu.present")
-	assert.Contains(t, node.Must(t, helm, "template", chart, "--set", image), "scheduling:\n  nodeSelector:\n    gpuguard.io/ready: \"true\"")
+
+	withDefaults := node.Must(t, helm, "template", chart, "--set", imageValues)
+	assert.Contains(t, withDefaults, "scheduling:\n  nodeSelector:\n    gpuguard.io/ready: \"true\"")
 }

@@ -1,4 +1,4 @@
-// Package install tests the packages, the installer and the chart, on a node that begins without gpuguard.
+// Package install tests the packages, the installer and the Helm chart, on a node that starts without gpuguard.
 package install
 
 import (
@@ -33,8 +33,8 @@ func kubectl(ctx context.Context, args ...string) (string, error) {
 	return node.Run(ctx, append([]string{"kubectl"}, args...)...)
 }
 
-// later runs a command when the test ends.
-func later(t *testing.T, in node.Exec, command ...string) {
+// runOnCleanup runs a command when the test ends. The command must succeed.
+func runOnCleanup(t *testing.T, in node.Exec, command ...string) {
 	t.Helper()
 	t.Cleanup(func() {
 		_, err := in(context.WithoutCancel(t.Context()), command...)
@@ -42,16 +42,17 @@ func later(t *testing.T, in node.Exec, command ...string) {
 	})
 }
 
-// refused returns the error of a command that must fail.
-func refused(t *testing.T, in node.Exec, command ...string) string {
+// mustFail runs a command that must fail, and returns the text of its error.
+func mustFail(t *testing.T, in node.Exec, command ...string) string {
 	t.Helper()
 	output, err := in(t.Context(), command...)
 	require.Error(t, err, output)
 	return err.Error()
 }
 
-// withPackage installs the deb, and at the end finds the node as it was.
-func withPackage(t *testing.T) *node.Node {
+// installPackage installs the deb package. When the test ends, it uninstalls gpuguard, purges the package, and checks
+// that the node's config files are the same as before.
+func installPackage(t *testing.T) *node.Node {
 	t.Helper()
 	n := suite.Node(t)
 	before := installtest.Configuration(t)
@@ -62,44 +63,52 @@ func withPackage(t *testing.T) *node.Node {
 			assert.NoError(t, err)
 		}
 		_, err := dpkg(ctx, "--purge", "gpuguard")
-		assert.NoError(t, errors.Join(err, n.AwaitKubelet(ctx)))
+		assert.NoError(t, err)
+		assert.NoError(t, n.AwaitKubelet(ctx))
 		assert.Equal(t, before, installtest.Configuration(t))
 	})
 	node.Must(t, dpkg, "--install", installtest.Deb(node.Release))
 	return n
 }
 
-// withRuntimeClass adds the packaged one.
-func withRuntimeClass(t *testing.T) {
+// createRuntimeClass creates the RuntimeClass from the package's manifest, and deletes it when the test ends.
+func createRuntimeClass(t *testing.T) {
 	t.Helper()
 	node.Must(t, kubectl, "create", "--validate=false", "--filename=/usr/share/gpuguard/runtimeclass.yaml")
-	later(t, kubectl, "delete", "runtimeclass", "gpuguard")
+	runOnCleanup(t, kubectl, "delete", "runtimeclass", "gpuguard")
 }
 
-// replaceFile gives a file other content until the test ends, and then restarts the units.
+// replaceFile writes a file and restarts the given systemd units. When the test ends, it restores the file and
+// restarts the units again.
 func replaceFile(t *testing.T, path, content string, units ...string) {
 	t.Helper()
-	usual, err := os.ReadFile(path)
+	original, err := os.ReadFile(path)
 	existed := err == nil
+
+	// restart also runs during clean-up, so it continues after a step has failed.
 	restart := func(ctx context.Context) error {
 		if len(units) == 0 {
 			return nil
 		}
 		_, reloadErr := systemctl(ctx, "daemon-reload")
 		_, _ = systemctl(ctx, append([]string{"reset-failed"}, units...)...)
-		_, err := systemctl(ctx, append([]string{"restart"}, units...)...)
-		return errors.Join(reloadErr, err, suite.Node(t).AwaitKubelet(ctx))
+		_, restartErr := systemctl(ctx, append([]string{"restart"}, units...)...)
+		kubeletErr := suite.Node(t).AwaitKubelet(ctx)
+		return errors.Join(reloadErr, restartErr, kubeletErr)
 	}
 	t.Cleanup(func() {
-		if assert.NoError(t, os.RemoveAll(path)); existed {
-			assert.NoError(t, node.WriteFile(path, string(usual)))
+		assert.NoError(t, os.RemoveAll(path))
+		if existed {
+			assert.NoError(t, node.WriteFile(path, string(original)))
 		}
 		assert.NoError(t, restart(context.WithoutCancel(t.Context())))
 	})
-	require.NoError(t, errors.Join(node.WriteFile(path, content), restart(t.Context())))
+
+	require.NoError(t, node.WriteFile(path, content))
+	require.NoError(t, restart(t.Context()))
 }
 
-func read(t *testing.T, path string) string {
+func readFile(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
 	require.NoError(t, err)
