@@ -107,7 +107,7 @@ func (e *Estimator) Plan(ctx context.Context, source Source, store Store) (_ Pla
 	partial := false
 	blobs, diffIDs, err := readLayers(ctx, func(ctx context.Context, desc descriptor) (document, error) {
 		doc, err := repo.readDocument(ctx, desc)
-		partial = partial || doc.hasExtras()
+		partial = partial || doc.mayDownloadMore()
 		return doc, err
 	}, repo.root)
 	if err != nil {
@@ -149,7 +149,7 @@ func (e *Estimator) size(ctx context.Context, repo *repository, blobs []descript
 			seen, err := probe(ctx, ranges(blob.Digest), blob)
 			size := seen.layerSize()
 			layer.setSize(size)
-			layer.Assumed = err != nil && !seen.sure()
+			layer.Assumed = err != nil && !seen.isExact()
 			if err == nil {
 				e.sizes.Add(key, size)
 			}

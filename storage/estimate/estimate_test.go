@@ -25,17 +25,17 @@ import (
 const megabyte = 1_000_000
 
 // snapshots is a node that has the given chain IDs, and no blobs.
-type snapshots map[digest.Digest]bool
+type fakeStore map[digest.Digest]bool
 
-func (s snapshots) HasSnapshot(_ context.Context, chainID digest.Digest) (bool, error) {
+func (s fakeStore) HasSnapshot(_ context.Context, chainID digest.Digest) (bool, error) {
 	return s[chainID], nil
 }
 
-func (snapshots) ReadBlob(context.Context, ocispec.Descriptor) ([]byte, error) {
+func (fakeStore) ReadBlob(context.Context, ocispec.Descriptor) ([]byte, error) {
 	return nil, errors.New("absent")
 }
 
-func layerOf(t *testing.T, mediaType string, files ...registry.File) registry.Layer {
+func newLayer(t *testing.T, mediaType string, files ...registry.File) registry.Layer {
 	t.Helper()
 	layer, err := registry.NewLayer(mediaType, files...)
 	require.NoError(t, err)
@@ -58,13 +58,13 @@ func TestEachKindOfLayer(t *testing.T) {
 	weights := registry.RandomFile("weights", 40*megabyte)
 	zeros := registry.File{Name: "zeros", Data: bytes.Repeat([]byte{0}, 40*megabyte)}
 	for name, layer := range map[string]registry.Layer{
-		"tar":           layerOf(t, ocispec.MediaTypeImageLayer, weights),
-		"gzip":          layerOf(t, ocispec.MediaTypeImageLayerGzip, weights),
-		"gzip of zeros": layerOf(t, ocispec.MediaTypeImageLayerGzip, zeros),
-		"zstd":          layerOf(t, ocispec.MediaTypeImageLayerZstd, weights),
+		"tar":           newLayer(t, ocispec.MediaTypeImageLayer, weights),
+		"gzip":          newLayer(t, ocispec.MediaTypeImageLayerGzip, weights),
+		"gzip of zeros": newLayer(t, ocispec.MediaTypeImageLayerGzip, zeros),
+		"zstd":          newLayer(t, ocispec.MediaTypeImageLayerZstd, weights),
 	} {
 		server, source := publish(t, layer)
-		plan, err := New().Plan(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, fakeStore{})
 		require.NoError(t, err)
 		require.Len(t, plan.Layers, 1)
 		assert.Equal(t, layer.Size, plan.Layers[0].Download, name)
@@ -75,10 +75,10 @@ func TestEachKindOfLayer(t *testing.T) {
 }
 
 func TestOnlyMissingSnapshotsCount(t *testing.T) {
-	base, top := layerOf(t, ocispec.MediaTypeImageLayer, registry.RandomFile("a", 10)), layerOf(t, ocispec.MediaTypeImageLayer, registry.RandomFile("b", 10))
+	base, top := newLayer(t, ocispec.MediaTypeImageLayer, registry.RandomFile("a", 10)), newLayer(t, ocispec.MediaTypeImageLayer, registry.RandomFile("b", 10))
 	_, source := publish(t, base, top)
 	// The top layer's own ID is its chain ID only where it has no parent.
-	plan, err := New().Plan(t.Context(), source, snapshots{base.DiffID: true, top.DiffID: true})
+	plan, err := New().Plan(t.Context(), source, fakeStore{base.DiffID: true, top.DiffID: true})
 	require.NoError(t, err)
 	require.Len(t, plan.Layers, 2)
 	assert.True(t, plan.Layers[0].Present)
@@ -93,20 +93,20 @@ func TestThePlatformIsPickedFromAnIndex(t *testing.T) {
 		layers := map[string]registry.Layer{}
 		// "unknown" is how BuildKit marks an attestation.
 		for _, architecture := range []string{"unknown", "s390x", runtime.GOARCH, "riscv64"} {
-			layers[architecture] = layerOf(t, layerType, registry.RandomFile(architecture, 100))
+			layers[architecture] = newLayer(t, layerType, registry.RandomFile(architecture, 100))
 			manifest, err := server.PushManifest("app", architecture, types, ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}}, layers[architecture])
 			require.NoError(t, err)
 			manifests = append(manifests, manifest)
 		}
 		require.NoError(t, server.PushIndex("app", types, manifests...))
-		plan, err := New().Plan(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, fakeStore{})
 		require.NoError(t, err)
 		require.Len(t, plan.Layers, 1)
 		assert.Equal(t, layers[runtime.GOARCH].Digest, plan.Layers[0].Blob)
 		assert.Equal(t, 2, server.ManifestGets(), "the index, and one manifest")
 
 		require.NoError(t, server.PushIndex("app", types, manifests[:2]...))
-		_, err = New().Plan(t.Context(), source, snapshots{})
+		_, err = New().Plan(t.Context(), source, fakeStore{})
 		require.ErrorContains(t, err, "no manifest for linux/"+runtime.GOARCH)
 	}
 }
@@ -118,10 +118,10 @@ func TestALayersContentCountsAndNotItsType(t *testing.T) {
 		ocispec.MediaTypeImageLayerZstd: images.MediaTypeDockerSchema2LayerGzip,
 		ocispec.MediaTypeImageLayer:     ocispec.MediaTypeImageLayerZstd,
 	} {
-		layer := layerOf(t, content, text)
+		layer := newLayer(t, content, text)
 		size := func() Footprint {
 			_, source := publish(t, layer)
-			plan, err := New().Plan(t.Context(), source, snapshots{})
+			plan, err := New().Plan(t.Context(), source, fakeStore{})
 			require.NoError(t, err)
 			return plan.Layers[0].Snapshot
 		}
@@ -134,7 +134,7 @@ func TestALayersContentCountsAndNotItsType(t *testing.T) {
 func TestVariantsOfAPlatform(t *testing.T) {
 	server, source := publish(t)
 	variant := func(architecture string, features ...string) (ocispec.Descriptor, digest.Digest) {
-		layer := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 100))
+		layer := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 100))
 		platform := ocispec.Platform{OS: "linux", Architecture: architecture, OSFeatures: features}
 		manifest, err := server.PushManifest("app", "variant", registry.OCI, ocispec.Image{Platform: platform}, layer)
 		require.NoError(t, err)
@@ -146,7 +146,7 @@ func TestVariantsOfAPlatform(t *testing.T) {
 	narrow, _ := variant("386")
 	for partial, manifests := range map[bool][]ocispec.Descriptor{false: {erofs, narrow, plain}, true: {plain, second}} {
 		require.NoError(t, server.PushIndex("app", registry.OCI, manifests...))
-		plan, err := New().Plan(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, fakeStore{})
 		require.NoError(t, err)
 		assert.Equal(t, blob, plan.Layers[0].Blob)
 		assert.Equal(t, partial, plan.Partial)
@@ -154,27 +154,27 @@ func TestVariantsOfAPlatform(t *testing.T) {
 }
 
 func TestALayerIsSampledOnce(t *testing.T) {
-	layer := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", 5*megabyte))
+	layer := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", 5*megabyte))
 	server, source := publish(t, layer)
 	estimator := New()
-	first, err := estimator.Plan(t.Context(), source, snapshots{})
+	first, err := estimator.Plan(t.Context(), source, fakeStore{})
 	require.NoError(t, err)
 	served := server.Served(layer)
 	require.Positive(t, served)
-	second, err := estimator.Plan(t.Context(), source, snapshots{})
+	second, err := estimator.Plan(t.Context(), source, fakeStore{})
 	require.NoError(t, err)
 	assert.Equal(t, first, second)
 	assert.Equal(t, served, server.Served(layer))
 }
 
 func TestLazyLayers(t *testing.T) {
-	plain := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 10))
-	indexed := layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("b", 10))
+	plain := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 10))
+	indexed := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("b", 10))
 	indexed.Annotations = map[string]string{"containerd.io/snapshot/stargz/toc.digest": plain.Digest.String()}
 	_, source := publish(t, plain, indexed)
 	for snapshotter, want := range map[string][2]bool{"overlayfs": {}, "nydus": {}, "stargz": {false, true}, "soci": {true, true}} {
 		source.Snapshotter = snapshotter
-		plan, err := New().Plan(t.Context(), source, snapshots{})
+		plan, err := New().Plan(t.Context(), source, fakeStore{})
 		require.NoError(t, err)
 		assert.Equal(t, want, [2]bool{plan.Layers[0].Lazy, plan.Layers[1].Lazy}, snapshotter)
 	}
@@ -190,7 +190,7 @@ func TestDocumentsPastTheLimits(t *testing.T) {
 		require.NoError(t, server.PushDocument("app", "latest", ocispec.MediaTypeImageManifest, []byte(manifest)))
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		_, err := New().Plan(t.Context(), source, snapshots{})
+		_, err := New().Plan(t.Context(), source, fakeStore{})
 		runtime.ReadMemStats(&after)
 		require.ErrorContains(t, err, want)
 		assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2*maxDocumentSize), want)

@@ -27,7 +27,7 @@ func FuzzADeflateBlockIsFoundAtAnyBit(f *testing.F) {
 		var stream bytes.Buffer
 		writer, err := flate.NewWriter(&stream, level)
 		require.NoError(f, err)
-		_, err = writer.Write(prose(600))
+		_, err = writer.Write(compressibleData(600))
 		require.NoError(f, errors.Join(err, writer.Close()))
 		f.Add(stream.Bytes(), uint8(level))
 	}
@@ -50,9 +50,9 @@ func FuzzADeflateBlockIsFoundAtAnyBit(f *testing.F) {
 func FuzzZstdBlocksAreTheEncoders(f *testing.F) {
 	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderCRC(false), zstd.WithEncoderConcurrency(1))
 	require.NoError(f, err)
-	f.Add(prose(1000), uint8(140))
-	f.Add(prose(200), uint8(0))
-	f.Add(noise(300), uint8(0))
+	f.Add(compressibleData(1000), uint8(140))
+	f.Add(compressibleData(200), uint8(0))
+	f.Add(incompressibleData(300), uint8(0))
 	f.Add([]byte{0}, uint8(255))
 	f.Fuzz(func(t *testing.T, part []byte, repeats uint8) {
 		if len(part) == 0 || len(part) > 8<<10 {
@@ -62,7 +62,7 @@ func FuzzZstdBlocksAreTheEncoders(f *testing.F) {
 		frame := encoder.EncodeAll(data, nil)
 		var header zstd.Header
 		require.NoError(t, header.Decode(frame))
-		rest, replays := append(frame[header.HeaderSize:], make([]byte, zstdLookahead)...), replayer(1000)
+		rest, replays := append(frame[header.HeaderSize:], make([]byte, zstdLookahead)...), replayBudget(1000)
 		size, exact := 0, true
 		for last := false; !last; {
 			block := parseZstdBlock(rest)
@@ -99,7 +99,7 @@ func FuzzATarEntryTakesWhatItHolds(f *testing.F) {
 		if err != nil {
 			return
 		}
-		s, err := takeSample(head, uncompressed)
+		s, err := sampleHead(head, uncompressed)
 		require.NoError(t, err)
 		assert.LessOrEqual(t, s.diskBytes, s.tarBytes+s.entries*blockSize)
 	})
@@ -115,7 +115,7 @@ func FuzzNoTarHeadOverflowsTheEstimate(f *testing.F) {
 	f.Fuzz(func(t *testing.T, head []byte, size uint64) {
 		seen := observation{codec: gzipCodec, compressed: 1 + int64(size%maxLayerSize)}
 		seen.declared = seen.compressed
-		seen.sample, _ = takeSample(head, uncompressed)
+		seen.headSample, _ = sampleHead(head, uncompressed)
 		got := seen.layerSize()
 		assert.Positive(t, got.least.Bytes)
 		assert.GreaterOrEqual(t, got.likely.Bytes, got.least.Bytes)

@@ -16,14 +16,14 @@ const (
 )
 
 // sample is the beginning of a layer, the only part whose files can be listed.
-type sample struct {
+type headSample struct {
 	// in compressed bytes gave out bytes of tar.
 	in, out int64
 	// The entries that start there span tarBytes of tar, and take diskBytes.
 	entries, tarBytes, diskBytes int64
 }
 
-func (s sample) ratio() float64 { return float64(s.out) / float64(s.in) }
+func (s headSample) ratio() float64 { return float64(s.out) / float64(s.in) }
 
 type decompressor func(io.Reader) (io.ReadCloser, error)
 
@@ -49,11 +49,11 @@ func shrinkWindow(head []byte) {
 }
 
 // tarCrowding stands in for the ratio of a plain tar, where only the number of files varies.
-func tarCrowding(stretch []byte) float64 {
-	return crowding(int64(bytes.Count(stretch, []byte("\x00ustar"))), int64(len(stretch)))
+func tarFileDensity(stretch []byte) float64 {
+	return fileDensity(int64(bytes.Count(stretch, []byte("\x00ustar"))), int64(len(stretch)))
 }
 
-func crowding(entries, tarBytes int64) float64 {
+func fileDensity(entries, tarBytes int64) float64 {
 	return 1 + float64(entries*blockSize)/float64(tarBytes)
 }
 
@@ -61,15 +61,15 @@ func crowding(entries, tarBytes int64) float64 {
 var dataless = []byte{tar.TypeLink, tar.TypeSymlink, tar.TypeChar, tar.TypeBlock, tar.TypeDir, tar.TypeFifo}
 
 // takeSample unpacks a layer's first bytes until they give out.
-func takeSample(head []byte, decompress decompressor) (sample, error) {
+func sampleHead(head []byte, decompress decompressor) (headSample, error) {
 	input := bytes.NewReader(head)
 	stream, err := decompress(input)
 	if err != nil {
-		return sample{}, err
+		return headSample{}, err
 	}
 	defer stream.Close()
 
-	var s sample
+	var s headSample
 	archive := tar.NewReader(io.TeeReader(io.LimitReader(stream, maxSampleOutput), meter(func(n int) {
 		s.in, s.out = input.Size()-int64(input.Len()), s.out+int64(n)
 	})))

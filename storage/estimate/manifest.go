@@ -40,7 +40,7 @@ type platform struct {
 	Architecture string `json:"architecture"`
 	Variant      string `json:"variant"`
 	// Features mark variants, such as EROFS's, that containerd passes over unless it is set up for them.
-	Features bounded[string] `json:"os.features"`
+	Features boundedList[string] `json:"os.features"`
 }
 
 func (p platform) spec() ocispec.Platform {
@@ -84,9 +84,9 @@ func (a annotations) lazyOn(snapshotter string) bool {
 }
 
 // bounded is a JSON array that stops at maxEntries.
-type bounded[T any] []T
+type boundedList[T any] []T
 
-func (b *bounded[T]) UnmarshalJSON(data []byte) error {
+func (b *boundedList[T]) UnmarshalJSON(data []byte) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	if _, err := decoder.Token(); err != nil {
 		return err
@@ -106,18 +106,18 @@ func (b *bounded[T]) UnmarshalJSON(data []byte) error {
 
 // document is an index, a manifest or a config.
 type document struct {
-	Manifests bounded[descriptor] `json:"manifests"`
+	Manifests boundedList[descriptor] `json:"manifests"`
 	// Config is a descriptor in a manifest. A config has a field of this name too.
-	Config descriptor          `json:"config"`
-	Layers bounded[descriptor] `json:"layers"`
+	Config descriptor              `json:"config"`
+	Layers boundedList[descriptor] `json:"layers"`
 	RootFS struct {
-		DiffIDs bounded[digest.Digest] `json:"diff_ids"`
+		DiffIDs boundedList[digest.Digest] `json:"diff_ids"`
 	} `json:"rootfs"`
 }
 
 // hasExtras reports whether containerd may download more for a document than one image's layers: an
 // artifact's blobs, or from 2.1 on every variant for the platform, such as one in gzip and one in zstd.
-func (d document) hasExtras() bool {
+func (d document) mayDownloadMore() bool {
 	variants, exact := 0, platforms.Ordered(platforms.DefaultSpec())
 	for _, m := range d.Manifests {
 		if m.Platform == nil || exact.Match(m.Platform.spec()) {

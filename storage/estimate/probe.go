@@ -38,7 +38,7 @@ type codec struct {
 }
 
 var (
-	plainCodec = &codec{decompress: uncompressed, ratio: tarCrowding, stretch: 32 << 10, typical: 1}
+	plainCodec = &codec{decompress: uncompressed, ratio: tarFileDensity, stretch: 32 << 10, typical: 1}
 	gzipCodec  = &codec{decompress: gunzip, ratio: deflateRatio, stretch: 64 << 10, typical: 3.4}
 	zstdCodec  = &codec{decompress: unzstd, ratio: zstdRatio, stretch: 128 << 10, typical: 4}
 )
@@ -121,7 +121,7 @@ func (o *observation) examineHead(head []byte) {
 		shrinkWindow(head)
 	}
 	// A head that does not unpack tells nothing, and containerd will say what is wrong with it.
-	o.sample, _ = takeSample(head, o.codec.decompress)
+	o.headSample, _ = sampleHead(head, o.codec.decompress)
 }
 
 func (o *observation) readStretches(ctx context.Context, read rangeReader, budget int64) error {
@@ -129,7 +129,7 @@ func (o *observation) readStretches(ctx context.Context, read rangeReader, budge
 	if budget < stretchesPerRound*length {
 		length /= 2
 	}
-	for count := int(min(budget/length, maxStretches)); len(o.ratios) < count && !o.settled(); {
+	for count := int(min(budget/length, maxStretches)); len(o.ratios) < count && !o.hasEnoughStretches(); {
 		ratios := make([]float64, min(stretchesPerRound, count-len(o.ratios)))
 		var round errgroup.Group
 		for i := range ratios {

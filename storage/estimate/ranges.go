@@ -115,7 +115,7 @@ func openRangeAt(ctx context.Context, host docker.RegistryHost, address string, 
 		case code == http.StatusUnauthorized && !tried[code]:
 			err = host.Authorizer.AddResponses(ctx, []*http.Response{response})
 		case code == http.StatusTooManyRequests && !tried[code]:
-			err = pause(ctx, response.Header.Get("Retry-After"))
+			err = waitRetryAfter(ctx, response.Header.Get("Retry-After"))
 		default:
 			err = fmt.Errorf("answered a ranged request with status %d", code)
 		}
@@ -130,7 +130,7 @@ func beginsAt(response *http.Response, offset int64) bool {
 	return strings.HasPrefix(response.Header.Get("Content-Range"), fmt.Sprintf("bytes %d-", offset))
 }
 
-func pause(ctx context.Context, retryAfter string) error {
+func waitRetryAfter(ctx context.Context, retryAfter string) error {
 	seconds, err := strconv.ParseUint(retryAfter, 10, 16)
 	wait := time.Duration(seconds) * time.Second
 	if err != nil || wait > maxRetryAfter {

@@ -13,17 +13,17 @@ import (
 // quotes, as net/http prints it, a query can have spaces and escaped quotes.
 var urlQuery = regexp.MustCompile(`("\w+://[^\s"?]*)\?(?:\\.|[^"\\])*|(://[^\s"?]*)\?[^\s"]*`)
 
-type redacted struct{ error }
+type redactedError struct{ error }
 
-func (r redacted) Error() string { return urlQuery.ReplaceAllString(r.error.Error(), "$1$2") }
+func (r redactedError) Error() string { return urlQuery.ReplaceAllString(r.error.Error(), "$1$2") }
 
-func (r redacted) Unwrap() error { return r.error }
+func (r redactedError) Unwrap() error { return r.error }
 
 func redact(err error) error {
 	if err == nil {
 		return nil
 	}
-	return redacted{err}
+	return redactedError{err}
 }
 
 // withoutLog silences containerd's registry client, which logs such errors whole.

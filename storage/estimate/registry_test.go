@@ -26,7 +26,7 @@ const weightsSize = 4 * megabyte
 
 func publishWeights(t *testing.T) (*registry.Registry, Source) {
 	t.Helper()
-	return publish(t, layerOf(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", weightsSize)))
+	return publish(t, newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", weightsSize)))
 }
 
 // onRanges has handle answer the ranged requests for which it returns true.
@@ -42,7 +42,7 @@ func onRanges(server *registry.Registry, handle func(http.ResponseWriter, *http.
 
 func onlyLayer(ctx context.Context, t *testing.T, source Source) Layer {
 	t.Helper()
-	plan, err := New().Plan(ctx, source, snapshots{})
+	plan, err := New().Plan(ctx, source, fakeStore{})
 	require.NoError(t, err)
 	require.Len(t, plan.Layers, 1)
 	return plan.Layers[0]
@@ -122,7 +122,7 @@ func TestABearerTokenIsFetchedOnce(t *testing.T) {
 		})
 	})
 	source.Auth = &cri.AuthConfig{Username: "robot", Password: "not-this-one"}
-	_, err := New().Plan(t.Context(), source, snapshots{})
+	_, err := New().Plan(t.Context(), source, fakeStore{})
 	require.ErrorContains(t, err, "401")
 	assert.NotContains(t, err.Error(), "not-this-one")
 
@@ -145,7 +145,7 @@ func TestASignedURLStaysOutOfErrors(t *testing.T) {
 			}
 		})
 	})
-	_, err := New().Plan(t.Context(), source, snapshots{})
+	_, err := New().Plan(t.Context(), source, fakeStore{})
 	require.ErrorContains(t, err, "/cdn")
 	assert.NotContains(t, err.Error(), "SECRET")
 }

@@ -18,7 +18,7 @@ import (
 )
 
 // prose is words at random, which shrink about as programs do.
-func prose(size int) []byte {
+func compressibleData(size int) []byte {
 	random := rand.New(rand.NewPCG(1, 2))
 	words := make([]string, 4000)
 	for i := range words {
@@ -31,7 +31,7 @@ func prose(size int) []byte {
 	return text[:size]
 }
 
-func noise(size int) []byte {
+func incompressibleData(size int) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	return data
@@ -62,7 +62,7 @@ func packed(t *testing.T, mediaType string, parts ...[]byte) []byte {
 
 func TestAStretchFromTheMiddleShowsTheRatio(t *testing.T) {
 	for mediaType, c := range map[string]*codec{ocispec.MediaTypeImageLayerGzip: gzipCodec, ocispec.MediaTypeImageLayerZstd: zstdCodec} {
-		for name, data := range map[string][]byte{"prose": prose(4 << 20), "noise": noise(4 << 20)} {
+		for name, data := range map[string][]byte{"prose": compressibleData(4 << 20), "noise": incompressibleData(4 << 20)} {
 			blob := packed(t, mediaType, data)
 			for offset := int64(100_001); offset+c.stretch < int64(len(blob)); offset += 200_003 {
 				assert.InEpsilon(t, float64(len(data))/float64(len(blob)), c.ratio(blob[offset:][:c.stretch]), 0.15, "%s of %s at %d", mediaType, name, offset)
@@ -93,7 +93,7 @@ func (r repeated) ReadAt(p []byte, offset int64) (int, error) {
 
 func TestLayersOfManyGigabytes(t *testing.T) {
 	const unit, count = 4 << 20, 2900
-	for name, data := range map[string][]byte{"software": prose(unit), "weights": noise(unit), "weights behind software": slices.Concat(prose(unit/4), noise(3*unit/4))} {
+	for name, data := range map[string][]byte{"software": compressibleData(unit), "weights": incompressibleData(unit), "weights behind software": slices.Concat(compressibleData(unit/4), incompressibleData(3*unit/4))} {
 		const total = int64(unit) * count
 		wrapped := []byte{byte(total & 0xff), byte(total >> 8 & 0xff), byte(total >> 16 & 0xff), byte(total >> 24 & 0xff)}
 		gzipped := packed(t, ocispec.MediaTypeImageLayerGzip, data)
@@ -138,12 +138,12 @@ func TestTarSize(t *testing.T) {
 
 func TestSmallFilesTakeWholeBlocksAndInodes(t *testing.T) {
 	const count = 60_000
-	files, data := make([]registry.File, count), noise(count*300)
+	files, data := make([]registry.File, count), incompressibleData(count*300)
 	for i := range files {
 		files[i] = registry.File{Name: fmt.Sprint(i), Data: data[i*300:][:300]}
 	}
 	for _, mediaType := range []string{ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip} {
-		layer := layerOf(t, mediaType, files...)
+		layer := newLayer(t, mediaType, files...)
 		size := sizeOf(t, mediaType, layer.Size, bytes.NewReader(layer.Data()))
 		assert.InEpsilon(t, count*blockSize, size.likely.Bytes, 0.02, mediaType)
 		assert.InEpsilon(t, count, size.likely.Inodes, 0.02, mediaType)
@@ -151,8 +151,8 @@ func TestSmallFilesTakeWholeBlocksAndInodes(t *testing.T) {
 }
 
 func TestAGuessedWrapIsNoLowerBound(t *testing.T) {
-	seen := observation{codec: gzipCodec, compressed: 10e9, trailer: new(uint32(1 << 30)), sample: sample{in: 1000, out: 4000}}
-	assert.False(t, seen.sure())
+	seen := observation{codec: gzipCodec, compressed: 10e9, trailer: new(uint32(1 << 30)), headSample: headSample{in: 1000, out: 4000}}
+	assert.False(t, seen.isExact())
 	assert.EqualValues(t, 10e9, seen.layerSize().least.Bytes)
 }
 
@@ -161,7 +161,7 @@ func TestSmallFilesAtTheHeadOfAPlainTarDoNotStandForTheRest(t *testing.T) {
 	for i := range files {
 		files[i] = registry.File{Name: fmt.Sprint("etc/", i), Data: []byte("setting")}
 	}
-	layer := layerOf(t, ocispec.MediaTypeImageLayer, append(files, registry.File{Name: "weights", Data: noise(40 * megabyte)})...)
+	layer := newLayer(t, ocispec.MediaTypeImageLayer, append(files, registry.File{Name: "weights", Data: incompressibleData(40 * megabyte)})...)
 	size := sizeOf(t, layer.MediaType, layer.Size, bytes.NewReader(layer.Data()))
 	assert.InEpsilon(t, 42*megabyte, size.likely.Bytes, 0.05)
 	assert.Less(t, size.likely.Inodes, int64(1000))
@@ -169,7 +169,7 @@ func TestSmallFilesAtTheHeadOfAPlainTarDoNotStandForTheRest(t *testing.T) {
 
 func FuzzStretch(f *testing.F) {
 	for _, mediaType := range []string{ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd} {
-		layer, err := registry.Pack(mediaType, gzip.BestSpeed, bytes.NewReader(prose(8000)), bytes.NewReader(prose(500)))
+		layer, err := registry.Pack(mediaType, gzip.BestSpeed, bytes.NewReader(compressibleData(8000)), bytes.NewReader(compressibleData(500)))
 		require.NoError(f, err)
 		f.Add(layer.Data())
 	}

@@ -24,7 +24,7 @@ const (
 // zstdRatio returns how far a stretch from the middle of a zstd stream expands.
 func zstdRatio(stretch []byte) float64 {
 	var in, out int
-	replays := replayer(maxStretchWork / zstdMaxBlock)
+	replays := replayBudget(maxStretchWork / zstdMaxBlock)
 	for at, follows := 0, false; at+zstdLookahead <= len(stretch); {
 		block := parseZstdBlock(stretch[at:])
 		if !block.valid || !follows && !block.startsChain(stretch[at:], &replays) {
@@ -106,7 +106,7 @@ func (b *zstdBlock) parseLiterals(data []byte) {
 }
 
 // startsChain reports whether a block is surely one, with no block before it to say so.
-func (b zstdBlock) startsChain(data []byte, replays *replayer) bool {
+func (b zstdBlock) startsChain(data []byte, replays *replayBudget) bool {
 	if b.last || b.length+zstdLookahead > len(data) {
 		return b.unmistakable
 	}
@@ -126,7 +126,7 @@ func (b zstdBlock) startsChain(data []byte, replays *replayer) bool {
 }
 
 // output returns the size that a block unpacks to.
-func (b zstdBlock) output(data []byte, replays *replayer) int {
+func (b zstdBlock) output(data []byte, replays *replayBudget) int {
 	if b.kind != zstdCompressed {
 		return b.size
 	}
@@ -137,11 +137,11 @@ func (b zstdBlock) output(data []byte, replays *replayer) int {
 }
 
 // replayer is how many more blocks may be decoded.
-type replayer int
+type replayBudget int
 
 // replay has a decoder run the block's matches on zeros, which fails where the
 // block is cut off or reuses the tables of an earlier one.
-func (left *replayer) replay(b zstdBlock, data []byte) (size int, known bool) {
+func (left *replayBudget) replay(b zstdBlock, data []byte) (size int, known bool) {
 	if b.length > len(data) || *left == 0 {
 		return 0, false
 	}

@@ -24,7 +24,7 @@ const (
 	// saveDelay gathers the changes of one pod's start into one write.
 	saveDelay = time.Second
 	// handBackPeriod is how long a controller's count of pods stands.
-	handBackPeriod = 24 * time.Hour
+	evictionCountPeriod = 24 * time.Hour
 )
 
 // Size is what a layer took on this node.
@@ -36,15 +36,15 @@ type Size struct {
 	Time  time.Time `json:"time"`
 }
 
-type handBacks struct {
+type evictionCount struct {
 	Count uint      `json:"count"`
 	First time.Time `json:"first"`
 }
 
 type records struct {
-	Layers     map[string]Size      `json:"layers"`
-	Images     map[string]time.Time `json:"images"`
-	HandedBack map[string]handBacks `json:"handedBack"`
+	Layers    map[string]Size          `json:"layers"`
+	Images    map[string]time.Time     `json:"images"`
+	Evictions map[string]evictionCount `json:"handedBack"`
 	// Lost is when the file was found damaged. Any image may have been asked for just before.
 	Lost time.Time `json:"lost,omitzero"`
 }
@@ -67,10 +67,10 @@ func Open(ctx context.Context, path string) *History {
 		stored.Lost = time.Now()
 		h.changed <- struct{}{}
 	}
-	h.records = records{Layers: map[string]Size{}, Images: map[string]time.Time{}, HandedBack: map[string]handBacks{}, Lost: stored.Lost}
+	h.records = records{Layers: map[string]Size{}, Images: map[string]time.Time{}, Evictions: map[string]evictionCount{}, Lost: stored.Lost}
 	maps.Copy(h.records.Layers, stored.Layers)
 	maps.Copy(h.records.Images, stored.Images)
-	maps.Copy(h.records.HandedBack, stored.HandedBack)
+	maps.Copy(h.records.Evictions, stored.Evictions)
 	return h
 }
 
@@ -99,17 +99,17 @@ func (h *History) snapshot() records {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	r := h.records
-	r.Layers, r.Images, r.HandedBack = maps.Clone(r.Layers), maps.Clone(r.Images), maps.Clone(r.HandedBack)
+	r.Layers, r.Images, r.Evictions = maps.Clone(r.Layers), maps.Clone(r.Images), maps.Clone(r.Evictions)
 	return r
 }
 
-func (h *History) change(edit func(*records)) {
+func (h *History) update(edit func(*records)) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	edit(&h.records)
 	trim(h.records.Layers, func(s Size) time.Time { return s.Time })
 	trim(h.records.Images, func(t time.Time) time.Time { return t })
-	trim(h.records.HandedBack, func(b handBacks) time.Time { return b.First })
+	trim(h.records.Evictions, func(b evictionCount) time.Time { return b.First })
 	select {
 	case h.changed <- struct{}{}:
 	default:
@@ -136,7 +136,7 @@ func (h *History) Size(layer string) (Size, bool) {
 
 // Measured records a layer's size, unless more is known already.
 func (h *History) Measured(layer string, size Size) {
-	h.change(func(r *records) {
+	h.update(func(r *records) {
 		known := r.Layers[layer]
 		if !size.Whole {
 			size.Bytes, size.Inodes = max(size.Bytes, known.Bytes), max(size.Inodes, known.Inodes)
@@ -147,7 +147,7 @@ func (h *History) Measured(layer string, size Size) {
 
 // Used records that an image was asked for, or is in use.
 func (h *History) Used(imageID string, at time.Time) {
-	h.change(func(r *records) { r.Images[imageID] = at })
+	h.update(func(r *records) { r.Images[imageID] = at })
 }
 
 // LastUsed returns the zero time for an image that was never seen.
@@ -162,14 +162,14 @@ func (h *History) LastUsed(imageID string) time.Time {
 
 // CountEviction counts one more pod of a controller, unless it has had limit of them in a day.
 func (h *History) CountEviction(controllerUID string, limit uint, now time.Time) (count uint, allowed bool) {
-	h.change(func(r *records) {
-		record := r.HandedBack[controllerUID]
-		if now.Sub(record.First) > handBackPeriod {
-			record = handBacks{First: now}
+	h.update(func(r *records) {
+		record := r.Evictions[controllerUID]
+		if now.Sub(record.First) > evictionCountPeriod {
+			record = evictionCount{First: now}
 		}
 		if allowed = record.Count < limit; allowed {
 			record.Count++
-			r.HandedBack[controllerUID] = record
+			r.Evictions[controllerUID] = record
 		}
 		count = record.Count
 	})

@@ -7,7 +7,7 @@ import (
 
 // WritableLayer returns what a container has written to its root filesystem.
 func (s *Store) WritableLayer(ctx context.Context, container string) (int64, error) {
-	usage, err := s.snapshots.Usage(inCRI(ctx), container)
+	usage, err := s.snapshots.Usage(withCRINamespace(ctx), container)
 	return usage.Size, ignoreNotFound(err)
 }
 

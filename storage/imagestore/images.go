@@ -37,7 +37,7 @@ func (s *Store) Images(ctx context.Context, layersOf LayerLister) ([]reclaim.Ima
 	}
 	var images []reclaim.Image
 	for _, listed := range listing.GetImages() {
-		reply, err := imagesapi.NewImagesClient(s.conn).Get(inCRI(ctx), &imagesapi.GetImageRequest{Name: listed.GetId()})
+		reply, err := imagesapi.NewImagesClient(s.conn).Get(withCRINamespace(ctx), &imagesapi.GetImageRequest{Name: listed.GetId()})
 		if errdefs.IsNotFound(errgrpc.ToNative(err)) {
 			continue
 		} else if err != nil {
@@ -71,8 +71,8 @@ func ImagesInUse(ctx context.Context, conn *grpc.ClientConn) (map[string]bool, e
 // mountedLayers finds the images of sandboxes and image volumes too, which CRI does not list.
 func (s *Store) mountedLayers(ctx context.Context) (map[string]bool, error) {
 	mounted := map[string]bool{}
-	err := s.snapshots.Walk(inCRI(ctx), func(_ context.Context, info snapshots.Info) error {
-		if _, extracting := extractionOf(info); !extracting {
+	err := s.snapshots.Walk(withCRINamespace(ctx), func(_ context.Context, info snapshots.Info) error {
+		if _, extracting := unpackingChainID(info); !extracting {
 			mounted[info.Parent] = true
 		}
 		return nil

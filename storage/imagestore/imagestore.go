@@ -94,7 +94,7 @@ func (s *Store) HasSnapshot(ctx context.Context, chainID digest.Digest) (bool, e
 	if err != nil {
 		return false, err
 	}
-	landed, err := s.committed(ctx, spaces, chainID.String())
+	landed, err := s.committedUsage(ctx, spaces, chainID.String())
 	return landed.Complete, err
 }
 
@@ -110,4 +110,6 @@ func (s *Store) namespaces(ctx context.Context, all bool) ([]string, error) {
 	return names, err
 }
 
-func inCRI(ctx context.Context) context.Context { return namespaces.WithNamespace(ctx, criNamespace) }
+func withCRINamespace(ctx context.Context) context.Context {
+	return namespaces.WithNamespace(ctx, criNamespace)
+}

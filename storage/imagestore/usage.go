@@ -57,26 +57,26 @@ func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (UsageByKey, erro
 			return nil, err
 		}
 		for _, status := range statuses {
-			downloads[blobOf(status)] = max(downloads[blobOf(status)], status.Offset)
+			downloads[ingestDigest(status)] = max(downloads[ingestDigest(status)], status.Offset)
 		}
 	}
-	landings := UsageByKey{}
+	usages := UsageByKey{}
 	for _, key := range keys {
 		switch {
 		case !key.Snapshot:
-			if landings[key] = s.blob(digest.Digest(key.Digest)); !landings[key].Complete {
-				landings[key] = Usage{Bytes: downloads[key.Digest]}
+			if usages[key] = s.blob(digest.Digest(key.Digest)); !usages[key].Complete {
+				usages[key] = Usage{Bytes: downloads[key.Digest]}
 			}
 		case key.Anywhere:
-			landings[key], err = s.committed(ctx, spaces, key.Digest)
+			usages[key], err = s.committedUsage(ctx, spaces, key.Digest)
 		default:
-			landings[key], err = s.committed(ctx, []string{criNamespace}, key.Digest)
+			usages[key], err = s.committedUsage(ctx, []string{criNamespace}, key.Digest)
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
-	return landings, nil
+	return usages, nil
 }
 
 // blob looks at the file, which containerd's namespaces share.
@@ -91,7 +91,7 @@ func (s *Store) blob(blob digest.Digest) Usage {
 	return Usage{Bytes: info.Size(), Inodes: 1, Complete: true}
 }
 
-func (s *Store) committed(ctx context.Context, spaces []string, chainID string) (Usage, error) {
+func (s *Store) committedUsage(ctx context.Context, spaces []string, chainID string) (Usage, error) {
 	for _, space := range spaces {
 		usage, err := s.snapshots.Usage(namespaces.WithNamespace(ctx, space), chainID)
 		if !errdefs.IsNotFound(err) {
@@ -101,6 +101,6 @@ func (s *Store) committed(ctx context.Context, spaces []string, chainID string) 
 	return Usage{}, nil
 }
 
-func blobOf(status content.Status) string {
+func ingestDigest(status content.Status) string {
 	return status.Ref[strings.LastIndexAny(status.Ref, "-@")+1:]
 }

@@ -89,7 +89,7 @@ func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Decis
 	if grant, err = l.Check(ctx, node, claim); err != nil {
 		return Decision{}, nil, err
 	}
-	return grant, l.enter(claim.Need, grant.NeedsImageGC), nil
+	return grant, l.reserve(claim.Need, grant.NeedsImageGC), nil
 }
 
 // Check judges a pull, and reserves nothing.
@@ -117,21 +117,21 @@ func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Decision, e
 		}
 		demand.own[key], demand.others[key] = own, Item{Device: item.Device, Bytes: item.Bytes - own.Bytes, Inodes: item.Inodes - own.Inodes}
 	}
-	grant, shortfall := judge(budgets, demand)
+	grant, shortfall := checkFit(budgets, demand)
 	if shortfall != nil && !shortfall.NeverFits() && claim.Reclaimable != nil {
 		demand.reclaimable = claim.Reclaimable(ctx)
-		grant, shortfall = judge(budgets, demand)
+		grant, shortfall = checkFit(budgets, demand)
 		grant.NeedsImageGC = true
 	}
 	if shortfall != nil {
 		return Decision{}, shortfall
 	}
 	// A layer that images are yet to be removed for is no surer for a second pull.
-	grant.NeedsImageGC = grant.NeedsImageGC || l.sharesCredit(claim.Need, unwritten)
+	grant.NeedsImageGC = grant.NeedsImageGC || l.sharesItemPendingGC(claim.Need, unwritten)
 	return grant, nil
 }
 
-func (l *Ledger) sharesCredit(need, unwritten Need) bool {
+func (l *Ledger) sharesItemPendingGC(need, unwritten Need) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for reservation, onCredit := range l.reservations {
@@ -145,9 +145,9 @@ func (l *Ledger) sharesCredit(need, unwritten Need) bool {
 }
 
 // ReserveUnchecked records a pull that goes ahead whether it fits or not.
-func (l *Ledger) ReserveUnchecked(need Need) (release func()) { return l.enter(need, false) }
+func (l *Ledger) ReserveUnchecked(need Need) (release func()) { return l.reserve(need, false) }
 
-func (l *Ledger) enter(need Need, onCredit bool) (release func()) {
+func (l *Ledger) reserve(need Need, onCredit bool) (release func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.reservations == nil {

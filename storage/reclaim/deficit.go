@@ -10,9 +10,9 @@ import (
 const (
 	// leadShare: room is made ahead of a pull for a quarter of what it has written. More would remove
 	// images for a pull that is only overstated, and with less it would outrun the removal more often.
-	leadShare = 4
+	allowanceDivisor = 4
 	// Downloads come first and take no inodes, so each block that lands earns one too.
-	bytesPerEarnedInode = 4 << 10
+	bytesPerInode = 4 << 10
 )
 
 // PullNeedingGC is a pull that fits only if images are removed.
@@ -64,8 +64,8 @@ func (c Claims) Deficits(budgets []ledger.Budget) (due, whole Deficit) {
 func (c PullNeedingGC) earned(device eviction.FilesystemID) ledger.Item {
 	written, headStart := c.Written.On(device), c.InitialAllowance.On(device)
 	return ledger.Item{
-		Bytes:  max(written.Bytes/leadShare, headStart.Bytes-written.Bytes),
-		Inodes: max((written.Inodes+written.Bytes/bytesPerEarnedInode)/leadShare, headStart.Inodes-written.Inodes),
+		Bytes:  max(written.Bytes/allowanceDivisor, headStart.Bytes-written.Bytes),
+		Inodes: max((written.Inodes+written.Bytes/bytesPerInode)/allowanceDivisor, headStart.Inodes-written.Inodes),
 	}
 }
 

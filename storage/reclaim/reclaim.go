@@ -39,13 +39,13 @@ type Policy struct {
 	Wanted map[ledger.Key]bool
 }
 
-func (p Policy) spares(image Image) bool {
+func (p Policy) protects(image Image) bool {
 	return image.Pinned || image.InUse || image.LastUsed.After(p.Since) ||
-		slices.ContainsFunc(append(image.Names[:len(image.Names):len(image.Names)], image.ID), p.keeps)
+		slices.ContainsFunc(append(image.Names[:len(image.Names):len(image.Names)], image.ID), p.matchesKeep)
 }
 
 // keeps matches a name in full and as people write it, with and without its tag.
-func (p Policy) keeps(name string) bool {
+func (p Policy) matchesKeep(name string) bool {
 	forms := []string{name}
 	if named, err := reference.ParseNamed(name); err == nil {
 		forms = append(forms, named.Name(), reference.FamiliarName(named), reference.FamiliarString(named))
@@ -74,7 +74,7 @@ func Steps(images []Image, policy Policy) []Step {
 	held := map[ledger.Key]bool{}
 	var unused []Image
 	for _, image := range images {
-		if !policy.spares(image) {
+		if !policy.protects(image) {
 			unused = append(unused, image)
 			continue
 		}

@@ -55,7 +55,7 @@ func TestKeepPatterns(t *testing.T) {
 		},
 	} {
 		for pattern, want := range patterns {
-			assert.Equal(t, want, Policy{Keep: []string{pattern}, Since: now}.spares(Image{Names: []string{name}}), "%s by %s", name, pattern)
+			assert.Equal(t, want, Policy{Keep: []string{pattern}, Since: now}.protects(Image{Names: []string{name}}), "%s by %s", name, pattern)
 		}
 	}
 }

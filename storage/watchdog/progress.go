@@ -3,7 +3,7 @@ package watchdog
 import "time"
 
 // usualUnpackSpeed stands in, in bytes a second, until a pull has unpacked something.
-const usualUnpackSpeed = 150e6
+const defaultUnpackSpeed = 150e6
 
 // Progress follows one pull.
 type Progress struct {
@@ -68,7 +68,7 @@ func (p Progress) Stalled(timeout time.Duration) bool {
 func (p Progress) TimeLeft() (left time.Duration, known bool) {
 	unpack := p.Unpack.meanSpeed()
 	if p.Unpack.busy < time.Second || unpack == 0 {
-		unpack = usualUnpackSpeed
+		unpack = defaultUnpackSpeed
 	}
 	seconds := float64(p.Unpack.Left) / unpack
 	if p.Download.Left > 0 {

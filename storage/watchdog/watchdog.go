@@ -5,12 +5,12 @@ import "time"
 
 const (
 	// reaction is the time from a look at the disk to the end of containerd's writes, on a busy node.
-	reaction = 100 * time.Millisecond
+	reactionTime = 100 * time.Millisecond
 	// A speed is taken over at least speedWindow, and stands for speedMemory.
-	speedWindow = 10 * time.Millisecond
-	speedMemory = 2 * time.Second
+	speedWindow  = 10 * time.Millisecond
+	peakLifetime = 2 * time.Second
 
-	minPause = 2 * time.Millisecond
+	minPollInterval = 2 * time.Millisecond
 	// MaxPollInterval is the longest time between two looks at the disk.
 	MaxPollInterval = 250 * time.Millisecond
 )
@@ -45,7 +45,7 @@ func (g *FreeSpaceMonitor) Observe(free int64, now time.Time) {
 		speed = max(float64(g.markFree-free), 0) / elapsed.Seconds()
 	}
 	// One fallocate takes gigabytes at once, and says nothing of the next moment.
-	if sustained := min(speed, g.last); sustained >= g.peak || now.Sub(g.peakTime) > speedMemory {
+	if sustained := min(speed, g.last); sustained >= g.peak || now.Sub(g.peakTime) > peakLifetime {
 		g.peak, g.peakTime = sustained, now
 	}
 	g.last, g.markFree, g.markTime = speed, free, now
@@ -62,12 +62,12 @@ type Limit struct {
 // floor to stop at the present speed, but never so far that a pull which keeps
 // to its reservation reaches it.
 func (g *FreeSpaceMonitor) CancelLevel(limit Limit) int64 {
-	stopping := int64(g.peak * reaction.Seconds())
+	stopping := int64(g.peak * reactionTime.Seconds())
 	return limit.Threshold + max(limit.Margin/2, min(stopping, limit.Headroom/2))
 }
 
 // PollInterval returns how long the line cannot be reached, at twice the present speed or at fastest.
 func (g *FreeSpaceMonitor) PollInterval(limit Limit, fastest float64) time.Duration {
 	seconds := float64(g.Free-g.CancelLevel(limit)) / max(fastest, 2*g.peak)
-	return max(time.Duration(min(seconds, MaxPollInterval.Seconds())*float64(time.Second)), minPause)
+	return max(time.Duration(min(seconds, MaxPollInterval.Seconds())*float64(time.Second)), minPollInterval)
 }

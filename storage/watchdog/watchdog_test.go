@@ -19,7 +19,7 @@ func fill(limit Limit, free, total int64, speed float64) (left int64, cancelled 
 	level := func(at time.Duration) int64 { return free - min(int64(speed*at.Seconds()), total) }
 	for at := time.Duration(0); level(at) > free-total; at += gauge.PollInterval(limit, BytesPerSecond) {
 		if gauge.Observe(level(at), start.Add(at)); gauge.Free < gauge.CancelLevel(limit) {
-			return level(at + reaction/2), true
+			return level(at + reactionTime/2), true
 		}
 	}
 	return free - total, false

@@ -96,7 +96,7 @@ type demand struct {
 //
 // A pull that adds nothing always passes, however full the disk: kubelet pulls
 // images that it has, to check a tag or a credential.
-func judge(budgets []Budget, d demand) (Decision, *Shortfall) {
+func checkFit(budgets []Budget, d demand) (Decision, *Shortfall) {
 	grant := Decision{Headroom: map[eviction.FilesystemID]Item{}}
 	var first *Shortfall
 	for _, budget := range budgets {
@@ -121,9 +121,11 @@ func judge(budgets []Budget, d demand) (Decision, *Shortfall) {
 				first = s
 			}
 		}
-		grant.Headroom[usage.Device] = Item{Device: usage.Device, Bytes: bytes.spare(), Inodes: inodes.spare()}
+		grant.Headroom[usage.Device] = Item{Device: usage.Device, Bytes: bytes.headroom(), Inodes: inodes.headroom()}
 	}
 	return grant, first
 }
 
-func (s *Shortfall) spare() int64 { return max(s.Free-s.Reserved-s.Needed-s.Threshold.Value, s.Margin) }
+func (s *Shortfall) headroom() int64 {
+	return max(s.Free-s.Reserved-s.Needed-s.Threshold.Value, s.Margin)
+}

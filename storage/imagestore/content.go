@@ -15,11 +15,11 @@ import (
 )
 
 // keptFor is how long a fetched document stays, at least, for a pull to use.
-const keptFor = 2 * time.Hour
+const documentLifetime = 2 * time.Hour
 
 // ReadBlob returns a blob that the content store has.
 func (s *Store) ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
-	info, err := s.content.Info(inCRI(ctx), desc.Digest)
+	info, err := s.content.Info(withCRINamespace(ctx), desc.Digest)
 	if err != nil {
 		return nil, err
 	}
@@ -27,7 +27,7 @@ func (s *Store) ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, 
 	if info.Size != desc.Size {
 		return nil, fmt.Errorf("%s has %d bytes and not %d", desc.Digest, info.Size, desc.Size)
 	}
-	return content.ReadBlob(inCRI(ctx), s.content, desc)
+	return content.ReadBlob(withCRINamespace(ctx), s.content, desc)
 }
 
 // WriteBlob stores a manifest or a config, where containerd's own pull will find it.
@@ -35,20 +35,20 @@ func (s *Store) WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []b
 	// One lease for each hour, which expires by itself. It is flat, or it would
 	// hold the layers too once a pull has linked them to the manifest.
 	id := "gpuguard-" + time.Now().UTC().Format("2006-01-02T15")
-	_, err := s.leases().Create(inCRI(ctx), leases.WithID(id), leases.WithExpiration(keptFor+time.Hour), leases.WithLabel("containerd.io/gc.flat", "true"))
+	_, err := s.leases().Create(withCRINamespace(ctx), leases.WithID(id), leases.WithExpiration(documentLifetime+time.Hour), leases.WithLabel("containerd.io/gc.flat", "true"))
 	if err != nil && !errdefs.IsAlreadyExists(err) {
 		return err
 	}
-	return content.WriteBlob(leases.WithLease(inCRI(ctx), id), s.content, "gpuguard-"+desc.Digest.String()+"-document", bytes.NewReader(data), desc)
+	return content.WriteBlob(leases.WithLease(withCRINamespace(ctx), id), s.content, "gpuguard-"+desc.Digest.String()+"-document", bytes.NewReader(data), desc)
 }
 
 // Collect returns when containerd has freed what nothing refers to.
 func (s *Store) Collect(ctx context.Context) error {
-	lease, err := s.leases().Create(inCRI(ctx), leases.WithRandomID(), leases.WithExpiration(time.Minute))
+	lease, err := s.leases().Create(withCRINamespace(ctx), leases.WithRandomID(), leases.WithExpiration(time.Minute))
 	if err != nil {
 		return err
 	}
-	return s.leases().Delete(inCRI(ctx), lease, leases.SynchronousDelete)
+	return s.leases().Delete(withCRINamespace(ctx), lease, leases.SynchronousDelete)
 }
 
 func (s *Store) leases() leases.Manager {

@@ -60,7 +60,7 @@ type observation struct {
 	trailer *uint32
 	// firstFrame is the size that a zstd layer's first frame states.
 	firstFrame int64
-	sample     sample
+	headSample headSample
 	// ratios are how far stretches from all over the layer expand.
 	ratios []float64
 }
@@ -71,9 +71,9 @@ func (o observation) tarSize() (int64, Basis) {
 		return min(o.declared, maxLayerSize), Stated
 	}
 	ratio, uncertainty := o.ratio()
-	expected := max(int64(ratio*float64(o.compressed)), o.sample.out)
+	expected := max(int64(ratio*float64(o.compressed)), o.headSample.out)
 	// Compression adds a few bytes at most, and the head proves its own share.
-	least := max(o.compressed-o.compressed/100-tarBlockSize, o.sample.out)
+	least := max(o.compressed-o.compressed/100-tarBlockSize, o.headSample.out)
 	// A size far under what was sampled is that of one member or frame among several.
 	if len(o.ratios) >= fewStretches {
 		least = max(least, int64(float64(expected)*min(1-3*uncertainty, 0.7)))
@@ -92,7 +92,7 @@ func (o observation) tarSize() (int64, Basis) {
 			return size, Trailer
 		}
 	}
-	if len(o.ratios) == 0 && o.sample.in == 0 {
+	if len(o.ratios) == 0 && o.headSample.in == 0 {
 		return expected, Typical
 	}
 	return expected, Sampled
@@ -104,10 +104,10 @@ func (o observation) ratio() (ratio, uncertainty float64) {
 	switch {
 	case o.codec == nil:
 		return softwareRatio, 1
-	case len(ratios) == 0 && o.sample.in == 0:
+	case len(ratios) == 0 && o.headSample.in == 0:
 		return o.codec.typical, 1
 	case len(ratios) == 0:
-		ratios = []float64{o.sample.ratio()}
+		ratios = []float64{o.headSample.ratio()}
 	}
 	// A rare run of zeros must not stand for a whole share of the layer.
 	limit := max(maxRatio, slices.Sorted(slices.Values(ratios))[(len(ratios)-1)/2])
@@ -139,16 +139,16 @@ func (o observation) ratio() (ratio, uncertainty float64) {
 }
 
 // settled reports whether more stretches would change little.
-func (o observation) settled() bool {
+func (o observation) hasEnoughStretches() bool {
 	if len(o.ratios) == 0 {
 		return false
 	}
 	_, uncertainty := o.ratio()
-	return o.sure() || uncertainty < wantedError
+	return o.isExact() || uncertainty < wantedError
 }
 
 // sure reports whether the size is stated, or is a trailer that cannot have wrapped.
-func (o observation) sure() bool {
+func (o observation) isExact() bool {
 	size, basis := o.tarSize()
 	return basis == Stated || basis == Trailer && size < gzipWrap && size+gzipWrap > maxRatio*o.compressed
 }
@@ -161,9 +161,9 @@ type layerSize struct {
 
 func (o observation) layerSize() layerSize {
 	size, basis := o.tarSize()
-	seen := o.sample
+	seen := o.headSample
 	if seen.tarBytes > size {
-		seen = sample{}
+		seen = headSample{}
 	}
 	// Headers and padding compress well, so a layer that does not has few files.
 	ratio := float64(size) / float64(max(o.compressed, 1))
@@ -204,15 +204,15 @@ func (o observation) layerSize() layerSize {
 // rest, as in a data set. In a root filesystem they cannot.
 func (o observation) headIsTypical(ratio float64) bool {
 	const fewEntries = 4
-	if o.sample.entries < fewEntries || o.sample.in == 0 {
+	if o.headSample.entries < fewEntries || o.headSample.in == 0 {
 		return false
 	}
-	head := o.sample.ratio()
+	head := o.headSample.ratio()
 	if o.codec == plainCodec {
 		if len(o.ratios) < fewStretches {
 			return false
 		}
-		head = crowding(o.sample.entries, o.sample.out)
+		head = fileDensity(o.headSample.entries, o.headSample.out)
 		ratio = head
 	}
 	alike := func(r float64) bool { return math.Abs(r/head-1) < 0.15 }
