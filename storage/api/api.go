@@ -17,26 +17,31 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-const service = "/gpuguard.gate.v1.Gate/"
+// methodPrefix is the start of the full gRPC name of every method.
+const methodPrefix = "/gpuguard.gate.v1.Gate/"
 
-// ErrNoGate means that no gate answered.
+// ErrNoGate is returned by [Method.Call] if the gate's socket is unreachable.
 var ErrNoGate = errors.New("the gate is not running")
 
-// Method is one call.
+// Method is the name of one RPC, together with the types of its request and its reply.
 type Method[Request, Reply any] string
 
-// Handler serves a call.
+// Handler serves one RPC.
 type Handler func(grpc.ServerStream) error
 
-// Handlers are calls by their full names.
+// Handlers maps the full gRPC name of each method to its handler.
 type Handlers map[string]Handler
 
-// PingMethod does nothing, to show that the gate still serves.
+// PingMethod does nothing. A reply shows that the gate is still serving requests.
 const PingMethod Method[struct{}, struct{}] = "Ping"
 
-// Handle has serve answer the method.
+func (m Method[Request, Reply]) fullName() string {
+	return methodPrefix + string(m)
+}
+
+// Handle registers serve in handlers as the implementation of the method.
 func (m Method[Request, Reply]) Handle(handlers Handlers, serve func(context.Context, Request) (Reply, error)) {
-	handlers[service+string(m)] = func(stream grpc.ServerStream) error {
+	handlers[m.fullName()] = func(stream grpc.ServerStream) error {
 		var request Request
 		message := &wrapperspb.BytesValue{}
 		if err := stream.RecvMsg(message); err != nil {
@@ -45,11 +50,14 @@ func (m Method[Request, Reply]) Handle(handlers Handlers, serve func(context.Con
 		if err := json.Unmarshal(message.GetValue(), &request); err != nil {
 			return err
 		}
+
 		reply, err := serve(stream.Context(), request)
 		if err != nil {
-			// A status from containerd must not pass for the gate's own.
+			// The error may have a gRPC code from containerd, such as Unavailable. Replace the code, so that
+			// the client does not mistake it for the state of the gate.
 			return status.Error(codes.Unknown, err.Error())
 		}
+
 		data, err := json.Marshal(reply)
 		if err != nil {
 			return err
@@ -58,19 +66,21 @@ func (m Method[Request, Reply]) Handle(handlers Handlers, serve func(context.Con
 	}
 }
 
-// Call makes the call to the gate behind a socket.
+// Call connects to the gate at the given socket, and calls the method.
 func (m Method[Request, Reply]) Call(ctx context.Context, socket string, request Request) (reply Reply, err error) {
 	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return reply, err
 	}
 	defer conn.Close()
+
 	data, err := json.Marshal(request)
 	if err != nil {
 		return reply, err
 	}
 	message := &wrapperspb.BytesValue{}
-	switch err := conn.Invoke(ctx, service+string(m), wrapperspb.Bytes(data), message); status.Code(err) {
+	err = conn.Invoke(ctx, m.fullName(), wrapperspb.Bytes(data), message)
+	switch status.Code(err) {
 	case codes.OK:
 		err = json.Unmarshal(message.GetValue(), &reply)
 		return reply, err

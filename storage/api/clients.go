@@ -9,32 +9,45 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-// ClientsMethod asks a running gate who has connected to it.
+// ClientsMethod returns the processes that have connected to the gate.
 const ClientsMethod Method[struct{}, Clients] = "Clients"
 
-// Clients are the live processes that have connected since the gate began to serve.
+// Clients lists the running processes that have connected to the gate since it started to serve.
 type Clients struct {
-	PIDs   []int32       `json:"pids"`
+	PIDs []int32 `json:"pids"`
+	// Uptime is the time since the gate started to serve.
 	Uptime time.Duration `json:"uptime"`
 }
 
-// reconnectTime is how long kubelet can go without a call, and so without finding a new gate.
-const reconnectTime = 25 * time.Second
+const (
+	// reconnectTime is the longest time between two calls from kubelet. Kubelet connects to a newly started
+	// gate only when it makes its next call.
+	reconnectTime = 25 * time.Second
+	// clientsPollInterval is the time between two calls in [WaitServes].
+	clientsPollInterval = 250 * time.Millisecond
+)
 
-// Serves reports whether a process is among the clients. While either is new, it may be yet to connect.
-func (c Clients) Serves(pid int) (serves, sure bool) {
-	serves = slices.Contains(c.PIDs, int32(pid))
-	return serves, serves || min(c.Uptime, procfs.Process(pid).Age()) > reconnectTime
+// Serves reports whether a process is a client of the gate. A negative result is not certain if the gate or
+// the process has started recently, because the process may not have connected yet.
+func (c Clients) Serves(pid int) (serves, certain bool) {
+	if slices.Contains(c.PIDs, int32(pid)) {
+		return true, true
+	}
+	bothRunningFor := min(c.Uptime, procfs.Process(pid).Age())
+	return false, bothRunningFor > reconnectTime
 }
 
-// WaitServes waits until the gate behind a socket is sure whether a kubelet uses it.
+// WaitServes reports whether the kubelet with the given PID is a client of the gate. It polls the gate until the result is certain.
 func WaitServes(ctx context.Context, gateSocket string, pid int) (bool, error) {
 	for {
 		clients, err := ClientsMethod.Call(ctx, gateSocket, struct{}{})
-		if serves, sure := clients.Serves(pid); sure || err != nil {
-			return serves, err
+		if err != nil {
+			return false, err
 		}
-		if !clock.Sleep(ctx, 250*time.Millisecond) {
+		if serves, certain := clients.Serves(pid); certain {
+			return serves, nil
+		}
+		if !clock.Sleep(ctx, clientsPollInterval) {
 			return false, ctx.Err()
 		}
 	}

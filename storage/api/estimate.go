@@ -4,45 +4,49 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// EstimateMethod asks a running gate for a [EstimateResponse].
+// EstimateMethod estimates the size of a pull and checks whether it would fit. It does not start the pull.
 const EstimateMethod Method[EstimateRequest, EstimateResponse] = "Estimate"
 
-// EstimateRequest is a pull that someone has in mind.
+// EstimateRequest describes the pull to estimate.
 type EstimateRequest struct {
 	Image    string `json:"image"`
 	Username string `json:"username"`
 	Password string `json:"password"`
-	// Request is the ephemeral storage that its pod would ask for.
+	// Request is the ephemeral-storage request, in bytes, of the pod that would use the image.
 	Request int64 `json:"request"`
 }
 
-// Verdict is what the gate would do with a pull.
+// Verdict says whether a pull would fit on the node.
 type Verdict string
 
-// The verdicts.
+// The values of Verdict.
 const (
-	Fits             Verdict = "fits"
+	// Fits means that the pull fits now.
+	Fits Verdict = "fits"
+	// FitsAfterRemoval means that the pull fits after the gate removes unused images.
 	FitsAfterRemoval Verdict = "fits-after-removal"
-	// MayFit is a pull that is tried, since it fits if its estimate is too high.
+	// MayFit means that only the lower bound of the estimate fits. The gate would try the pull.
 	MayFit Verdict = "may-fit"
+	// NotNow means that the pull does not fit until space is freed.
 	NotNow Verdict = "not-now"
-	Never  Verdict = "never"
+	// Never means that the pull would not fit even on an empty filesystem.
+	Never Verdict = "never"
 )
 
-// EstimateResponse is what a pull would cost on this node.
+// EstimateResponse is the estimated disk usage of a pull on this node, and whether the pull would fit.
 type EstimateResponse struct {
 	Image  string        `json:"image"`
 	Digest digest.Digest `json:"digest"`
 	Layers []Layer       `json:"layers"`
-	// Need is the peak: the blobs that the node lacks, and the snapshots.
+	// Need is the pull's peak disk usage: the blobs and the snapshots that the node does not have yet.
 	Need        Footprint    `json:"need"`
 	Filesystems []Filesystem `json:"filesystems"`
 	Verdict     Verdict      `json:"verdict"`
-	// Shortfall has the figures of a pull that does not fit by its estimate.
+	// Shortfall explains why the estimated size does not fit. It is empty if that size fits.
 	Shortfall string `json:"shortfall,omitempty"`
 }
 
-// Layer is the estimated cost of one layer of an image.
+// Layer is the estimated disk usage of one layer of an image.
 type Layer struct {
 	Blob    digest.Digest `json:"blob"`
 	ChainID digest.Digest `json:"chainID"`
@@ -53,7 +57,7 @@ type Layer struct {
 	Least    Footprint `json:"least"`
 	// Basis names the source of the unpacked size, such as "sampled" or "measured".
 	Basis string `json:"basis,omitempty"`
-	// Assumed is set if the registry served no samples of the layer.
+	// Assumed is set if the registry did not serve the samples that are needed to estimate Snapshot.
 	Assumed bool `json:"assumed"`
 	// Present is set if the node already has the layer's snapshot.
 	Present bool `json:"present"`

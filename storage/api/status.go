@@ -8,25 +8,25 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// StatusMethod asks a running gate for its [Status].
+// StatusMethod returns the gate's [Status].
 const StatusMethod Method[struct{}, Status] = "Status"
 
-// BudgetMethod asks for one without the pods.
+// BudgetMethod returns the gate's [Status] without the disk usage of pods, which can take seconds to measure.
 const BudgetMethod Method[struct{}, Status] = "Budget"
 
-// AssumedThresholds is the [Status.Thresholds] of a gate that has learnt none.
+// AssumedThresholds is the value of [Status.Thresholds] if the gate could not read kubelet's eviction thresholds.
 const AssumedThresholds = "upstream's defaults"
 
-// Status is the disk budget, and who is using it.
+// Status describes the node's disk space, and the pulls and pods that use it.
 type Status struct {
 	Mode string `json:"mode"`
-	// Thresholds says where kubelet's were learnt.
+	// Thresholds says where the gate read kubelet's eviction thresholds from.
 	Thresholds  string       `json:"thresholds"`
 	Filesystems []Filesystem `json:"filesystems"`
 	Pulls       []Pull       `json:"pulls"`
-	// Pods has the largest writers first.
+	// Pods is sorted by the bytes written, largest first.
 	Pods []PodUsage `json:"pods"`
-	// Filling is the pod that fills the disk, if one does.
+	// Filling is the pod that is filling the disk, or nil if there is no such pod.
 	Filling *PodUsage `json:"filling,omitempty"`
 }
 
@@ -40,57 +40,63 @@ type PodUsage struct {
 	Partial bool `json:"partial"`
 }
 
-// Filesystem is one that pulls write to.
+// Filesystem describes a filesystem that pulls write to.
 type Filesystem struct {
 	Path  string `json:"path"`
 	Bytes Space  `json:"bytes"`
-	// Inodes is all zeros on a filesystem that allocates them on demand.
+	// Inodes is all zeros if the filesystem allocates inodes on demand.
 	Inodes Space `json:"inodes"`
 }
 
-// Space is a budget of bytes or of inodes.
+// Space has the figures for either the bytes or the inodes of a filesystem.
 type Space struct {
 	Capacity int64 `json:"capacity"`
 	Free     int64 `json:"free"`
-	// Reserved is what the pulls in flight have yet to write.
-	Reserved        int64  `json:"reserved"`
+	// Reserved is the space that the pulls in progress have reserved but not yet written.
+	Reserved int64 `json:"reserved"`
+	// Threshold is the eviction threshold, and ThresholdSource names the setting that it comes from.
 	Threshold       int64  `json:"floor"`
 	ThresholdSource string `json:"floorSource"`
-	Margin          int64  `json:"margin"`
+	// Margin is the free space that the gate keeps above the eviction threshold.
+	Margin int64 `json:"margin"`
 }
 
-// AvailableForPulls returns what one more pull can have.
-func (r Space) AvailableForPulls() int64 { return max(r.Free-r.Reserved-r.Threshold-r.Margin, 0) }
+// AvailableForPulls returns the space that is available for a new pull.
+func (s Space) AvailableForPulls() int64 {
+	return max(s.Free-s.Reserved-s.Threshold-s.Margin, 0)
+}
 
-// Pull is one in flight.
+// Pull describes a pull in progress.
 type Pull struct {
 	Image string        `json:"image"`
 	Pod   *workload.Pod `json:"pod,omitempty"`
-	// Verifier is set if it came through containerd's verifier, and not from kubelet.
+	// Verifier is set if containerd's image verifier reported the pull. Otherwise the pull came from kubelet.
 	Verifier bool      `json:"verifier"`
 	Started  time.Time `json:"started"`
-	// Download and Unpack are totals, or 0 where there is no estimate. The other two have landed.
+	// Download and Unpack are the expected totals in bytes, or 0 if there is no estimate.
+	// Downloaded and Unpacked are the bytes that are written so far.
 	Download   int64 `json:"download"`
 	Downloaded int64 `json:"downloaded"`
 	Unpack     int64 `json:"unpack"`
 	Unpacked   int64 `json:"unpacked"`
-	// SecondsLeft is absent while it cannot be told.
+	// SecondsLeft is the estimated remaining time, or nil if it is not known.
 	SecondsLeft *float64 `json:"secondsLeft,omitempty"`
-	// IdleSeconds is how long nothing has landed.
+	// IdleSeconds is the time for which the pull has written nothing.
 	IdleSeconds float64 `json:"idleSeconds"`
 }
 
-// noticeableIdle is a pause that is worth a word.
-const noticeableIdle = 10
+// minReportedIdleSeconds is the shortest idle time that [Pull.DescribeProgress] mentions.
+const minReportedIdleSeconds = 10
 
-// DescribeProgress puts the progress in words.
+// DescribeProgress describes the pull's progress for users. The text is public, so its wording must not change.
 func (p Pull) DescribeProgress() string {
 	if p.Download == 0 && p.Unpack == 0 {
 		return "it adds nothing, or its size is not known"
 	}
-	text := fmt.Sprintf("downloaded %s of %s, unpacked %s of about %s", units.Bytes(p.Downloaded), units.Bytes(p.Download), units.Bytes(p.Unpacked), units.Bytes(p.Unpack))
+	text := fmt.Sprintf("downloaded %s of %s, unpacked %s of about %s",
+		units.Bytes(p.Downloaded), units.Bytes(p.Download), units.Bytes(p.Unpacked), units.Bytes(p.Unpack))
 	switch {
-	case p.IdleSeconds >= noticeableIdle:
+	case p.IdleSeconds >= minReportedIdleSeconds:
 		return fmt.Sprintf("%s, nothing for %s", text, wholeSeconds(p.IdleSeconds))
 	case p.SecondsLeft != nil:
 		return fmt.Sprintf("%s, about %s left", text, wholeSeconds(*p.SecondsLeft))
@@ -98,4 +104,7 @@ func (p Pull) DescribeProgress() string {
 	return text
 }
 
-func wholeSeconds(seconds float64) time.Duration { return time.Duration(max(seconds, 1)) * time.Second }
+// wholeSeconds rounds down to whole seconds, but returns at least one second.
+func wholeSeconds(seconds float64) time.Duration {
+	return time.Duration(max(seconds, 1)) * time.Second
+}

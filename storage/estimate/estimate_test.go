@@ -24,7 +24,7 @@ import (
 
 const megabyte = 1_000_000
 
-// snapshots is a node that has the given chain IDs, and no blobs.
+// fakeStore is a [Store] that has the snapshots with the given chain IDs, and no blobs.
 type fakeStore map[digest.Digest]bool
 
 func (s fakeStore) HasSnapshot(_ context.Context, chainID digest.Digest) (bool, error) {
@@ -42,19 +42,23 @@ func newLayer(t *testing.T, mediaType string, files ...registry.File) registry.L
 	return layer
 }
 
-// publish serves an image that only a hosts.toml in the second directory leads to.
+// publish starts a registry that serves an image with the given layers. The image's name does not have the
+// registry's address: the registry can be found only through a hosts.toml file in the second of the source's HostDirs.
 func publish(t *testing.T, layers ...registry.Layer) (*registry.Registry, Source) {
 	t.Helper()
 	server := registry.Start()
 	t.Cleanup(server.Close)
 	require.NoError(t, server.Push("app", ocispec.ImageConfig{}, layers...))
+
 	dir := t.TempDir()
-	require.NoError(t, os.Mkdir(filepath.Join(dir, "localhost:1"), 0o755))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "localhost:1", "hosts.toml"), fmt.Appendf(nil, "server = 'http://%s'", server.Host()), 0o600))
+	hostDir := filepath.Join(dir, "localhost:1")
+	hostsConfig := fmt.Appendf(nil, "server = 'http://%s'", server.Host())
+	require.NoError(t, os.Mkdir(hostDir, 0o755))
+	require.NoError(t, os.WriteFile(filepath.Join(hostDir, "hosts.toml"), hostsConfig, 0o600))
 	return server, Source{Image: "localhost:1/app", HostDirs: []string{t.TempDir(), dir}}
 }
 
-func TestEachKindOfLayer(t *testing.T) {
+func TestPlanEstimatesEachCompressionFormat(t *testing.T) {
 	weights := registry.RandomFile("weights", 40*megabyte)
 	zeros := registry.File{Name: "zeros", Data: bytes.Repeat([]byte{0}, 40*megabyte)}
 	for name, layer := range map[string]registry.Layer{
@@ -74,10 +78,12 @@ func TestEachKindOfLayer(t *testing.T) {
 	}
 }
 
-func TestOnlyMissingSnapshotsCount(t *testing.T) {
-	base, top := newLayer(t, ocispec.MediaTypeImageLayer, registry.RandomFile("a", 10)), newLayer(t, ocispec.MediaTypeImageLayer, registry.RandomFile("b", 10))
+func TestPlanMarksLayersAsPresentByChainID(t *testing.T) {
+	base := newLayer(t, ocispec.MediaTypeImageLayer, registry.RandomFile("a", 10))
+	top := newLayer(t, ocispec.MediaTypeImageLayer, registry.RandomFile("b", 10))
 	_, source := publish(t, base, top)
-	// The top layer's own ID is its chain ID only where it has no parent.
+	// A layer's diff ID is its chain ID only if the layer has no parent. So this store has the top layer's
+	// files, but not on top of the base layer.
 	plan, err := New().Plan(t.Context(), source, fakeStore{base.DiffID: true, top.DiffID: true})
 	require.NoError(t, err)
 	require.Len(t, plan.Layers, 2)
@@ -86,15 +92,20 @@ func TestOnlyMissingSnapshotsCount(t *testing.T) {
 	assert.Equal(t, top.Digest, plan.Layers[1].Blob)
 }
 
-func TestThePlatformIsPickedFromAnIndex(t *testing.T) {
-	for layerType, types := range map[string]registry.Types{ocispec.MediaTypeImageLayerGzip: registry.OCI, images.MediaTypeDockerSchema2LayerGzip: registry.Docker} {
+func TestPlanSelectsThePlatformFromAnIndex(t *testing.T) {
+	formats := map[string]registry.Types{
+		ocispec.MediaTypeImageLayerGzip:        registry.OCI,
+		images.MediaTypeDockerSchema2LayerGzip: registry.Docker,
+	}
+	for layerType, types := range formats {
 		server, source := publish(t)
 		var manifests []ocispec.Descriptor
 		layers := map[string]registry.Layer{}
 		// "unknown" is how BuildKit marks an attestation.
 		for _, architecture := range []string{"unknown", "s390x", runtime.GOARCH, "riscv64"} {
 			layers[architecture] = newLayer(t, layerType, registry.RandomFile(architecture, 100))
-			manifest, err := server.PushManifest("app", architecture, types, ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}}, layers[architecture])
+			config := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: architecture}}
+			manifest, err := server.PushManifest("app", architecture, types, config, layers[architecture])
 			require.NoError(t, err)
 			manifests = append(manifests, manifest)
 		}
@@ -111,14 +122,14 @@ func TestThePlatformIsPickedFromAnIndex(t *testing.T) {
 	}
 }
 
-func TestALayersContentCountsAndNotItsType(t *testing.T) {
+func TestPlanDetectsCompressionFromContent(t *testing.T) {
 	text := registry.File{Name: "text", Data: []byte(hex.EncodeToString(registry.RandomFile("", 10*megabyte).Data))}
-	for content, label := range map[string]string{
+	for realType, claimedType := range map[string]string{
 		ocispec.MediaTypeImageLayerGzip: images.MediaTypeDockerSchema2Layer,
 		ocispec.MediaTypeImageLayerZstd: images.MediaTypeDockerSchema2LayerGzip,
 		ocispec.MediaTypeImageLayer:     ocispec.MediaTypeImageLayerZstd,
 	} {
-		layer := newLayer(t, content, text)
+		layer := newLayer(t, realType, text)
 		size := func() Footprint {
 			_, source := publish(t, layer)
 			plan, err := New().Plan(t.Context(), source, fakeStore{})
@@ -126,34 +137,42 @@ func TestALayersContentCountsAndNotItsType(t *testing.T) {
 			return plan.Layers[0].Snapshot
 		}
 		want := size()
-		layer.MediaType = label
-		assert.Equal(t, want, size(), "%s as %s", content, label)
+		layer.MediaType = claimedType
+		assert.Equal(t, want, size(), "%s labelled as %s", realType, claimedType)
 	}
 }
 
-func TestVariantsOfAPlatform(t *testing.T) {
+func TestPlanIsPartialIfSeveralManifestsMatchThePlatform(t *testing.T) {
 	server, source := publish(t)
-	variant := func(architecture string, features ...string) (ocispec.Descriptor, digest.Digest) {
+	pushVariant := func(architecture string, features ...string) (ocispec.Descriptor, digest.Digest) {
 		layer := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 100))
 		platform := ocispec.Platform{OS: "linux", Architecture: architecture, OSFeatures: features}
 		manifest, err := server.PushManifest("app", "variant", registry.OCI, ocispec.Image{Platform: platform}, layer)
 		require.NoError(t, err)
 		return manifest, layer.Digest
 	}
-	plain, blob := variant(runtime.GOARCH)
-	second, _ := variant(runtime.GOARCH)
-	erofs, _ := variant(runtime.GOARCH, "erofs")
-	narrow, _ := variant("386")
-	for partial, manifests := range map[bool][]ocispec.Descriptor{false: {erofs, narrow, plain}, true: {plain, second}} {
-		require.NoError(t, server.PushIndex("app", registry.OCI, manifests...))
+	plain, blob := pushVariant(runtime.GOARCH)
+	second, _ := pushVariant(runtime.GOARCH)
+	erofs, _ := pushVariant(runtime.GOARCH, "erofs")
+	i386, _ := pushVariant("386")
+
+	tests := []struct {
+		manifests   []ocispec.Descriptor
+		wantPartial bool
+	}{
+		{manifests: []ocispec.Descriptor{erofs, i386, plain}, wantPartial: false},
+		{manifests: []ocispec.Descriptor{plain, second}, wantPartial: true},
+	}
+	for _, tc := range tests {
+		require.NoError(t, server.PushIndex("app", registry.OCI, tc.manifests...))
 		plan, err := New().Plan(t.Context(), source, fakeStore{})
 		require.NoError(t, err)
 		assert.Equal(t, blob, plan.Layers[0].Blob)
-		assert.Equal(t, partial, plan.Partial)
+		assert.Equal(t, tc.wantPartial, plan.Partial)
 	}
 }
 
-func TestALayerIsSampledOnce(t *testing.T) {
+func TestPlanSamplesALayerOnlyOnce(t *testing.T) {
 	layer := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", 5*megabyte))
 	server, source := publish(t, layer)
 	estimator := New()
@@ -167,12 +186,20 @@ func TestALayerIsSampledOnce(t *testing.T) {
 	assert.Equal(t, served, server.Served(layer))
 }
 
-func TestLazyLayers(t *testing.T) {
+func TestPlanMarksLazyLayersForEachSnapshotter(t *testing.T) {
 	plain := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("a", 10))
 	indexed := newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("b", 10))
 	indexed.Annotations = map[string]string{"containerd.io/snapshot/stargz/toc.digest": plain.Digest.String()}
 	_, source := publish(t, plain, indexed)
-	for snapshotter, want := range map[string][2]bool{"overlayfs": {}, "nydus": {}, "stargz": {false, true}, "soci": {true, true}} {
+
+	// For each snapshotter, whether the plain layer and the indexed layer are lazy.
+	tests := map[string][2]bool{
+		"overlayfs": {false, false},
+		"nydus":     {false, false},
+		"stargz":    {false, true},
+		"soci":      {true, true},
+	}
+	for snapshotter, want := range tests {
 		source.Snapshotter = snapshotter
 		plan, err := New().Plan(t.Context(), source, fakeStore{})
 		require.NoError(t, err)
@@ -180,7 +207,7 @@ func TestLazyLayers(t *testing.T) {
 	}
 }
 
-func TestDocumentsPastTheLimits(t *testing.T) {
+func TestPlanRejectsOversizedAndInvalidDocuments(t *testing.T) {
 	for want, manifest := range map[string]string{
 		"more than the limit of 1000 entries": `{"layers":[` + strings.Repeat("{},", 1_300_000) + `{}]}`,
 		"over the limit of 8388608":           `{"config":{"size":9000000000}}`,
@@ -197,15 +224,16 @@ func TestDocumentsPastTheLimits(t *testing.T) {
 	}
 }
 
-func TestIndexesWithinIndexesEnd(t *testing.T) {
+func TestReadLayersLimitsNestedIndexes(t *testing.T) {
 	index := descriptor{MediaType: ocispec.MediaTypeImageIndex}
-	_, _, err := readLayers(t.Context(), func(context.Context, descriptor) (document, error) {
+	readEndlessIndex := func(context.Context, descriptor) (document, error) {
 		return document{Manifests: []descriptor{index}}, nil
-	}, index)
+	}
+	_, _, err := readLayers(t.Context(), readEndlessIndex, index)
 	require.ErrorContains(t, err, "nested past the limit")
 }
 
-func TestCredentials(t *testing.T) {
+func TestSourceCredentials(t *testing.T) {
 	for want, auth := range map[string]*cri.AuthConfig{
 		"u:p":    {Username: "u", Password: "p", IdentityToken: "unused", ServerAddress: "https://here"},
 		":token": {IdentityToken: "token"},
@@ -216,6 +244,8 @@ func TestCredentials(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, want, user+":"+secret)
 	}
+
+	// This is "secret" in base64. It has no colon, so it is invalid.
 	_, _, err := Source{Auth: &cri.AuthConfig{Auth: "c2VjcmV0"}}.credentials("here")
 	require.Error(t, err)
 	assert.NotContains(t, err.Error(), "secret")

@@ -6,9 +6,9 @@ import (
 	"compress/flate"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net/url"
 	"strconv"
 	"testing"
@@ -22,32 +22,37 @@ import (
 	"github.com/gpuguard/gpuguard/integration/registry"
 )
 
-func FuzzADeflateBlockIsFoundAtAnyBit(f *testing.F) {
+func FuzzStartsDynamicBlockAtAnyBitOffset(f *testing.F) {
 	for _, level := range []int{flate.HuffmanOnly, flate.BestCompression} {
 		var stream bytes.Buffer
 		writer, err := flate.NewWriter(&stream, level)
 		require.NoError(f, err)
 		_, err = writer.Write(compressibleData(600))
-		require.NoError(f, errors.Join(err, writer.Close()))
+		require.NoError(f, err)
+		require.NoError(f, writer.Close())
 		f.Add(stream.Bytes(), uint8(level))
 	}
-	f.Fuzz(func(t *testing.T, stream []byte, skip uint8) {
-		skip %= 8
+	f.Fuzz(func(t *testing.T, stream []byte, shift uint8) {
+		shift %= 8
 		shifted := make([]byte, len(stream)+16)
 		for i, b := range stream {
-			shifted[i], shifted[i+1] = shifted[i]|b<<skip, b>>(8-skip)
+			shifted[i] |= b << shift
+			shifted[i+1] = b >> (8 - shift)
 		}
-		back, err := io.ReadAll(&bitReader{Reader: bytes.NewReader(shifted[1:]), held: shifted[0], skip: int(skip)})
+		readBack, err := io.ReadAll(newBitReader(shifted, int(shift)))
 		require.NoError(t, err)
-		assert.True(t, bytes.HasPrefix(back, stream))
+		assert.True(t, bytes.HasPrefix(readBack, stream))
 
-		if n, _ := flate.NewReader(bytes.NewReader(stream)).Read(make([]byte, 1)); n > 0 {
-			assert.Equal(t, stream[0]>>1&3 == 2, startsDynamicBlock(shifted, int(skip)))
+		// If the stream decodes, its first block is real, and must be recognized if it is a dynamic block.
+		decoded, _ := flate.NewReader(bytes.NewReader(stream)).Read(make([]byte, 1))
+		if decoded > 0 {
+			blockType := (stream[0] >> 1) & 0b11
+			assert.Equal(t, blockType == 0b10, startsDynamicBlock(shifted, int(shift)))
 		}
 	})
 }
 
-func FuzzZstdBlocksAreTheEncoders(f *testing.F) {
+func FuzzParseZstdBlockAgreesWithTheEncoder(f *testing.F) {
 	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderCRC(false), zstd.WithEncoderConcurrency(1))
 	require.NoError(f, err)
 	f.Add(compressibleData(1000), uint8(140))
@@ -62,16 +67,23 @@ func FuzzZstdBlocksAreTheEncoders(f *testing.F) {
 		frame := encoder.EncodeAll(data, nil)
 		var header zstd.Header
 		require.NoError(t, header.Decode(frame))
-		rest, replays := append(frame[header.HeaderSize:], make([]byte, zstdLookahead)...), replayBudget(1000)
-		size, exact := 0, true
-		for last := false; !last; {
+
+		rest := append(frame[header.HeaderSize:], make([]byte, zstdLookahead)...)
+		replays := replayBudget(1000)
+		size := 0
+		exact := true
+		for {
 			block := parseZstdBlock(rest)
 			require.True(t, block.valid)
 			if block.kind == zstdCompressed {
-				_, known := replays.replay(block, rest)
-				exact = exact && known
+				_, replayed := replays.replay(block, rest)
+				exact = exact && replayed
 			}
-			size, last, rest = size+block.output(rest, &replays), block.last, rest[block.length:]
+			size += block.unpackedSize(rest, &replays)
+			rest = rest[block.length:]
+			if block.last {
+				break
+			}
 		}
 		assert.Len(t, rest, zstdLookahead)
 		if exact {
@@ -80,72 +92,85 @@ func FuzzZstdBlocksAreTheEncoders(f *testing.F) {
 	})
 }
 
-// headOf is a tar's beginning: one header, whose data is left out, and some small files.
-func headOf(header tar.Header) ([]byte, error) {
+// tarHeadWith returns the start of a tar: the given header without its data, followed by three empty files.
+func tarHeadWith(header tar.Header) ([]byte, error) {
 	var head bytes.Buffer
 	header.Name = "first"
-	err := tar.NewWriter(&head).WriteHeader(&header)
-	rest, restErr := registry.Tar(registry.File{Name: "a"}, registry.File{Name: "b"}, registry.File{Name: "c"})
-	return append(head.Bytes(), rest...), errors.Join(err, restErr)
+	if err := tar.NewWriter(&head).WriteHeader(&header); err != nil {
+		return nil, err
+	}
+	rest, err := registry.Tar(registry.File{Name: "a"}, registry.File{Name: "b"}, registry.File{Name: "c"})
+	if err != nil {
+		return nil, err
+	}
+	return append(head.Bytes(), rest...), nil
 }
 
-// The header is made here, since few changes to its bytes would pass its checksum.
-func FuzzATarEntryTakesWhatItHolds(f *testing.F) {
+// The fuzzer varies the header's fields and not its bytes, because almost any change to the bytes would fail the checksum.
+func FuzzSampleHeadCountsOnlyTheDataOfAnEntry(f *testing.F) {
 	f.Add(byte(tar.TypeReg), int64(512))
 	f.Add(byte(tar.TypeDir), int64(0))
 	f.Add(byte(tar.TypeLink), int64(1<<30))
 	f.Fuzz(func(t *testing.T, kind byte, size int64) {
-		head, err := headOf(tar.Header{Typeflag: kind, Size: size})
+		head, err := tarHeadWith(tar.Header{Typeflag: kind, Size: size})
 		if err != nil {
 			return
 		}
-		s, err := sampleHead(head, uncompressed)
+		sample, err := sampleHead(head, uncompressed)
 		require.NoError(t, err)
-		assert.LessOrEqual(t, s.diskBytes, s.tarBytes+s.entries*blockSize)
+		assert.LessOrEqual(t, sample.diskBytes, sample.tarBytes+sample.entries*blockSize)
 	})
 }
 
-func FuzzNoTarHeadOverflowsTheEstimate(f *testing.F) {
+func FuzzLayerSizeDoesNotOverflow(f *testing.F) {
 	for _, size := range []int64{0, maxLayerSize} {
-		// The writer drops the records of a sparse file, under their real names.
-		head, err := headOf(tar.Header{PAXRecords: map[string]string{"GNU.spars_.size": strconv.FormatInt(size, 10), "GNU.spars_.numblocks": "1", "GNU.spars_.map": "0,0"}})
+		// archive/tar does not write "GNU.sparse" records. So write them under a different name, and correct the name afterwards.
+		head, err := tarHeadWith(tar.Header{PAXRecords: map[string]string{
+			"GNU.spars_.size":      strconv.FormatInt(size, 10),
+			"GNU.spars_.numblocks": "1",
+			"GNU.spars_.map":       "0,0",
+		}})
 		require.NoError(f, err)
 		f.Add(bytes.ReplaceAll(head, []byte("spars_"), []byte("sparse")), uint64(1<<30))
 	}
 	f.Fuzz(func(t *testing.T, head []byte, size uint64) {
-		seen := observation{codec: gzipCodec, compressed: 1 + int64(size%maxLayerSize)}
-		seen.declared = seen.compressed
-		seen.headSample, _ = sampleHead(head, uncompressed)
-		got := seen.layerSize()
+		observed := observation{codec: gzipCodec, compressedSize: 1 + int64(size%maxLayerSize)}
+		observed.declaredSize = observed.compressedSize
+		observed.head, _ = sampleHead(head, uncompressed)
+		got := observed.layerSize()
 		assert.Positive(t, got.least.Bytes)
 		assert.GreaterOrEqual(t, got.likely.Bytes, got.least.Bytes)
-		assert.Less(t, got.likely.Bytes, int64(1<<63-1)/maxEntries, "the sum of an image's layers fits")
+		assert.Less(t, got.likely.Bytes, int64(math.MaxInt64)/maxEntries, "the sum of an image's layers must not overflow")
 		assert.Positive(t, got.likely.Inodes)
 	})
 }
 
-func FuzzDocuments(f *testing.F) {
+func FuzzReadLayers(f *testing.F) {
 	sum := digest.FromString("")
-	// One text serves as the index, the manifest and the config.
+	// The same JSON document is used as the index, the manifest and the config.
 	f.Add(fmt.Appendf(nil, `{"manifests": [{"mediaType": %q}, {"platform": {"os": "unknown"}}], "rootfs": {"diff_ids": [%q]},
-		"layers": [{"mediaType": %q, "digest": %[2]q, "size": 9000000000000000000, "annotations": {"ci.umo.uncompressed_blob_size": "7"}}]}`,
+		"layers": [{"mediaType": %q, "digest": %[2]q, "size": 9000000000000000000,
+		"annotations": {"ci.umo.uncompressed_blob_size": "7"}}]}`,
 		ocispec.MediaTypeImageManifest, sum, ocispec.MediaTypeImageLayerGzip))
 	f.Add(fmt.Appendf(nil, `{"manifests": [{"mediaType": %q}], "layers": null}`, ocispec.MediaTypeImageIndex))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		reads := 0
-		layers, diffIDs, _ := readLayers(t.Context(), func(context.Context, descriptor) (doc document, err error) {
+		read := func(context.Context, descriptor) (doc document, err error) {
 			reads++
 			err = json.Unmarshal(data, &doc)
 			return doc, err
-		}, descriptor{MediaType: ocispec.MediaTypeImageIndex})
+		}
+		layers, diffIDs, _ := readLayers(t.Context(), read, descriptor{MediaType: ocispec.MediaTypeImageIndex})
 		assert.LessOrEqual(t, reads, maxIndexDepth+2)
 		require.Len(t, diffIDs, len(layers))
 		for i, layer := range layers {
-			// A digest becomes part of a URL.
-			require.NoError(t, errors.Join(layer.Digest.Validate(), diffIDs[i].Validate()))
+			// Digests must be valid, because they become part of URLs.
+			require.NoError(t, layer.Digest.Validate())
+			require.NoError(t, diffIDs[i].Validate())
 			assert.True(t, layer.Size >= 0 && layer.Size <= maxLayerSize, "size %d", layer.Size)
 		}
 
+		// The document type must decode the same layers as the OCI manifest type.
 		var reference ocispec.Manifest
 		if json.Unmarshal(data, &reference) != nil || len(reference.Layers) > maxEntries {
 			return
@@ -157,7 +182,9 @@ func FuzzDocuments(f *testing.F) {
 		require.Len(t, doc.Layers, len(reference.Layers))
 		for i, want := range reference.Layers {
 			got := doc.Layers[i]
-			assert.Equal(t, []any{want.MediaType, want.Digest, want.Size}, []any{got.MediaType, got.Digest, got.Size})
+			assert.Equal(t, want.MediaType, got.MediaType)
+			assert.Equal(t, want.Digest, got.Digest)
+			assert.Equal(t, want.Size, got.Size)
 		}
 	})
 }

@@ -3,64 +3,62 @@ package estimate
 import (
 	"archive/tar"
 	"bytes"
-	"compress/gzip"
 	"io"
-	"slices"
 
 	"github.com/klauspost/compress/zstd"
 )
 
-const (
-	// maxSampleOutput bounds the work and the memory that a sample of zeros can cause.
-	maxSampleOutput = 1 << 20
-)
+// maxSampleOutput limits how much is unpacked in one run of a decompressor. Without it, a highly
+// compressed sample, such as a run of zeros, would take too much time and memory.
+const maxSampleOutput = 1 << 20
 
-// sample is the beginning of a layer, the only part whose files can be listed.
+// headSample describes the start of a layer, which is the only part whose tar entries can be listed.
 type headSample struct {
-	// in compressed bytes gave out bytes of tar.
-	in, out int64
-	// The entries that start there span tarBytes of tar, and take diskBytes.
-	entries, tarBytes, diskBytes int64
+	// compressed is the number of bytes that the decompressor read, and unpacked is the number that it produced.
+	compressed, unpacked int64
+	// entries is the number of tar entries whose headers are in the sample.
+	entries int64
+	// tarBytes is the length of those entries in the tar stream, including data that is past the end of the sample.
+	tarBytes int64
+	// diskBytes is the disk space that those entries take when they are extracted.
+	diskBytes int64
 }
 
-func (s headSample) ratio() float64 { return float64(s.out) / float64(s.in) }
+func (s headSample) ratio() float64 {
+	return float64(s.unpacked) / float64(s.compressed)
+}
 
-type decompressor func(io.Reader) (io.ReadCloser, error)
-
-func uncompressed(r io.Reader) (io.ReadCloser, error) { return io.NopCloser(r), nil }
-
-func gunzip(r io.Reader) (io.ReadCloser, error) { return gzip.NewReader(r) }
-
-func unzstd(r io.Reader) (io.ReadCloser, error) {
-	decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderLowmem(true), zstd.WithDecoderMaxWindow(maxSampleOutput))
-	if err != nil {
-		return nil, err
+// examineHead records what the head of the layer shows. It may modify head.
+func (o *observation) examineHead(head []byte) {
+	if o.codec == zstdCodec {
+		var frame zstd.Header
+		if err := frame.Decode(head); err == nil && frame.HasFCS {
+			o.firstFrameSize = int64(min(frame.FrameContentSize, maxLayerSize))
+		}
+		shrinkZstdWindow(head)
 	}
-	return decoder.IOReadCloser(), nil
+	// A head that cannot be decompressed gives an empty sample. containerd will report the error when it pulls the layer.
+	o.head, _ = sampleHead(head, o.codec.decompress)
 }
 
-// shrinkWindow lowers the memory that a zstd frame asks for to what is unpacked of it. No match there reaches further.
-func shrinkWindow(head []byte) {
-	const descriptorAt, windowOfOneMiB = 5, 10 << 3
+// shrinkZstdWindow edits a zstd frame header so that it asks for a window of at most 1 MiB, which saves memory in the
+// decoder. That is safe because only maxSampleOutput bytes are unpacked, so no match can refer further back.
+func shrinkZstdWindow(head []byte) {
+	// The window descriptor follows the magic number and the frame header descriptor.
+	const windowDescriptorOffset = 5
+
 	var frame zstd.Header
-	if frame.Decode(head) == nil && !frame.Skippable && !frame.SingleSegment {
-		head[descriptorAt] = min(head[descriptorAt], windowOfOneMiB)
+	if err := frame.Decode(head); err != nil {
+		return
 	}
+	// These kinds of frame have no window descriptor.
+	if frame.Skippable || frame.SingleSegment {
+		return
+	}
+	head[windowDescriptorOffset] = min(head[windowDescriptorOffset], zstdWindow1MiB)
 }
 
-// tarCrowding stands in for the ratio of a plain tar, where only the number of files varies.
-func tarFileDensity(stretch []byte) float64 {
-	return fileDensity(int64(bytes.Count(stretch, []byte("\x00ustar"))), int64(len(stretch)))
-}
-
-func fileDensity(entries, tarBytes int64) float64 {
-	return 1 + float64(entries*blockSize)/float64(tarBytes)
-}
-
-// dataless are the kinds of entry that hold nothing, whatever size their header states.
-var dataless = []byte{tar.TypeLink, tar.TypeSymlink, tar.TypeChar, tar.TypeBlock, tar.TypeDir, tar.TypeFifo}
-
-// takeSample unpacks a layer's first bytes until they give out.
+// sampleHead decompresses the start of a layer, and counts its tar entries until the data ends.
 func sampleHead(head []byte, decompress decompressor) (headSample, error) {
 	input := bytes.NewReader(head)
 	stream, err := decompress(input)
@@ -69,29 +67,48 @@ func sampleHead(head []byte, decompress decompressor) (headSample, error) {
 	}
 	defer stream.Close()
 
-	var s headSample
-	archive := tar.NewReader(io.TeeReader(io.LimitReader(stream, maxSampleOutput), meter(func(n int) {
-		s.in, s.out = input.Size()-int64(input.Len()), s.out+int64(n)
-	})))
-	for header, err := archive.Next(); err == nil; header, err = archive.Next() {
-		size := min(max(header.Size, 0), maxLayerSize)
-		if slices.Contains(dataless, header.Typeflag) {
-			size = 0
+	var sample headSample
+	counter := countingWriter(func(n int) {
+		sample.compressed = input.Size() - int64(input.Len())
+		sample.unpacked += int64(n)
+	})
+	archive := tar.NewReader(io.TeeReader(io.LimitReader(stream, maxSampleOutput), counter))
+	for {
+		header, err := archive.Next()
+		if err != nil {
+			// An error is the normal end, because the head is only a part of the archive.
+			break
 		}
-		s.entries++
-		s.tarBytes = s.out + roundUp(size, tarBlockSize)
-		s.diskBytes += roundUp(size, blockSize)
+		size := entryDataSize(header)
+		sample.entries++
+		sample.tarBytes = sample.unpacked + roundUp(size, tarBlockSize)
+		sample.diskBytes += roundUp(size, blockSize)
 		if header.Typeflag == tar.TypeDir {
-			s.diskBytes += blockSize
+			sample.diskBytes += blockSize
 		}
 	}
-	return s, nil
+	return sample, nil
 }
 
-// meter is a writer that only counts.
-type meter func(n int)
+// entryDataSize returns the size of the data of a tar entry.
+func entryDataSize(header *tar.Header) int64 {
+	switch header.Typeflag {
+	case tar.TypeLink, tar.TypeSymlink, tar.TypeChar, tar.TypeBlock, tar.TypeDir, tar.TypeFifo:
+		// These types have no data, whatever size their header states.
+		return 0
+	default:
+		return min(max(header.Size, 0), maxLayerSize)
+	}
+}
 
-func (m meter) Write(p []byte) (int, error) {
-	m(len(p))
+func roundUp(n, unit int64) int64 {
+	return (n + unit - 1) / unit * unit
+}
+
+// countingWriter is an [io.Writer] that discards the data, and calls the function with the length of each write.
+type countingWriter func(n int)
+
+func (w countingWriter) Write(p []byte) (int, error) {
+	w(len(p))
 	return len(p), nil
 }

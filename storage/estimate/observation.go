@@ -5,218 +5,206 @@ import (
 	"slices"
 )
 
+// In this package, a "ratio" is the unpacked size divided by the compressed size. "Software" is data that
+// compresses well, such as programs, libraries and text. "Dense" data hardly compresses: model weights,
+// or files that are already compressed.
 const (
-	// blockSize is that of ext4 and XFS as they are usually made.
-	blockSize    = 4096
-	tarBlockSize = 512
-	// gzipWrap is the modulus of the size in a gzip trailer.
-	gzipWrap = 1 << 32
-
-	// softwareRatio stands in for a layer that cannot be looked into.
+	// softwareRatio is the ratio that is assumed for a layer that cannot be sampled, such as an encrypted layer.
 	softwareRatio = 3
-	// Weights and files that are compressed already stay under denseRatio.
+	// denseRatio separates the two kinds of data: a stretch with a lower ratio is dense, and any other is software.
 	denseRatio = 1.6
-	// A codec's typical ratio counts for up to typicalWeight stretches, and is good to within typicalSpread.
-	typicalWeight = 8
-	typicalSpread = 0.5
-	// With fewer than fewStretches, their spread means nothing.
-	fewStretches = 4
-	// maxRatio is more than any large layer of real files expands.
+	// maxRatio is higher than the ratio of any large layer of real files.
 	maxRatio = 10
 
-	// maxOverhead is the block rounding assumed of software that was not seen.
-	maxOverhead = 0.16
-	// bytesPerInode likewise gives the number of its files; it is mkfs.ext4's own guess.
-	bytesPerInode = 16 << 10
-	// leastShare is how much of an estimate from samples a layer is sure to take.
-	leastShare = 0.7
-)
+	// typicalWeight is the largest weight, in stretches, that a codec's typical ratio gets in the mean ratio of software.
+	typicalWeight = 8
+	// typicalSpread is the standard deviation that is assumed for a codec's typical ratio.
+	typicalSpread = 0.5
+	// minStretches is the smallest number of stretches whose variance is meaningful.
+	minStretches = 4
+	// toleratedErrors is the number of standard errors by which a size in a header or trailer may differ from the samples.
+	toleratedErrors = 3
 
-// Footprint is the room that an unpacked layer takes.
-type Footprint struct {
-	Bytes  int64 `json:"bytes"`
-	Inodes int64 `json:"inodes"`
-}
+	// gzipWrap is the value at which the size in a gzip trailer wraps around to zero.
+	gzipWrap = 1 << 32
+)
 
 // Basis says where a layer's unpacked size comes from.
 type Basis string
 
-// The bases, from the surest down.
+// The values of Basis, from the most reliable to the least reliable.
 const (
-	Measured Basis = "measured" // by an earlier pull on this node
-	Stated   Basis = "stated"   // by an annotation, a frame header, or the size of a plain tar
-	Trailer  Basis = "trailer"  // of gzip
-	Sampled  Basis = "sampled"
-	Typical  Basis = "typical"
+	// Measured means that an earlier pull on this node measured the size.
+	Measured Basis = "measured"
+	// Stated means that the size is from an annotation or a zstd frame header, or is the size of an uncompressed tar.
+	Stated Basis = "stated"
+	// Trailer means that the size is from the gzip trailer.
+	Trailer Basis = "trailer"
+	// Sampled means that the size is calculated from the ratios of samples.
+	Sampled Basis = "sampled"
+	// Typical means that there were no samples, so the size is calculated from a typical ratio.
+	Typical Basis = "typical"
 )
 
-// observation is what could be learnt of a layer. All of it is the publisher's word.
+// observation is everything that was read about one layer. The image's publisher controls all of these
+// values, and none of them is verified.
 type observation struct {
-	codec      *codec
-	compressed int64
-	// declared is the size of the tar stream, where that is stated outright.
-	declared int64
-	// trailer is gzip's last field: the last member's size, modulo 4 GiB.
+	// codec is nil if the layer cannot be sampled.
+	codec *codec
+	// compressedSize is the size of the blob.
+	compressedSize int64
+	// declaredSize is the size of the tar stream if an annotation states it or the layer is not compressed, and otherwise 0.
+	declaredSize int64
+	// trailer is the last field of a gzip blob: the unpacked size of the last gzip member, modulo 4 GiB.
 	trailer *uint32
-	// firstFrame is the size that a zstd layer's first frame states.
-	firstFrame int64
-	headSample headSample
-	// ratios are how far stretches from all over the layer expand.
+	// firstFrameSize is the unpacked size in the header of a zstd layer's first frame, or 0.
+	firstFrameSize int64
+	head           headSample
+	// ratios has the ratio of each stretch that was read.
 	ratios []float64
 }
 
-// tarSize returns the size of the unpacked stream.
+// hasSamples reports whether the head or any stretch was measured.
+func (o observation) hasSamples() bool {
+	return len(o.ratios) > 0 || o.head.compressed != 0
+}
+
+// tarSize returns the size of the layer's unpacked tar stream, and the source of that size.
 func (o observation) tarSize() (int64, Basis) {
-	if o.declared > 0 {
-		return min(o.declared, maxLayerSize), Stated
+	if o.declaredSize > 0 {
+		return min(o.declaredSize, maxLayerSize), Stated
 	}
+
 	ratio, uncertainty := o.ratio()
-	expected := max(int64(ratio*float64(o.compressed)), o.headSample.out)
-	// Compression adds a few bytes at most, and the head proves its own share.
-	least := max(o.compressed-o.compressed/100-tarBlockSize, o.headSample.out)
-	// A size far under what was sampled is that of one member or frame among several.
-	if len(o.ratios) >= fewStretches {
-		least = max(least, int64(float64(expected)*min(1-3*uncertainty, 0.7)))
+	expected := max(int64(ratio*float64(o.compressedSize)), o.head.unpacked)
+	least := o.leastPlausibleSize(expected, uncertainty)
+	if o.firstFrameSize > 0 && o.firstFrameSize >= least {
+		return o.firstFrameSize, Stated
 	}
-	if o.firstFrame >= least && o.firstFrame > 0 {
-		return o.firstFrame, Stated
+	if size, ok := o.sizeFromTrailer(expected, least, uncertainty); ok {
+		return size, Trailer
 	}
-	if o.trailer != nil && *o.trailer%tarBlockSize == 0 {
-		size := int64(*o.trailer)
-		size += gzipWrap * int64(max(math.Round(float64(expected-size)/gzipWrap), 0))
-		if size < least {
-			size += gzipWrap
-		}
-		// Unwrapped, a trailer is the least that the layer holds. Wrapped, it needs the samples' support.
-		if size >= least && (size < gzipWrap || float64(size) <= float64(expected)*(1.1+min(3*uncertainty, 1))) {
-			return size, Trailer
-		}
-	}
-	if len(o.ratios) == 0 && o.headSample.in == 0 {
+	if !o.hasSamples() {
 		return expected, Typical
 	}
 	return expected, Sampled
 }
 
-// ratio returns how far the layer expands, and the relative standard error of that.
-func (o observation) ratio() (ratio, uncertainty float64) {
-	ratios := o.ratios
-	switch {
-	case o.codec == nil:
-		return softwareRatio, 1
-	case len(ratios) == 0 && o.headSample.in == 0:
-		return o.codec.typical, 1
-	case len(ratios) == 0:
-		ratios = []float64{o.headSample.ratio()}
+// leastPlausibleSize returns the smallest size that the whole tar stream can plausibly have. A smaller size in a
+// zstd frame header or gzip trailer describes only one of several frames or members.
+func (o observation) leastPlausibleSize(expected int64, uncertainty float64) int64 {
+	// Compression makes data larger by at most 1%, plus a few bytes of headers.
+	maxGrowth := o.compressedSize/100 + tarBlockSize
+	// The stream is also at least as long as the part that was unpacked from the head.
+	least := max(o.compressedSize-maxGrowth, o.head.unpacked)
+	if len(o.ratios) < minStretches {
+		return least
 	}
-	// A rare run of zeros must not stand for a whole share of the layer.
-	limit := max(maxRatio, slices.Sorted(slices.Values(ratios))[(len(ratios)-1)/2])
-	var dense, software, softwareCount, squares float64
+
+	// However well the stretches agree, a size of this fraction of the expected size is still plausible.
+	const plausibleFraction = 0.7
+	fraction := min(1-toleratedErrors*uncertainty, plausibleFraction)
+	return max(least, int64(float64(expected)*fraction))
+}
+
+// sizeFromTrailer returns the size of the tar stream according to the gzip trailer. Because the trailer wraps
+// around, it adds the multiple of 4 GiB that gives the size closest to the expected size.
+// It returns false if there is no trailer, or if the result is not plausible.
+func (o observation) sizeFromTrailer(expected, least int64, uncertainty float64) (int64, bool) {
+	// A whole tar stream is a multiple of the tar block size.
+	if o.trailer == nil || *o.trailer%tarBlockSize != 0 {
+		return 0, false
+	}
+
+	size := int64(*o.trailer)
+	wraps := int64(max(math.Round(float64(expected-size)/gzipWrap), 0))
+	size += gzipWrap * wraps
+	if size < least {
+		size += gzipWrap
+	}
+	if size < least {
+		return 0, false
+	}
+	// The layer holds at least as much as the trailer itself says.
+	if size < gzipWrap {
+		return size, true
+	}
+
+	// The number of wraps is a guess, so the size must not be much larger than the samples suggest.
+	const baseTolerance = 1.1
+	largest := float64(expected) * (baseTolerance + min(toleratedErrors*uncertainty, 1))
+	return size, float64(size) <= largest
+}
+
+// ratio returns the estimated ratio of the whole layer, and the relative standard error of that estimate.
+func (o observation) ratio() (ratio, uncertainty float64) {
+	if o.codec == nil {
+		return softwareRatio, 1
+	}
+	if !o.hasSamples() {
+		return o.codec.typicalRatio, 1
+	}
+	ratios := o.ratios
+	if len(ratios) == 0 {
+		ratios = []float64{o.head.ratio()}
+	}
+
+	// Each stretch represents a large part of the layer. Outliers are capped, so that a stretch
+	// that happens to hit a rare run of zeros does not inflate the estimate.
+	median := slices.Sorted(slices.Values(ratios))[(len(ratios)-1)/2]
+	limit := max(maxRatio, median)
+
+	var denseSum, softwareSum, softwareCount, sumOfSquares float64
 	for _, r := range ratios {
 		r = min(max(r, 1), limit)
-		if squares += r * r; r < denseRatio {
-			dense += r
+		sumOfSquares += r * r
+		if r < denseRatio {
+			denseSum += r
 		} else {
-			software, softwareCount = software+r, softwareCount+1
+			softwareSum += r
+			softwareCount++
 		}
 	}
+
 	count := float64(len(ratios))
-	mean, uncertainty := (dense+software)/count, 1.0
+	mean := (denseSum + softwareSum) / count
+	uncertainty = 1
 	if count > 1 {
-		uncertainty = math.Sqrt(max(squares/count-mean*mean, 0)/(count-1)) / mean
+		variance := max(sumOfSquares/count-mean*mean, 0)
+		uncertainty = math.Sqrt(variance/(count-1)) / mean
 	}
-	// Software varies much within a layer and less between layers, so the more a
-	// few stretches of it differ, the less they say against the typical ratio.
+
+	// The ratio of software varies a lot within a layer, and less between layers. So the mean of the software
+	// stretches is moved towards the codec's typical ratio: the more the stretches differ, the further.
 	weight := float64(typicalWeight)
-	if len(ratios) >= fewStretches {
+	if len(ratios) >= minStretches {
 		spread := uncertainty * mean * math.Sqrt(count)
 		weight = min(weight, spread*spread/(typicalSpread*typicalSpread))
 	}
 	if softwareCount > 0 {
-		software = softwareCount * (software + weight*o.codec.typical) / (softwareCount + weight)
+		softwareSum = softwareCount * (softwareSum + weight*o.codec.typicalRatio) / (softwareCount + weight)
 	}
-	return (dense + software) / count, uncertainty
+	return (denseSum + softwareSum) / count, uncertainty
 }
 
-// settled reports whether more stretches would change little.
+// hasEnoughStretches reports whether reading more stretches would hardly change the estimate.
 func (o observation) hasEnoughStretches() bool {
 	if len(o.ratios) == 0 {
 		return false
 	}
 	_, uncertainty := o.ratio()
-	return o.isExact() || uncertainty < wantedError
+	return o.isExact() || uncertainty < targetUncertainty
 }
 
-// sure reports whether the size is stated, or is a trailer that cannot have wrapped.
+// isExact reports whether the size of the tar stream is stated, or comes from a gzip trailer that cannot have wrapped around.
 func (o observation) isExact() bool {
 	size, basis := o.tarSize()
-	return basis == Stated || basis == Trailer && size < gzipWrap && size+gzipWrap > maxRatio*o.compressed
-}
-
-// layerSize is what an observation comes to.
-type layerSize struct {
-	likely, least Footprint
-	basis         Basis
-}
-
-func (o observation) layerSize() layerSize {
-	size, basis := o.tarSize()
-	seen := o.headSample
-	if seen.tarBytes > size {
-		seen = headSample{}
+	if basis == Stated {
+		return true
 	}
-	// Headers and padding compress well, so a layer that does not has few files.
-	ratio := float64(size) / float64(max(o.compressed, 1))
-	share := min(max(ratio-1, 0.02)/2, 1.5)
-	if o.codec == plainCodec && (len(o.ratios) == 0 || slices.Max(o.ratios) > 1) {
-		share = 1
-	}
-	overhead, density := share*maxOverhead, share/bytesPerInode
-	extrapolated := o.headIsTypical(ratio) && seen.tarBytes > 0
-	if extrapolated {
-		overhead = float64(seen.diskBytes)/float64(seen.tarBytes) - 1
-		density = float64(seen.entries) / float64(seen.tarBytes)
-	}
-	unseen := float64(size - seen.tarBytes)
-	// A snapshot has two directories of its own.
-	likely := Footprint{
-		// A sparse file takes any amount of the disk, and none of the tar.
-		Bytes:  min(seen.diskBytes, maxLayerSize) + int64(min(unseen*(1+overhead), maxLayerSize)) + 2*blockSize,
-		Inodes: seen.entries + int64(unseen*density) + 2,
-	}
-	least := Footprint{Bytes: int64(leastShare * float64(likely.Bytes)), Inodes: seen.entries + 2}
-	if extrapolated && len(o.ratios) >= fewStretches {
-		least.Inodes = int64(leastShare * float64(likely.Inodes))
-	}
-	switch {
-	case basis == Stated || basis == Trailer && size < gzipWrap:
-		least.Bytes = max(least.Bytes, size)
-	case len(o.ratios) < fewStretches:
-		least.Bytes = max(o.compressed, seen.diskBytes)
-	default:
-		least.Bytes = max(least.Bytes, o.compressed)
-	}
-	least.Bytes = min(least.Bytes, likely.Bytes)
-	return layerSize{likely: likely, least: least, basis: basis}
-}
-
-// headIsTypical reports whether the files at the beginning can stand for the
-// rest, as in a data set. In a root filesystem they cannot.
-func (o observation) headIsTypical(ratio float64) bool {
-	const fewEntries = 4
-	if o.headSample.entries < fewEntries || o.headSample.in == 0 {
+	if basis != Trailer || size >= gzipWrap {
 		return false
 	}
-	head := o.headSample.ratio()
-	if o.codec == plainCodec {
-		if len(o.ratios) < fewStretches {
-			return false
-		}
-		head = fileDensity(o.headSample.entries, o.headSample.out)
-		ratio = head
-	}
-	alike := func(r float64) bool { return math.Abs(r/head-1) < 0.15 }
-	return alike(ratio) && !slices.ContainsFunc(o.ratios, func(r float64) bool { return !alike(r) })
+	// If the trailer had wrapped around, the layer's ratio would be above maxRatio.
+	return size+gzipWrap > maxRatio*o.compressedSize
 }
-
-func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }

@@ -1,152 +1,125 @@
 package estimate
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"math"
-	"strings"
-	"sync"
 
-	"github.com/klauspost/compress/zstd"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 )
 
 const (
-	// All that is read of a layer stays within this share of it.
-	readShare = 0.009
-	// The head gets a sixth of that, within these bounds.
-	minHeadSize = 2 << 10
-	maxHeadSize = 160 << 10
-	// Stretches are read in rounds, until their mean is known well enough.
+	// budgetFraction sets the read budget: the fraction of a blob that all of its samples together may download.
+	budgetFraction = 0.009
+
+	// The head gets the budget divided by headBudgetDivisor, up to maxHeadSize. If that is less than
+	// minHeadSize, the head is not read.
+	headBudgetDivisor = 6
+	minHeadSize       = 2 << 10
+	maxHeadSize       = 160 << 10
+
+	// gzipTrailerSize is the length of ISIZE, the last field of a gzip member.
+	gzipTrailerSize = 4
+
+	// Stretches are read in rounds, until the relative standard error of their mean ratio is below
+	// targetUncertainty, or maxStretches have been read.
 	stretchesPerRound = 8
 	maxStretches      = 64
-	wantedError       = 0.04
-	// maxStretchWork bounds the bytes that are unpacked for one stretch, however it was crafted.
+	targetUncertainty = 0.04
+
+	// maxStretchWork limits the bytes that are unpacked for one stretch, even if the stretch is malicious.
 	maxStretchWork = 64 << 20
 )
 
-// codec is a way to compress a layer.
-type codec struct {
-	decompress decompressor
-	// ratio measures a stretch of the given length from within the stream.
-	ratio   func([]byte) float64
-	stretch int64
-	// typical is how far programs, libraries and text expand.
-	typical float64
-}
-
-var (
-	plainCodec = &codec{decompress: uncompressed, ratio: tarFileDensity, stretch: 32 << 10, typical: 1}
-	gzipCodec  = &codec{decompress: gunzip, ratio: deflateRatio, stretch: 64 << 10, typical: 3.4}
-	zstdCodec  = &codec{decompress: unzstd, ratio: zstdRatio, stretch: 128 << 10, typical: 4}
-)
-
-// codecOf returns nil for a layer that cannot be looked into, such as an encrypted one.
-func codecOf(mediaType string) *codec {
-	switch {
-	case strings.HasSuffix(mediaType, "gzip"):
-		return gzipCodec
-	case strings.HasSuffix(mediaType, "zstd"):
-		return zstdCodec
-	case strings.HasSuffix(mediaType, "tar"):
-		return plainCodec
+// probe samples a layer: it reads the head, the gzip trailer and some stretches. If a read fails, probe
+// returns the error together with what it has observed so far.
+func (e *Estimator) probe(ctx context.Context, read rangeReader, blob descriptor) (observation, error) {
+	observed := observation{
+		codec:          codecOf(blob.MediaType),
+		compressedSize: blob.Size,
+		declaredSize:   blob.Annotations.declaredSize(),
 	}
-	return nil
-}
-
-func codecOfContent(head []byte) *codec {
-	switch {
-	case bytes.HasPrefix(head, []byte{0x1f, 0x8b}):
-		return gzipCodec
-	case new(zstd.Header).Decode(head) == nil:
-		return zstdCodec
+	if observed.codec == nil {
+		return observed, nil
 	}
-	return plainCodec
-}
 
-// rangeReader reads a part of a blob, and lends it to use.
-type rangeReader func(ctx context.Context, offset, length int64, use func([]byte)) error
-
-// decoding has one part unpacked at a time, which bounds the memory of many estimates.
-var decoding sync.Mutex
-
-// probe reads a layer's two ends and some stretches between. On an error it
-// returns what it has so far.
-func probe(ctx context.Context, read rangeReader, blob descriptor) (seen observation, err error) {
-	seen = observation{codec: codecOf(blob.MediaType), compressed: blob.Size, declared: blob.Annotations.declaredSize()}
-	if seen.codec == nil {
-		return seen, nil
-	}
-	budget := int64(readShare * float64(blob.Size))
-	if length := min(budget/6, maxHeadSize); length >= minHeadSize {
-		budget -= length
-		err = read(ctx, 0, length, func(head []byte) {
-			// containerd goes by the content, for every type but this.
+	var err error
+	budget := int64(budgetFraction * float64(blob.Size))
+	headSize := min(budget/headBudgetDivisor, maxHeadSize)
+	if headSize >= minHeadSize {
+		budget -= headSize
+		err = read(ctx, 0, headSize, func(head []byte) {
+			// containerd detects the compression from the content, for every media type except this one.
 			if blob.MediaType != ocispec.MediaTypeImageLayer {
-				seen.codec = codecOfContent(head)
+				observed.codec = codecOfContent(head)
 			}
-			seen.examineHead(head)
+			e.decodeMu.Lock()
+			defer e.decodeMu.Unlock()
+			observed.examineHead(head)
 		})
 	}
-	if seen.codec == plainCodec {
-		seen.declared = blob.Size
+	// The size of an uncompressed layer is known even if the head could not be read.
+	if observed.codec == plainCodec {
+		observed.declaredSize = blob.Size
 	}
 	if err != nil {
-		return seen, err
+		return observed, err
 	}
-	if seen.declared > 0 && seen.codec != plainCodec {
-		return seen, nil
+
+	// With a declared size, only an uncompressed layer needs stretches: they show how many files it has.
+	if observed.declaredSize > 0 && observed.codec != plainCodec {
+		return observed, nil
 	}
-	if seen.codec == gzipCodec && blob.Size >= 4 {
-		budget -= 4
-		err := read(ctx, blob.Size-4, 4, func(field []byte) { seen.trailer = new(binary.LittleEndian.Uint32(field)) })
+
+	if observed.codec == gzipCodec && blob.Size >= gzipTrailerSize {
+		budget -= gzipTrailerSize
+		err := read(ctx, blob.Size-gzipTrailerSize, gzipTrailerSize, func(trailer []byte) {
+			observed.trailer = new(binary.LittleEndian.Uint32(trailer))
+		})
 		if err != nil {
-			return seen, err
+			return observed, err
 		}
 	}
-	err = seen.readStretches(ctx, read, budget)
-	return seen, err
+
+	err = e.readStretches(ctx, read, &observed, budget)
+	return observed, err
 }
 
-func (o *observation) examineHead(head []byte) {
-	decoding.Lock()
-	defer decoding.Unlock()
-	var frame zstd.Header
-	if o.codec == zstdCodec && frame.Decode(head) == nil && frame.HasFCS {
-		o.firstFrame = int64(min(frame.FrameContentSize, maxLayerSize))
-	}
-	if o.codec == zstdCodec {
-		shrinkWindow(head)
-	}
-	// A head that does not unpack tells nothing, and containerd will say what is wrong with it.
-	o.headSample, _ = sampleHead(head, o.codec.decompress)
-}
-
-func (o *observation) readStretches(ctx context.Context, read rangeReader, budget int64) error {
-	length := o.codec.stretch
+// readStretches reads stretches, of at most budget bytes in total, and adds their ratios to observed.
+// The stretches of a round are read in parallel. If one read fails, the whole round is discarded.
+func (e *Estimator) readStretches(ctx context.Context, read rangeReader, observed *observation, budget int64) error {
+	length := observed.codec.stretchLength
 	if budget < stretchesPerRound*length {
 		length /= 2
 	}
-	for count := int(min(budget/length, maxStretches)); len(o.ratios) < count && !o.hasEnoughStretches(); {
-		ratios := make([]float64, min(stretchesPerRound, count-len(o.ratios)))
+	limit := int(min(budget/length, maxStretches))
+
+	for len(observed.ratios) < limit && !observed.hasEnoughStretches() {
+		done := len(observed.ratios)
+		ratios := make([]float64, min(stretchesPerRound, limit-done))
 		var round errgroup.Group
 		for i := range ratios {
-			// Steps of the golden ratio cover the layer evenly, wherever they stop.
-			_, place := math.Modf(0.5 + float64(len(o.ratios)+i)*math.Phi)
+			offset := stretchOffset(done+i, observed.compressedSize-length)
 			round.Go(func() error {
-				return read(ctx, int64(place*float64(o.compressed-length)), length, func(stretch []byte) {
-					decoding.Lock()
-					defer decoding.Unlock()
-					ratios[i] = o.codec.ratio(stretch)
+				return read(ctx, offset, length, func(stretch []byte) {
+					e.decodeMu.Lock()
+					defer e.decodeMu.Unlock()
+					ratios[i] = observed.codec.stretchRatio(stretch)
 				})
 			})
 		}
 		if err := round.Wait(); err != nil {
 			return err
 		}
-		o.ratios = append(o.ratios, ratios...)
+		observed.ratios = append(observed.ratios, ratios...)
 	}
 	return nil
+}
+
+// stretchOffset returns the offset of the stretch with the given index. The first stretch is in the middle of the
+// blob. Steps of the golden ratio spread the stretches evenly over the blob, however many of them are read.
+func stretchOffset(index int, maxOffset int64) int64 {
+	_, fraction := math.Modf(0.5 + float64(index)*math.Phi)
+	return int64(fraction * float64(maxOffset))
 }

@@ -20,57 +20,78 @@ import (
 )
 
 const (
-	// maxRetryAfter is the longest pause that a registry can ask for and get.
+	// maxRetryAfter is the longest Retry-After delay that is waited for. With a longer delay, the request fails.
 	maxRetryAfter = 2 * time.Second
-	// parallelReads bounds the requests that one estimate has open.
+	// parallelReads limits the range requests that one estimate has open at a time.
 	parallelReads = 8
 )
 
-// spareReads are shared by all estimates, beyond the one that each has of its
-// own. That bounds their memory, and no slow registry can hold up another.
-var spareReads = make(chan struct{}, parallelReads-1)
+// rangeReader reads a range of one blob and passes it to use, which must not keep the data after it returns.
+type rangeReader func(ctx context.Context, offset, length int64, use func([]byte)) error
 
-// ranges returns a reader for each blob. containerd's fetcher will not do: where
-// a server ignores Range, it downloads everything up to the offset.
-func (r *repository) ranges() func(digest.Digest) rangeReader {
-	own := make(chan struct{}, 1)
-	return func(blob digest.Digest) rangeReader {
-		return func(ctx context.Context, offset, length int64, use func([]byte)) (err error) {
-			// This goroutine parses a stranger's bytes, and kubelet depends on the process.
-			defer func() {
-				if fault := recover(); fault != nil {
-					err = fmt.Errorf("panic: %v", fault)
-				}
-			}()
-			select {
-			case own <- struct{}{}:
-				defer func() { <-own }()
-			case spareReads <- struct{}{}:
-				defer func() { <-spareReads }()
-			case <-ctx.Done():
-				return ctx.Err()
-			}
-			body, err := r.openRange(ctx, blob, offset, length)
-			if err != nil {
-				return err
-			}
-			defer body.Close()
-			data := make([]byte, length)
-			if _, err := io.ReadFull(body, data); err != nil {
-				return err
-			}
-			use(data)
-			return nil
-		}
+// readSlots limits the concurrent range requests of one estimate. Both channels are semaphores, and a request
+// holds a slot in only one of them. See Estimator.sharedReadSlots for the reason and the lock order.
+type readSlots struct {
+	private chan struct{}
+	shared  chan struct{}
+}
+
+func newReadSlots(shared chan struct{}) readSlots {
+	return readSlots{private: make(chan struct{}, 1), shared: shared}
+}
+
+// acquire waits for a free slot, and returns the function that releases it.
+func (s readSlots) acquire(ctx context.Context) (release func(), err error) {
+	select {
+	case s.private <- struct{}{}:
+		return func() { <-s.private }, nil
+	case s.shared <- struct{}{}:
+		return func() { <-s.shared }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
 	}
 }
 
+// rangeReader returns a reader for ranges of a blob. containerd's fetcher is not suitable for that: if a
+// server ignores the Range header, the fetcher downloads everything up to the offset.
+func (r *repository) rangeReader(blob digest.Digest, slots readSlots) rangeReader {
+	return func(ctx context.Context, offset, length int64, use func([]byte)) (err error) {
+		// The use function parses untrusted data. A panic there must not crash the gate, because kubelet depends on it.
+		defer func() {
+			if recovered := recover(); recovered != nil {
+				err = fmt.Errorf("panic: %v", recovered)
+			}
+		}()
+
+		release, err := slots.acquire(ctx)
+		if err != nil {
+			return err
+		}
+		defer release()
+
+		body, err := r.openRange(ctx, blob, offset, length)
+		if err != nil {
+			return err
+		}
+		defer body.Close()
+
+		data := make([]byte, length)
+		if _, err := io.ReadFull(body, data); err != nil {
+			return err
+		}
+		use(data)
+		return nil
+	}
+}
+
+// openRange requests a range of a blob from each of the repository's hosts in turn, until a host serves it.
 func (r *repository) openRange(ctx context.Context, blob digest.Digest, offset, length int64) (io.ReadCloser, error) {
 	ctx, err := docker.ContextWithRepositoryScope(ctx, r.spec, false)
 	if err != nil {
 		return nil, err
 	}
-	faults := []error{errors.New("no host serves a part of the blob")}
+
+	errs := []error{errors.New("no registry host served the requested range of the blob")}
 	for _, host := range r.hosts {
 		if !host.Capabilities.Has(docker.HostCapabilityPull) {
 			continue
@@ -79,70 +100,90 @@ func (r *repository) openRange(ctx context.Context, blob digest.Digest, offset, 
 		if err == nil {
 			return body, nil
 		}
-		faults = append(faults, fmt.Errorf("%s: %w", host.Host, err))
+		errs = append(errs, fmt.Errorf("%s: %w", host.Host, err))
 	}
-	return nil, errors.Join(faults...)
+	return nil, errors.Join(errs...)
 }
 
 func (r *repository) blobURL(host docker.RegistryHost, blob digest.Digest) string {
 	registry := r.spec.Hostname()
 	name := strings.TrimPrefix(r.spec.Locator, registry+"/")
-	address := url.URL{Scheme: host.Scheme, Host: host.Host, Path: path.Join("/", host.Path, name, "blobs", blob.String())}
-	// This tells a mirror whose image it is.
-	if own, _ := docker.DefaultHost(registry); host.Host != registry && host.Host != own {
+	address := url.URL{
+		Scheme: host.Scheme,
+		Host:   host.Host,
+		Path:   path.Join("/", host.Path, name, "blobs", blob.String()),
+	}
+
+	// A mirror needs the ns parameter to know which registry the image is from.
+	defaultHost, _ := docker.DefaultHost(registry)
+	isMirror := host.Host != registry && host.Host != defaultHost
+	if isMirror {
 		address.RawQuery = url.Values{"ns": {registry}}.Encode()
 	}
 	return address.String()
 }
 
+// openRangeAt requests a range from one host. It retries once after status 401, and once after status 429.
 func openRangeAt(ctx context.Context, host docker.RegistryHost, address string, offset, length int64) (io.ReadCloser, error) {
-	// Not every registry takes an open or a suffix range.
-	span := fmt.Sprintf("%d-%d", offset, offset+length-1)
-	for tried := map[int]bool{}; ; {
-		response, err := get(ctx, host, address, span)
+	// Give both ends, because some registries do not support open ranges or suffix ranges.
+	byteRange := fmt.Sprintf("%d-%d", offset, offset+length-1)
+	retried := map[int]bool{}
+	for {
+		response, err := getRange(ctx, host, address, byteRange)
 		if err != nil {
 			return nil, err
 		}
-		code := response.StatusCode
-		// The whole blob begins as its first part does.
-		if code == http.StatusPartialContent && beginsAt(response, offset) || code == http.StatusOK && offset == 0 {
+		if bodyStartsAt(response, offset) {
 			return response.Body, nil
 		}
 		_ = response.Body.Close()
+
+		code := response.StatusCode
 		switch {
 		case code == http.StatusPartialContent:
-			err = errors.New("answered a ranged request with another range")
-		case code == http.StatusUnauthorized && !tried[code]:
+			err = errors.New("answered a range request with a different range")
+		case code == http.StatusUnauthorized && !retried[code]:
 			err = host.Authorizer.AddResponses(ctx, []*http.Response{response})
-		case code == http.StatusTooManyRequests && !tried[code]:
+		case code == http.StatusTooManyRequests && !retried[code]:
 			err = waitRetryAfter(ctx, response.Header.Get("Retry-After"))
 		default:
-			err = fmt.Errorf("answered a ranged request with status %d", code)
+			err = fmt.Errorf("answered a range request with status %d", code)
 		}
-		if tried[code] = true; err != nil {
+		if err != nil {
 			return nil, err
 		}
+		retried[code] = true
 	}
 }
 
-// beginsAt is needed since a server may widen a range, as to the blocks that it caches.
-func beginsAt(response *http.Response, offset int64) bool {
-	return strings.HasPrefix(response.Header.Get("Content-Range"), fmt.Sprintf("bytes %d-", offset))
+// bodyStartsAt reports whether the body of a response is blob data that starts at offset.
+func bodyStartsAt(response *http.Response, offset int64) bool {
+	switch response.StatusCode {
+	case http.StatusPartialContent:
+		// A server may return a wider range than requested, for example to align it with the blocks of its cache.
+		return strings.HasPrefix(response.Header.Get("Content-Range"), fmt.Sprintf("bytes %d-", offset))
+	case http.StatusOK:
+		// The server ignored the Range header, and is sending the whole blob.
+		return offset == 0
+	default:
+		return false
+	}
 }
 
+// waitRetryAfter waits for the delay in a Retry-After header. It fails if the delay is invalid or longer than maxRetryAfter.
 func waitRetryAfter(ctx context.Context, retryAfter string) error {
 	seconds, err := strconv.ParseUint(retryAfter, 10, 16)
-	wait := time.Duration(seconds) * time.Second
-	if err != nil || wait > maxRetryAfter {
-		return errors.New("limits the rate of requests")
+	delay := time.Duration(seconds) * time.Second
+	if err != nil || delay > maxRetryAfter {
+		return errors.New("the registry's rate limit was reached")
 	}
-	if !clock.Sleep(ctx, wait) {
+	if !clock.Sleep(ctx, delay) {
 		return ctx.Err()
 	}
 	return nil
 }
 
-func get(ctx context.Context, host docker.RegistryHost, address, span string) (*http.Response, error) {
+func getRange(ctx context.Context, host docker.RegistryHost, address, byteRange string) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, err
@@ -151,7 +192,7 @@ func get(ctx context.Context, host docker.RegistryHost, address, span string) (*
 		request.Header = host.Header.Clone()
 	}
 	request.Header.Set("User-Agent", "gpuguard/"+version.Version)
-	request.Header.Set("Range", "bytes="+span)
+	request.Header.Set("Range", "bytes="+byteRange)
 	if err := host.Authorizer.Authorize(ctx, request); err != nil {
 		return nil, err
 	}

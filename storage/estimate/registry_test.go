@@ -29,8 +29,9 @@ func publishWeights(t *testing.T) (*registry.Registry, Source) {
 	return publish(t, newLayer(t, ocispec.MediaTypeImageLayerGzip, registry.RandomFile("weights", weightsSize)))
 }
 
-// onRanges has handle answer the ranged requests for which it returns true.
-func onRanges(server *registry.Registry, handle func(http.ResponseWriter, *http.Request) bool) {
+// interceptRangeRequests passes each of the estimator's range requests to handle.
+// If handle returns false, the registry serves the request.
+func interceptRangeRequests(server *registry.Registry, handle func(http.ResponseWriter, *http.Request) bool) {
 	server.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if !strings.HasPrefix(r.UserAgent(), "gpuguard/") || !handle(w, r) {
@@ -40,7 +41,8 @@ func onRanges(server *registry.Registry, handle func(http.ResponseWriter, *http.
 	})
 }
 
-func onlyLayer(ctx context.Context, t *testing.T, source Source) Layer {
+// planOneLayer estimates an image that has one layer, and returns that layer.
+func planOneLayer(ctx context.Context, t *testing.T, source Source) Layer {
 	t.Helper()
 	plan, err := New().Plan(ctx, source, fakeStore{})
 	require.NoError(t, err)
@@ -48,32 +50,32 @@ func onlyLayer(ctx context.Context, t *testing.T, source Source) Layer {
 	return plan.Layers[0]
 }
 
-func TestARegistryThatIgnoresRangeStillGivesTheHead(t *testing.T) {
+func TestPlanUsesTheHeadIfTheRegistryIgnoresRange(t *testing.T) {
 	server, source := publishWeights(t)
-	onRanges(server, func(_ http.ResponseWriter, r *http.Request) bool {
+	interceptRangeRequests(server, func(_ http.ResponseWriter, r *http.Request) bool {
 		r.Header.Del("Range")
 		return false
 	})
-	layer := onlyLayer(t.Context(), t, source)
+	layer := planOneLayer(t.Context(), t, source)
 	assert.InEpsilon(t, weightsSize, layer.Snapshot.Bytes, 0.05)
 	assert.True(t, layer.Assumed)
 }
 
-func TestAnotherRangeIsNotTakenForTheOneAskedFor(t *testing.T) {
+func TestPlanRejectsAResponseWithADifferentRange(t *testing.T) {
 	server, source := publishWeights(t)
-	onRanges(server, func(_ http.ResponseWriter, r *http.Request) bool {
+	interceptRangeRequests(server, func(_ http.ResponseWriter, r *http.Request) bool {
 		_, end, _ := strings.Cut(r.Header.Get("Range"), "-")
 		r.Header.Set("Range", "bytes=0-"+end)
 		return false
 	})
-	assert.True(t, onlyLayer(t.Context(), t, source).Assumed)
+	assert.True(t, planOneLayer(t.Context(), t, source).Assumed)
 }
 
-func TestRateLimits(t *testing.T) {
-	for retryAfter, assumed := range map[string]bool{"0": false, "3600": true, "": true} {
+func TestPlanRetriesOnlyAfterAShortRetryAfter(t *testing.T) {
+	for retryAfter, wantAssumed := range map[string]bool{"0": false, "3600": true, "": true} {
 		server, source := publishWeights(t)
 		var requests atomic.Int32
-		onRanges(server, func(w http.ResponseWriter, _ *http.Request) bool {
+		interceptRangeRequests(server, func(w http.ResponseWriter, _ *http.Request) bool {
 			if requests.Add(1) > 1 {
 				return false
 			}
@@ -81,30 +83,30 @@ func TestRateLimits(t *testing.T) {
 			w.WriteHeader(http.StatusTooManyRequests)
 			return true
 		})
-		layer := onlyLayer(t.Context(), t, source)
-		assert.Equal(t, assumed, layer.Assumed, "Retry-After: %s", retryAfter)
+		layer := planOneLayer(t.Context(), t, source)
+		assert.Equal(t, wantAssumed, layer.Assumed, "Retry-After: %s", retryAfter)
 		assert.InEpsilon(t, weightsSize, layer.Least.Bytes, 0.05)
-		if assumed {
-			assert.EqualValues(t, 1, requests.Load(), "a registry that says no is left alone")
+		if wantAssumed {
+			assert.EqualValues(t, 1, requests.Load(), "no more requests are sent to a registry that is rate limiting")
 		}
 	}
 }
 
-func TestBlobsThatNeverComeLeaveAnAssumedSize(t *testing.T) {
+func TestPlanAssumesASizeIfRangeRequestsHang(t *testing.T) {
 	server, source := publishWeights(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	onRanges(server, func(_ http.ResponseWriter, r *http.Request) bool {
+	interceptRangeRequests(server, func(_ http.ResponseWriter, r *http.Request) bool {
 		time.AfterFunc(10*time.Millisecond, cancel)
 		<-r.Context().Done()
 		return true
 	})
-	layer := onlyLayer(ctx, t, source)
+	layer := planOneLayer(ctx, t, source)
 	assert.True(t, layer.Assumed)
 	assert.Greater(t, layer.Snapshot.Bytes, int64(softwareRatio*weightsSize))
 }
 
-func TestABearerTokenIsFetchedOnce(t *testing.T) {
+func TestPlanFetchesABearerTokenOnce(t *testing.T) {
 	server, source := publishWeights(t)
 	var tokens atomic.Int32
 	server.Intercept(func(next http.Handler) http.Handler {
@@ -127,11 +129,11 @@ func TestABearerTokenIsFetchedOnce(t *testing.T) {
 	assert.NotContains(t, err.Error(), "not-this-one")
 
 	source.Auth.Password = "secret"
-	assert.Equal(t, Trailer, onlyLayer(t.Context(), t, source).Basis)
+	assert.Equal(t, Trailer, planOneLayer(t.Context(), t, source).Basis)
 	assert.EqualValues(t, 1, tokens.Load())
 }
 
-func TestASignedURLStaysOutOfErrors(t *testing.T) {
+func TestPlanRedactsSignedURLsInErrors(t *testing.T) {
 	server, source := publishWeights(t)
 	server.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -150,12 +152,13 @@ func TestASignedURLStaysOutOfErrors(t *testing.T) {
 	assert.NotContains(t, err.Error(), "SECRET")
 }
 
-func writeHosts(t *testing.T, source Source, name, text string) {
+// writeHostFile writes a file to the host directory that [publish] created.
+func writeHostFile(t *testing.T, source Source, name, text string) {
 	t.Helper()
 	require.NoError(t, os.WriteFile(filepath.Join(source.HostDirs[1], "localhost:1", name), []byte(text), 0o600))
 }
 
-func TestAMirrorWithAPrivateCA(t *testing.T) {
+func TestPlanUsesAMirrorWithAPrivateCA(t *testing.T) {
 	server, source := publishWeights(t)
 	mirror := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		assert.Equal(t, "localhost:1", r.FormValue("ns"))
@@ -165,16 +168,19 @@ func TestAMirrorWithAPrivateCA(t *testing.T) {
 	defer mirror.Close()
 	origin := httptest.NewServer(http.NotFoundHandler())
 	defer origin.Close()
-	writeHosts(t, source, "ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: mirror.Certificate().Raw})))
-	writeHosts(t, source, "hosts.toml", fmt.Sprintf("server = %q\n[host.%q]\nca = 'ca.pem'\nheader = {X-Pool = 'gpu'}\n", origin.URL, mirror.URL))
-	assert.Equal(t, Trailer, onlyLayer(t.Context(), t, source).Basis)
+
+	certificate := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: mirror.Certificate().Raw})
+	hostsConfig := fmt.Sprintf("server = %q\n[host.%q]\nca = 'ca.pem'\nheader = {X-Pool = 'gpu'}\n", origin.URL, mirror.URL)
+	writeHostFile(t, source, "ca.pem", string(certificate))
+	writeHostFile(t, source, "hosts.toml", hostsConfig)
+	assert.Equal(t, Trailer, planOneLayer(t.Context(), t, source).Basis)
 }
 
-func TestAProxy(t *testing.T) {
+func TestPlanUsesTheProxy(t *testing.T) {
 	server, source := publishWeights(t)
 	origin := httptest.NewServer(http.NotFoundHandler())
 	defer origin.Close()
-	writeHosts(t, source, "hosts.toml", fmt.Sprintf("server = %q", origin.URL))
+	writeHostFile(t, source, "hosts.toml", fmt.Sprintf("server = %q", origin.URL))
 	source.Proxy = func(*url.URL) (*url.URL, error) { return url.Parse("http://" + server.Host()) }
-	assert.Equal(t, Trailer, onlyLayer(t.Context(), t, source).Basis)
+	assert.Equal(t, Trailer, planOneLayer(t.Context(), t, source).Basis)
 }

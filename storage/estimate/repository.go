@@ -16,27 +16,33 @@ import (
 )
 
 const (
-	// maxDocumentSize bounds an index, a manifest or a config.
+	// maxDocumentSize limits the size of an index, a manifest or a config.
 	maxDocumentSize = 8 << 20
-	// Real documents are under usualDocumentSize. Larger ones share a bound on memory, and are not kept.
+	// usualDocumentSize is larger than the documents of real images. A document above this size counts
+	// against largeDocuments, and is not saved in the store.
 	usualDocumentSize = 256 << 10
 )
 
+// largeDocuments limits the total size of the large documents that are being read at one time. It is not a field
+// of Estimator, because [Local] reads documents without an Estimator and must share the same limit.
+//
+// A share of the semaphore is held while one document is read from the store or the registry, and decoded.
+// No other lock of this package is held or taken during that time.
 var largeDocuments = semaphore.NewWeighted(maxDocumentSize)
 
-// repository is one image's repository, reached as containerd would reach it.
+// repository is a client for the repository of one image. It uses the same hosts and credentials as containerd would.
 type repository struct {
 	spec    reference.Spec
 	hosts   []docker.RegistryHost
 	clients []*http.Client
-	// fetcher is nil if only the store is to be read.
+	// fetcher is nil if documents are read only from the store.
 	fetcher remotes.Fetcher
 	store   Store
-	// root is the index or manifest that the name resolves to.
+	// root is the index or manifest that the image's name resolves to.
 	root descriptor
 }
 
-// Normalize returns an image's name in full, as containerd uses it.
+// Normalize returns the fully qualified name of an image, as containerd uses it.
 func Normalize(image string) (string, error) {
 	named, err := distribution.ParseDockerRef(image)
 	if err != nil {
@@ -45,27 +51,38 @@ func Normalize(image string) (string, error) {
 	return named.String(), nil
 }
 
-// open resolves the name, with a request that registries do not count.
+// open configures the registry's hosts, and resolves the image's name unless source.Root is set.
+// The name is resolved with a HEAD request, which registries do not count against their pull limits.
 func (r *repository) open(ctx context.Context, source Source) error {
 	name, err := Normalize(source.Image)
 	if err != nil {
 		return err
 	}
-	if r.spec, err = reference.Parse(name); err != nil {
+	r.spec, err = reference.Parse(name)
+	if err != nil {
 		return err
 	}
-	if r.hosts, err = source.hosts(ctx, func(client *http.Client) { r.clients = append(r.clients, client) })(r.spec.Hostname()); err != nil {
+
+	hostsFor := source.hosts(ctx, func(client *http.Client) {
+		r.clients = append(r.clients, client)
+	})
+	r.hosts, err = hostsFor(r.spec.Hostname())
+	if err != nil {
 		return err
 	}
-	// One set of hosts for every request, so that a token is fetched once.
-	resolver := docker.NewResolver(docker.ResolverOptions{Hosts: func(string) ([]docker.RegistryHost, error) { return r.hosts, nil }})
+	// All requests use the same hosts, and so the same authorizers, so that a bearer token is fetched only once.
+	resolver := docker.NewResolver(docker.ResolverOptions{
+		Hosts: func(string) ([]docker.RegistryHost, error) { return r.hosts, nil },
+	})
+
 	root := source.Root
 	if root.Digest == "" {
-		if _, root, err = resolver.Resolve(ctx, name); err != nil {
+		_, root, err = resolver.Resolve(ctx, name)
+		if err != nil {
 			return err
 		}
 	}
-	r.root = descriptor{MediaType: root.MediaType, Digest: root.Digest, Size: root.Size}
+	r.root = descriptorFromOCI(root)
 	r.fetcher, err = resolver.Fetcher(ctx, name)
 	return err
 }
@@ -76,48 +93,67 @@ func (r *repository) close() {
 	}
 }
 
-// readDocument looks on the node first, and leaves there what it had to fetch:
-// registries count requests for manifests.
-func (r *repository) readDocument(ctx context.Context, d descriptor) (doc document, err error) {
-	if d.Size < 0 || d.Size > maxDocumentSize {
-		return doc, fmt.Errorf("it has %d bytes, over the limit of %d", d.Size, maxDocumentSize)
+// readDocument reads and decodes an index, a manifest or a config.
+func (r *repository) readDocument(ctx context.Context, desc descriptor) (document, error) {
+	if desc.Size < 0 || desc.Size > maxDocumentSize {
+		return document{}, fmt.Errorf("it has %d bytes, over the limit of %d", desc.Size, maxDocumentSize)
 	}
-	if err := d.Digest.Validate(); err != nil {
-		return doc, err
+	if err := desc.Digest.Validate(); err != nil {
+		return document{}, err
 	}
-	if d.Size > usualDocumentSize {
-		if err := largeDocuments.Acquire(ctx, d.Size); err != nil {
-			return doc, err
+	if desc.Size > usualDocumentSize {
+		if err := largeDocuments.Acquire(ctx, desc.Size); err != nil {
+			return document{}, err
 		}
-		defer largeDocuments.Release(d.Size)
+		defer largeDocuments.Release(desc.Size)
 	}
-	// A descriptor can name any URL, and the gate follows none.
-	desc := ocispec.Descriptor{MediaType: d.MediaType, Digest: d.Digest, Size: d.Size}
-	data, err := r.store.ReadBlob(ctx, desc)
-	if err != nil && r.fetcher == nil {
-		return doc, err
-	} else if err != nil {
-		if data, err = r.fetch(ctx, desc); err != nil {
-			return doc, err
-		}
-		if keeper, ok := r.store.(BlobWriter); ok && d.Size <= usualDocumentSize {
-			// At worst containerd fetches it again.
-			_ = keeper.WriteBlob(ctx, desc, data)
-		}
+
+	// The URLs field stays empty on purpose: an image can put any URL there, and the gate must not request it.
+	data, err := r.readBlob(ctx, ocispec.Descriptor{MediaType: desc.MediaType, Digest: desc.Digest, Size: desc.Size})
+	if err != nil {
+		return document{}, err
 	}
+	var doc document
 	err = json.Unmarshal(data, &doc)
 	return doc, err
 }
 
+// readBlob returns a blob from the node's store, or else fetches it from the registry and saves it in the store.
+// It avoids the registry where it can, because registries count manifest requests against their pull limits.
+func (r *repository) readBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
+	data, err := r.store.ReadBlob(ctx, desc)
+	if err == nil {
+		return data, nil
+	}
+	if r.fetcher == nil {
+		return nil, err
+	}
+
+	data, err = r.fetch(ctx, desc)
+	if err != nil {
+		return nil, err
+	}
+	if writer, ok := r.store.(BlobWriter); ok && desc.Size <= usualDocumentSize {
+		// If the write fails, containerd only has to fetch the blob again.
+		_ = writer.WriteBlob(ctx, desc, data)
+	}
+	return data, nil
+}
+
+// fetch downloads a blob and verifies its digest.
 func (r *repository) fetch(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
 	body, err := r.fetcher.Fetch(ctx, desc)
 	if err != nil {
 		return nil, err
 	}
 	defer body.Close()
+
 	data := make([]byte, desc.Size)
-	if _, err = io.ReadFull(body, data); err == nil && desc.Digest.Algorithm().FromBytes(data) != desc.Digest {
-		err = fmt.Errorf("%s does not match its digest", desc.Digest)
+	if _, err := io.ReadFull(body, data); err != nil {
+		return nil, err
 	}
-	return data, err
+	if desc.Digest.Algorithm().FromBytes(data) != desc.Digest {
+		return nil, fmt.Errorf("%s does not match its digest", desc.Digest)
+	}
+	return data, nil
 }

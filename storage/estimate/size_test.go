@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -17,7 +18,7 @@ import (
 	"github.com/gpuguard/gpuguard/integration/registry"
 )
 
-// prose is words at random, which shrink about as programs do.
+// compressibleData returns a random sequence of words, which compresses about as well as programs do.
 func compressibleData(size int) []byte {
 	random := rand.New(rand.NewPCG(1, 2))
 	words := make([]string, 4000)
@@ -26,30 +27,36 @@ func compressibleData(size int) []byte {
 	}
 	var text []byte
 	for len(text) < size {
-		text = append(text, words[random.IntN(1+random.IntN(len(words)))]...)
+		// Earlier words are more frequent.
+		index := random.IntN(1 + random.IntN(len(words)))
+		text = append(text, words[index]...)
 	}
 	return text[:size]
 }
 
+// incompressibleData returns random bytes, which compress as little as model weights do.
 func incompressibleData(size int) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	return data
 }
 
+// sizeOf estimates the unpacked size of a blob, without a registry.
 func sizeOf(t *testing.T, mediaType string, size int64, blob io.ReaderAt) layerSize {
 	t.Helper()
-	seen, err := probe(t.Context(), func(_ context.Context, offset, length int64, use func([]byte)) error {
+	read := func(_ context.Context, offset, length int64, use func([]byte)) error {
 		data := make([]byte, length)
 		_, err := blob.ReadAt(data, offset)
 		use(data)
 		return err
-	}, descriptor{MediaType: mediaType, Size: size})
+	}
+	observed, err := New().probe(t.Context(), read, descriptor{MediaType: mediaType, Size: size})
 	require.NoError(t, err)
-	return seen.layerSize()
+	return observed.layerSize()
 }
 
-func packed(t *testing.T, mediaType string, parts ...[]byte) []byte {
+// compress compresses each part separately, and returns the concatenation.
+func compress(t *testing.T, mediaType string, parts ...[]byte) []byte {
 	t.Helper()
 	readers := make([]io.Reader, len(parts))
 	for i, part := range parts {
@@ -60,87 +67,158 @@ func packed(t *testing.T, mediaType string, parts ...[]byte) []byte {
 	return layer.Data()
 }
 
-func TestAStretchFromTheMiddleShowsTheRatio(t *testing.T) {
-	for mediaType, c := range map[string]*codec{ocispec.MediaTypeImageLayerGzip: gzipCodec, ocispec.MediaTypeImageLayerZstd: zstdCodec} {
-		for name, data := range map[string][]byte{"prose": compressibleData(4 << 20), "noise": incompressibleData(4 << 20)} {
-			blob := packed(t, mediaType, data)
-			for offset := int64(100_001); offset+c.stretch < int64(len(blob)); offset += 200_003 {
-				assert.InEpsilon(t, float64(len(data))/float64(len(blob)), c.ratio(blob[offset:][:c.stretch]), 0.15, "%s of %s at %d", mediaType, name, offset)
+func TestStretchRatioMatchesTheRatioOfTheWholeBlob(t *testing.T) {
+	codecs := map[string]*codec{
+		ocispec.MediaTypeImageLayerGzip: gzipCodec,
+		ocispec.MediaTypeImageLayerZstd: zstdCodec,
+	}
+	contents := map[string][]byte{
+		"software": compressibleData(4 << 20),
+		"weights":  incompressibleData(4 << 20),
+	}
+	for mediaType, c := range codecs {
+		for name, data := range contents {
+			blob := compress(t, mediaType, data)
+			want := float64(len(data)) / float64(len(blob))
+			for offset := int64(100_001); offset+c.stretchLength < int64(len(blob)); offset += 200_003 {
+				stretch := blob[offset:][:c.stretchLength]
+				assert.InEpsilon(t, want, c.stretchRatio(stretch), 0.15, "%s of %s at %d", mediaType, name, offset)
 			}
 		}
 	}
 }
 
-// repeated is a blob of one gzip member or zstd frame many times over, with a tail.
-type repeated struct {
+// repeatedBlob is a large blob that takes little memory. It consists of count copies of one gzip member or
+// zstd frame, followed by a tail.
+type repeatedBlob struct {
 	unit  []byte
 	count int64
 	tail  []byte
 }
 
-func (r repeated) size() int64 { return int64(len(r.unit))*r.count + int64(len(r.tail)) }
+func (r repeatedBlob) size() int64 {
+	return int64(len(r.unit))*r.count + int64(len(r.tail))
+}
 
-func (r repeated) ReadAt(p []byte, offset int64) (int, error) {
+func (r repeatedBlob) ReadAt(p []byte, offset int64) (int, error) {
+	tailStart := r.size() - int64(len(r.tail))
 	for i := range p {
-		if at := offset + int64(i); at < r.size()-int64(len(r.tail)) {
-			p[i] = r.unit[at%int64(len(r.unit))]
+		position := offset + int64(i)
+		if position < tailStart {
+			p[i] = r.unit[position%int64(len(r.unit))]
 		} else {
-			p[i] = r.tail[at-r.size()+int64(len(r.tail))]
+			p[i] = r.tail[position-tailStart]
 		}
 	}
 	return len(p), nil
 }
 
-func TestLayersOfManyGigabytes(t *testing.T) {
-	const unit, count = 4 << 20, 2900
-	for name, data := range map[string][]byte{"software": compressibleData(unit), "weights": incompressibleData(unit), "weights behind software": slices.Concat(compressibleData(unit/4), incompressibleData(3*unit/4))} {
-		const total = int64(unit) * count
-		wrapped := []byte{byte(total & 0xff), byte(total >> 8 & 0xff), byte(total >> 16 & 0xff), byte(total >> 24 & 0xff)}
-		gzipped := packed(t, ocispec.MediaTypeImageLayerGzip, data)
+func TestProbeEstimatesLayersOfManyGigabytes(t *testing.T) {
+	const (
+		unitSize = 4 << 20
+		count    = 2900
+		total    = int64(unitSize) * count
+	)
+	contents := map[string][]byte{
+		"software":               compressibleData(unitSize),
+		"weights":                incompressibleData(unitSize),
+		"software, then weights": slices.Concat(compressibleData(unitSize/4), incompressibleData(3*unitSize/4)),
+	}
+	for name, data := range contents {
+		gzipMember := compress(t, ocispec.MediaTypeImageLayerGzip, data)
+		zstdFrame := compress(t, ocispec.MediaTypeImageLayerZstd, data)
 
-		blob := repeated{gzipped, count, wrapped}
+		// With this trailer, the blob looks like one large gzip member.
+		trailer := binary.LittleEndian.AppendUint32(nil, uint32(total%gzipWrap))
+		blob := repeatedBlob{unit: gzipMember, count: count, tail: trailer}
 		size := sizeOf(t, "gzip", blob.size(), blob)
 		assert.Equal(t, Trailer, size.basis, name)
 		assert.InDelta(t, 1.07, float64(size.likely.Bytes)/float64(total), 0.07, "%s: the trailer has wrapped twice", name)
 
-		for codec, blob := range map[string]repeated{"gzip": {gzipped, count, nil}, "zstd": {packed(t, ocispec.MediaTypeImageLayerZstd, data), count, nil}} {
-			size := sizeOf(t, codec, blob.size(), blob)
-			peak := float64(blob.size()+size.likely.Bytes) / float64(blob.size()+total)
-			assert.InDelta(t, 1.1, peak, 0.2, "%s in many parts of %s", name, codec)
+		for mediaType, unit := range map[string][]byte{"gzip": gzipMember, "zstd": zstdFrame} {
+			blob := repeatedBlob{unit: unit, count: count}
+			size := sizeOf(t, mediaType, blob.size(), blob)
+			estimatedPeak := blob.size() + size.likely.Bytes
+			realPeak := blob.size() + total
+			assert.InDelta(t, 1.1, float64(estimatedPeak)/float64(realPeak), 0.2, "%s in many parts of %s", name, mediaType)
 		}
 	}
 }
 
 func TestTarSize(t *testing.T) {
 	const gib = 1 << 30
-	at := func(ratio float64) []float64 { return slices.Repeat([]float64{ratio}, stretchesPerRound) }
-	for name, c := range map[string]struct {
-		seen observation
-		want int64
+	uniform := func(ratio float64) []float64 {
+		return slices.Repeat([]float64{ratio}, stretchesPerRound)
+	}
+	tests := map[string]struct {
+		observed observation
+		want     int64
 	}{
-		"stated":                    {observation{compressed: gib, declared: 5 * gib}, 5 * gib},
-		"the trailer":               {observation{compressed: gib, trailer: new(uint32(2 * gib)), ratios: at(2.3)}, 2 * gib},
-		"the trailer alone":         {observation{compressed: megabyte, trailer: new(uint32(gib))}, gib},
-		"weights past 4 GiB":        {observation{compressed: 9 * gib, trailer: new(uint32(gib + gib/2)), ratios: at(1)}, 9*gib + gib/2},
-		"software past 4 GiB":       {observation{compressed: 5 * gib, trailer: new(uint32(2 * gib)), ratios: at(2)}, 10 * gib},
-		"wrapped, though it fits":   {observation{compressed: 2 * gib, trailer: new(uint32(3 * gib)), ratios: at(3.4)}, 7 * gib},
-		"CUDA, which expands less":  {observation{compressed: 8 * gib, trailer: new(uint32(3 * gib)), ratios: []float64{1.7, 2.2, 1.8, 2, 1.9, 1.8, 2.1, 1.7}}, 15 * gib},
-		"the last of many members":  {observation{compressed: 100 * megabyte, trailer: new(uint32(1024)), ratios: at(2)}, 200 * megabyte},
-		"the last of two members":   {observation{compressed: 128 << 20, trailer: new(uint32(192 << 20)), ratios: at(3)}, 384 << 20},
-		"a frame that is the whole": {observation{compressed: gib, firstFrame: 3 * gib, ratios: at(3.2)}, 3 * gib},
-		"the first of many frames":  {observation{compressed: gib, firstFrame: megabyte, ratios: at(3)}, 3 * gib},
-	} {
-		c.seen.codec = gzipCodec
-		size, _ := c.seen.tarSize()
-		assert.Equal(t, c.want, size, name)
+		"a declared size": {
+			observed: observation{compressedSize: gib, declaredSize: 5 * gib},
+			want:     5 * gib,
+		},
+		"a trailer that agrees with the stretches": {
+			observed: observation{compressedSize: gib, trailer: new(uint32(2 * gib)), ratios: uniform(2.3)},
+			want:     2 * gib,
+		},
+		"a trailer without stretches": {
+			observed: observation{compressedSize: megabyte, trailer: new(uint32(gib))},
+			want:     gib,
+		},
+		"weights larger than 4 GiB": {
+			observed: observation{compressedSize: 9 * gib, trailer: new(uint32(gib + gib/2)), ratios: uniform(1)},
+			want:     9*gib + gib/2,
+		},
+		"software larger than 4 GiB": {
+			observed: observation{compressedSize: 5 * gib, trailer: new(uint32(2 * gib)), ratios: uniform(2)},
+			want:     10 * gib,
+		},
+		"a wrapped trailer that is still larger than the blob": {
+			observed: observation{compressedSize: 2 * gib, trailer: new(uint32(3 * gib)), ratios: uniform(3.4)},
+			want:     7 * gib,
+		},
+		"CUDA libraries, which compress less than typical software": {
+			observed: observation{
+				compressedSize: 8 * gib,
+				trailer:        new(uint32(3 * gib)),
+				ratios:         []float64{1.7, 2.2, 1.8, 2, 1.9, 1.8, 2.1, 1.7},
+			},
+			want: 15 * gib,
+		},
+		"the trailer of the last of many gzip members": {
+			observed: observation{compressedSize: 100 * megabyte, trailer: new(uint32(1024)), ratios: uniform(2)},
+			want:     200 * megabyte,
+		},
+		"the trailer of the last of two gzip members": {
+			observed: observation{compressedSize: 128 << 20, trailer: new(uint32(192 << 20)), ratios: uniform(3)},
+			want:     384 << 20,
+		},
+		"the header of the only zstd frame": {
+			observed: observation{compressedSize: gib, firstFrameSize: 3 * gib, ratios: uniform(3.2)},
+			want:     3 * gib,
+		},
+		"the header of the first of many zstd frames": {
+			observed: observation{compressedSize: gib, firstFrameSize: megabyte, ratios: uniform(3)},
+			want:     3 * gib,
+		},
+	}
+	for name, tc := range tests {
+		tc.observed.codec = gzipCodec
+		size, _ := tc.observed.tarSize()
+		assert.Equal(t, tc.want, size, name)
 	}
 }
 
-func TestSmallFilesTakeWholeBlocksAndInodes(t *testing.T) {
-	const count = 60_000
-	files, data := make([]registry.File, count), incompressibleData(count*300)
+func TestLayerSizeCountsABlockAndAnInodeForEachSmallFile(t *testing.T) {
+	const (
+		count    = 60_000
+		fileSize = 300
+	)
+	data := incompressibleData(count * fileSize)
+	files := make([]registry.File, count)
 	for i := range files {
-		files[i] = registry.File{Name: fmt.Sprint(i), Data: data[i*300:][:300]}
+		files[i] = registry.File{Name: fmt.Sprint(i), Data: data[i*fileSize:][:fileSize]}
 	}
 	for _, mediaType := range []string{ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip} {
 		layer := newLayer(t, mediaType, files...)
@@ -150,35 +228,43 @@ func TestSmallFilesTakeWholeBlocksAndInodes(t *testing.T) {
 	}
 }
 
-func TestAGuessedWrapIsNoLowerBound(t *testing.T) {
-	seen := observation{codec: gzipCodec, compressed: 10e9, trailer: new(uint32(1 << 30)), headSample: headSample{in: 1000, out: 4000}}
-	assert.False(t, seen.isExact())
-	assert.EqualValues(t, 10e9, seen.layerSize().least.Bytes)
+func TestLayerSizeDoesNotUseAWrappedTrailerAsLowerBound(t *testing.T) {
+	observed := observation{
+		codec:          gzipCodec,
+		compressedSize: 10e9,
+		trailer:        new(uint32(1 << 30)),
+		head:           headSample{compressed: 1000, unpacked: 4000},
+	}
+	assert.False(t, observed.isExact())
+	assert.EqualValues(t, 10e9, observed.layerSize().least.Bytes)
 }
 
-func TestSmallFilesAtTheHeadOfAPlainTarDoNotStandForTheRest(t *testing.T) {
+func TestLayerSizeDoesNotExtrapolateFromAnUnrepresentativeHead(t *testing.T) {
 	files := make([]registry.File, 500)
 	for i := range files {
 		files[i] = registry.File{Name: fmt.Sprint("etc/", i), Data: []byte("setting")}
 	}
-	layer := newLayer(t, ocispec.MediaTypeImageLayer, append(files, registry.File{Name: "weights", Data: incompressibleData(40 * megabyte)})...)
+	files = append(files, registry.File{Name: "weights", Data: incompressibleData(40 * megabyte)})
+	layer := newLayer(t, ocispec.MediaTypeImageLayer, files...)
 	size := sizeOf(t, layer.MediaType, layer.Size, bytes.NewReader(layer.Data()))
 	assert.InEpsilon(t, 42*megabyte, size.likely.Bytes, 0.05)
 	assert.Less(t, size.likely.Inodes, int64(1000))
 }
 
-func FuzzStretch(f *testing.F) {
+func FuzzLayerSizeFromAnyStretch(f *testing.F) {
 	for _, mediaType := range []string{ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd} {
-		layer, err := registry.Pack(mediaType, gzip.BestSpeed, bytes.NewReader(compressibleData(8000)), bytes.NewReader(compressibleData(500)))
+		first := bytes.NewReader(compressibleData(8000))
+		second := bytes.NewReader(compressibleData(500))
+		layer, err := registry.Pack(mediaType, gzip.BestSpeed, first, second)
 		require.NoError(f, err)
 		f.Add(layer.Data())
 	}
 	f.Fuzz(func(t *testing.T, stretch []byte) {
 		stretch = append(stretch, make([]byte, 8)...)
 		for _, c := range []*codec{gzipCodec, zstdCodec} {
-			seen := observation{codec: c, compressed: 100 * int64(len(stretch)), ratios: []float64{c.ratio(stretch)}}
-			seen.examineHead(stretch)
-			size := seen.layerSize()
+			observed := observation{codec: c, compressedSize: 100 * int64(len(stretch)), ratios: []float64{c.stretchRatio(stretch)}}
+			observed.examineHead(stretch)
+			size := observed.layerSize()
 			assert.Positive(t, size.least.Bytes)
 			assert.GreaterOrEqual(t, size.likely.Bytes, size.least.Bytes)
 		}

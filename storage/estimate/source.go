@@ -15,51 +15,59 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// Source says where an image comes from.
+// Source names an image and says how to reach its registry.
 type Source struct {
-	// Image is a name as a pod gives it.
+	// Image is the image's name, as written in a pod spec.
 	Image string
-	// Auth is the pull's own credential, if it has one. It is never logged or stored.
+	// Auth is the credential from the pull request, if there is one. It is never logged or stored.
 	Auth *cri.AuthConfig
 	// HostDirs are the directories of containerd's registry config_path.
 	HostDirs []string
-	// Proxy picks the proxy for a URL. If it is nil, this process's environment does.
+	// Proxy returns the proxy for a URL. If Proxy is nil, this process's environment variables select the proxy.
 	Proxy func(*url.URL) (*url.URL, error)
-	// Root is what the name resolves to, where that is known already.
+	// Root is the index or manifest that the name resolves to, if the caller already knows it.
 	Root ocispec.Descriptor
-	// Snapshotter is the name of the one that will get the layers.
+	// Snapshotter is the name of the snapshotter that the layers will be unpacked into.
 	Snapshotter string
 }
 
-// hosts passes each client that it makes to made.
-func (s Source) hosts(ctx context.Context, made func(*http.Client)) docker.RegistryHosts {
+// hosts configures registry hosts from hosts.toml files, as containerd does. It calls onClient for each HTTP
+// client that is created, so that the caller can close the client's connections later.
+func (s Source) hosts(ctx context.Context, onClient func(*http.Client)) docker.RegistryHosts {
 	return dockerconfig.ConfigureHosts(ctx, dockerconfig.HostOptions{
 		HostDir:     s.hostDir,
 		Credentials: s.credentials,
 		UpdateClient: func(client *http.Client) error {
-			if transport, ok := client.Transport.(*http.Transport); ok {
-				transport.MaxIdleConnsPerHost = parallelReads
-				if s.Proxy != nil {
-					transport.Proxy = func(request *http.Request) (*url.URL, error) { return s.Proxy(request.URL) }
-				}
-				// containerd may yet wrap the transport in one that cannot close its connections.
-				made(&http.Client{Transport: transport})
+			transport, ok := client.Transport.(*http.Transport)
+			if !ok {
+				return nil
 			}
+			transport.MaxIdleConnsPerHost = parallelReads
+			if s.Proxy != nil {
+				transport.Proxy = func(request *http.Request) (*url.URL, error) {
+					return s.Proxy(request.URL)
+				}
+			}
+			// Pass a separate client, because containerd may later wrap the transport of the
+			// original client in a type that cannot close idle connections.
+			onClient(&http.Client{Transport: transport})
 			return nil
 		},
 	})
 }
 
+// hostDir returns the first directory under HostDirs that configures the host, or "" if there is none.
 func (s Source) hostDir(host string) (string, error) {
 	for _, root := range s.HostDirs {
-		if dir, err := dockerconfig.HostDirFromRoot(root)(host); !errdefs.IsNotFound(err) {
+		dir, err := dockerconfig.HostDirFromRoot(root)(host)
+		if !errdefs.IsNotFound(err) {
 			return dir, err
 		}
 	}
 	return "", nil
 }
 
-// credentials picks from Auth by the rules of containerd's CRI plugin.
+// credentials returns the user name and secret in Auth for a host. It follows the rules of containerd's CRI plugin.
 func (s Source) credentials(host string) (user, secret string, err error) {
 	if address := s.Auth.GetServerAddress(); address != "" {
 		server, err := url.Parse(address)
@@ -70,6 +78,7 @@ func (s Source) credentials(host string) (user, secret string, err error) {
 			return "", "", nil
 		}
 	}
+
 	switch {
 	case s.Auth.GetUsername() != "":
 		return s.Auth.GetUsername(), s.Auth.GetPassword(), nil
@@ -78,6 +87,7 @@ func (s Source) credentials(host string) (user, secret string, err error) {
 	case s.Auth.GetAuth() == "":
 		return "", "", nil
 	}
+
 	pair, err := base64.StdEncoding.DecodeString(s.Auth.GetAuth())
 	user, secret, found := strings.Cut(string(pair), ":")
 	if err != nil || !found {

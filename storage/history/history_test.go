@@ -14,7 +14,7 @@ import (
 
 var now = time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
 
-func TestFormat1Opens(t *testing.T) {
+func TestOpenReadsFormatVersion1(t *testing.T) {
 	h := Open(t.Context(), "testdata/pulls.json")
 	size, _ := h.Size("overlayfs sha256:b sha256:c")
 	assert.Equal(t, Size{Bytes: 4096, Inodes: 3, Whole: true, Time: now}, size)
@@ -24,17 +24,17 @@ func TestFormat1Opens(t *testing.T) {
 	assert.False(t, allowed)
 }
 
-func TestAStopSaves(t *testing.T) {
+func TestSaveLoopSavesWhenItsContextEnds(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "pulls.json")
 	h := Open(t.Context(), path)
 	h.Used("image", now)
-	ctx, stop := context.WithCancel(t.Context())
-	stop()
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
 	h.SaveLoop(ctx)
 	assert.Equal(t, now, Open(t.Context(), path).LastUsed("image"))
 }
 
-func TestAfterDamageEveryImageIsRecent(t *testing.T) {
+func TestLastUsedIsRecentForEveryImageIfTheFileIsDamaged(t *testing.T) {
 	for _, text := range []string{"", `{"version":1,"data":{"lay`, `{"version":1,"data":[]}`} {
 		path := filepath.Join(t.TempDir(), "pulls.json")
 		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
@@ -43,19 +43,24 @@ func TestAfterDamageEveryImageIsRecent(t *testing.T) {
 	}
 }
 
-func TestALowerBoundOnlyRises(t *testing.T) {
+func TestMeasuredLowersASizeOnlyForAWholeLayer(t *testing.T) {
 	h := Open(t.Context(), "")
-	for _, step := range []struct {
+	steps := []struct {
 		size Size
 		want int64
-	}{{Size{Bytes: 50}, 50}, {Size{Bytes: 20}, 50}, {Size{Bytes: 45, Whole: true}, 45}} {
+	}{
+		{size: Size{Bytes: 50}, want: 50},
+		{size: Size{Bytes: 20}, want: 50},
+		{size: Size{Bytes: 45, Whole: true}, want: 45},
+	}
+	for _, step := range steps {
 		h.Measured("layer", step.size)
 		size, _ := h.Size("layer")
 		assert.Equal(t, step.want, size.Bytes)
 	}
 }
 
-func TestHandBacksAreBoundedForADay(t *testing.T) {
+func TestCountEvictionLimitsEvictionsPerDay(t *testing.T) {
 	h := Open(t.Context(), "")
 	var got []bool
 	for _, hours := range []time.Duration{0, 1, 2, 23, 25} {
@@ -65,7 +70,7 @@ func TestHandBacksAreBoundedForADay(t *testing.T) {
 	assert.Equal(t, []bool{true, true, false, false, true}, got)
 }
 
-func TestTheOldestRecordsGo(t *testing.T) {
+func TestUsedDeletesTheOldestRecordsOverTheLimit(t *testing.T) {
 	h := Open(t.Context(), "")
 	for i := range 3 * maxRecords {
 		h.Used(strconv.Itoa(i), now.Add(time.Duration(i)))

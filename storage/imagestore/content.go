@@ -14,41 +14,52 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// keptFor is how long a fetched document stays, at least, for a pull to use.
+// documentLifetime is the minimum time for which a blob from [Store.WriteBlob] stays in the content store.
 const documentLifetime = 2 * time.Hour
 
-// ReadBlob returns a blob that the content store has.
+// ReadBlob returns a blob from the content store.
 func (s *Store) ReadBlob(ctx context.Context, desc ocispec.Descriptor) ([]byte, error) {
-	info, err := s.content.Info(withCRINamespace(ctx), desc.Digest)
+	ctx = withCRINamespace(ctx)
+	info, err := s.content.Info(ctx, desc.Digest)
 	if err != nil {
 		return nil, err
 	}
-	// The caller has bounded the size that was claimed, not the real one.
+	// The caller has checked only the size in the descriptor against its limit. The real blob could be much larger.
 	if info.Size != desc.Size {
-		return nil, fmt.Errorf("%s has %d bytes and not %d", desc.Digest, info.Size, desc.Size)
+		return nil, fmt.Errorf("%s has %d bytes, but its descriptor says %d", desc.Digest, info.Size, desc.Size)
 	}
-	return content.ReadBlob(withCRINamespace(ctx), s.content, desc)
+	return content.ReadBlob(ctx, s.content, desc)
 }
 
-// WriteBlob stores a manifest or a config, where containerd's own pull will find it.
+// WriteBlob writes an index, a manifest or a config to the content store, where containerd's own pull will find it.
 func (s *Store) WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error {
-	// One lease for each hour, which expires by itself. It is flat, or it would
-	// hold the layers too once a pull has linked them to the manifest.
-	id := "gpuguard-" + time.Now().UTC().Format("2006-01-02T15")
-	_, err := s.leases().Create(withCRINamespace(ctx), leases.WithID(id), leases.WithExpiration(documentLifetime+time.Hour), leases.WithLabel("containerd.io/gc.flat", "true"))
+	ctx = withCRINamespace(ctx)
+
+	// All blobs that are written in the same hour share one lease, which expires by itself. The lease is flat:
+	// otherwise it would also keep the image's layers, after a pull has linked them to the manifest.
+	leaseID := "gpuguard-" + time.Now().UTC().Format("2006-01-02T15")
+	_, err := s.leases().Create(ctx,
+		leases.WithID(leaseID),
+		leases.WithExpiration(documentLifetime+time.Hour),
+		leases.WithLabel("containerd.io/gc.flat", "true"),
+	)
 	if err != nil && !errdefs.IsAlreadyExists(err) {
 		return err
 	}
-	return content.WriteBlob(leases.WithLease(withCRINamespace(ctx), id), s.content, "gpuguard-"+desc.Digest.String()+"-document", bytes.NewReader(data), desc)
+
+	ref := "gpuguard-" + desc.Digest.String() + "-document"
+	return content.WriteBlob(leases.WithLease(ctx, leaseID), s.content, ref, bytes.NewReader(data), desc)
 }
 
-// Collect returns when containerd has freed what nothing refers to.
+// Collect runs containerd's garbage collector, and returns when it has finished.
+// It starts the collector by deleting a temporary lease synchronously.
 func (s *Store) Collect(ctx context.Context) error {
-	lease, err := s.leases().Create(withCRINamespace(ctx), leases.WithRandomID(), leases.WithExpiration(time.Minute))
+	ctx = withCRINamespace(ctx)
+	lease, err := s.leases().Create(ctx, leases.WithRandomID(), leases.WithExpiration(time.Minute))
 	if err != nil {
 		return err
 	}
-	return s.leases().Delete(withCRINamespace(ctx), lease, leases.SynchronousDelete)
+	return s.leases().Delete(ctx, lease, leases.SynchronousDelete)
 }
 
 func (s *Store) leases() leases.Manager {

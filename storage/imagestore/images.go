@@ -18,16 +18,17 @@ import (
 	"github.com/gpuguard/gpuguard/storage/reclaim"
 )
 
-// LayerLister returns the keys of the layers of an image that the node has.
+// LayerLister returns the keys of the blobs and snapshots of an image on the node, with the topmost snapshot last.
 type LayerLister func(ctx context.Context, root ocispec.Descriptor) ([]ledger.Key, error)
 
-// Images lists CRI's images, with the time of each one's arrival as its last use.
+// Images lists the images of the CRI plugin. It sets LastUsed to the time at which containerd last updated
+// the image's record, which is usually the time of the pull.
 func (s *Store) Images(ctx context.Context, layersOf LayerLister) ([]reclaim.Image, error) {
 	listing, err := cri.NewImageServiceClient(s.conn).ListImages(ctx, &cri.ListImagesRequest{})
 	if err != nil {
 		return nil, err
 	}
-	used, err := ImagesInUse(ctx, s.conn)
+	usedRefs, err := ImagesInUse(ctx, s.conn)
 	if err != nil {
 		return nil, err
 	}
@@ -35,53 +36,91 @@ func (s *Store) Images(ctx context.Context, layersOf LayerLister) ([]reclaim.Ima
 	if err != nil {
 		return nil, err
 	}
+
+	client := imagesapi.NewImagesClient(s.conn)
 	var images []reclaim.Image
 	for _, listed := range listing.GetImages() {
-		reply, err := imagesapi.NewImagesClient(s.conn).Get(withCRINamespace(ctx), &imagesapi.GetImageRequest{Name: listed.GetId()})
+		response, err := client.Get(withCRINamespace(ctx), &imagesapi.GetImageRequest{Name: listed.GetId()})
 		if errdefs.IsNotFound(errgrpc.ToNative(err)) {
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			return nil, fmt.Errorf("image %s: %w", listed.GetId(), err)
 		}
-		target := reply.GetImage().GetTarget()
-		// With no layers to its name, an image that cannot be read is never removed.
-		layers, _ := layersOf(ctx, ocispec.Descriptor{MediaType: target.GetMediaType(), Digest: digest.Digest(target.GetDigest()), Size: target.GetSize()})
-		image := reclaim.Image{
-			ID: listed.GetId(), Names: slices.Concat(listed.GetRepoTags(), listed.GetRepoDigests()), Pinned: listed.GetPinned(),
-			Layers: layers, LastUsed: reply.GetImage().GetUpdatedAt().AsTime(),
+
+		target := response.GetImage().GetTarget()
+		root := ocispec.Descriptor{
+			MediaType: target.GetMediaType(),
+			Digest:    digest.Digest(target.GetDigest()),
+			Size:      target.GetSize(),
 		}
-		image.InUse = used[image.ID] || slices.ContainsFunc(image.Names, func(name string) bool { return used[name] }) ||
-			len(layers) > 0 && mounted[layers[len(layers)-1].Digest]
+		// An image that cannot be read gets no layers. Removing it then seems to free nothing, so it is never removed.
+		layers, _ := layersOf(ctx, root)
+
+		image := reclaim.Image{
+			ID:       listed.GetId(),
+			Names:    slices.Concat(listed.GetRepoTags(), listed.GetRepoDigests()),
+			Pinned:   listed.GetPinned(),
+			Layers:   layers,
+			LastUsed: response.GetImage().GetUpdatedAt().AsTime(),
+		}
+		image.InUse = isInUse(image, usedRefs, mounted)
 		images = append(images, image)
 	}
 	return images, ctx.Err()
 }
 
-// ImagesInUse returns the IDs and references by which containers, ended ones too, name their images.
-func ImagesInUse(ctx context.Context, conn *grpc.ClientConn) (map[string]bool, error) {
-	listing, err := cri.NewRuntimeServiceClient(conn).ListContainers(ctx, &cri.ListContainersRequest{})
-	used := map[string]bool{}
-	for _, container := range listing.GetContainers() {
-		used[container.GetImageRef()], used[container.GetImageId()], used[container.GetImage().GetImage()] = true, true, true
+// isInUse reports whether a container refers to the image, or the image's topmost layer is mounted.
+func isInUse(image reclaim.Image, usedRefs, mounted map[string]bool) bool {
+	if usedRefs[image.ID] {
+		return true
 	}
-	delete(used, "")
-	return used, err
+	for _, name := range image.Names {
+		if usedRefs[name] {
+			return true
+		}
+	}
+	if len(image.Layers) == 0 {
+		return false
+	}
+	topmost := image.Layers[len(image.Layers)-1]
+	return mounted[topmost.Digest]
 }
 
-// mountedLayers finds the images of sandboxes and image volumes too, which CRI does not list.
+// ImagesInUse returns the image IDs and references that containers use, including containers that have exited.
+func ImagesInUse(ctx context.Context, conn *grpc.ClientConn) (map[string]bool, error) {
+	listing, err := cri.NewRuntimeServiceClient(conn).ListContainers(ctx, &cri.ListContainersRequest{})
+	if err != nil {
+		return nil, err
+	}
+
+	used := map[string]bool{}
+	for _, container := range listing.GetContainers() {
+		used[container.GetImageRef()] = true
+		used[container.GetImageId()] = true
+		used[container.GetImage().GetImage()] = true
+	}
+	delete(used, "")
+	return used, nil
+}
+
+// mountedLayers returns the chain IDs of the layers that are the parent of an active snapshot or a view, except for
+// unpackings. This also finds the images of sandboxes and of image volumes, which ListContainers does not report.
 func (s *Store) mountedLayers(ctx context.Context) (map[string]bool, error) {
 	mounted := map[string]bool{}
-	err := s.snapshots.Walk(withCRINamespace(ctx), func(_ context.Context, info snapshots.Info) error {
-		if _, extracting := unpackingChainID(info); !extracting {
+	visit := func(_ context.Context, info snapshots.Info) error {
+		if _, unpacking := unpackingChainID(info); !unpacking {
 			mounted[info.Parent] = true
 		}
 		return nil
-	}, "kind==active", "kind==view")
+	}
+	err := s.snapshots.Walk(withCRINamespace(ctx), visit, "kind==active", "kind==view")
 	return mounted, ignoreNotFound(err)
 }
 
-// RemoveImage returns when the image's space is free.
+// RemoveImage removes an image through CRI. It returns when the image's disk space has been freed.
 func (s *Store) RemoveImage(ctx context.Context, id string) error {
-	_, err := cri.NewImageServiceClient(s.conn).RemoveImage(ctx, &cri.RemoveImageRequest{Image: &cri.ImageSpec{Image: id}})
+	request := &cri.RemoveImageRequest{Image: &cri.ImageSpec{Image: id}}
+	_, err := cri.NewImageServiceClient(s.conn).RemoveImage(ctx, request)
 	return err
 }

@@ -1,4 +1,5 @@
-// Package imagestore asks containerd where it keeps images and what it has of them.
+// Package imagestore is a client for containerd's image storage. It finds the directories of the content store
+// and the snapshotter, measures blobs and snapshots, and lists and removes images.
 package imagestore
 
 import (
@@ -15,6 +16,7 @@ import (
 	snapshotsproxy "github.com/containerd/containerd/v2/core/snapshots/proxy"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/plugins"
+	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
 	"google.golang.org/grpc"
 
@@ -27,22 +29,26 @@ const (
 	defaultHostDirs = "/etc/containerd/certs.d:/etc/docker/certs.d"
 )
 
-// Store is containerd's image store, as CRI uses it.
+// Store is the content store and the snapshotter that containerd's CRI plugin uses.
 type Store struct {
-	ContentRoot, SnapshotRoot string
-	// HostDirs are the directories of the registries' hosts.toml files.
+	// ContentRoot is the directory of the content store.
+	ContentRoot string
+	// SnapshotRoot is the directory of the snapshotter.
+	SnapshotRoot string
+	// HostDirs are the directories that hold the hosts.toml files of registries.
 	HostDirs []string
-	// HostDirsReported is unset if they are containerd's defaults, since it is too old to tell.
+	// HostDirsReported is set if containerd reported HostDirs. Older versions do not, and HostDirs is then containerd's default.
 	HostDirsReported bool
 
 	conn        *grpc.ClientConn
 	snapshotter string
 	content     content.Store
 	snapshots   snapshots.Snapshotter
-	anywhere    bool
+	// allNamespaces makes HasSnapshot search every containerd namespace.
+	allNamespaces bool
 }
 
-// Open learns the store's layout, which a restart of containerd may change.
+// Open queries containerd for the layout of its image storage. The layout can change when containerd restarts.
 func Open(ctx context.Context, conn *grpc.ClientConn) (*Store, error) {
 	snapshotRoot, err := containerd.SnapshotRoot(ctx, conn)
 	if err != nil {
@@ -52,64 +58,93 @@ func Open(ctx context.Context, conn *grpc.ClientConn) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
+
 	s := &Store{
 		SnapshotRoot: snapshotRoot,
 		HostDirs:     filepath.SplitList(defaultHostDirs),
 		content:      contentproxy.NewContentStore(conn),
 		conn:         conn,
 	}
-	for _, p := range listing.GetPlugins() {
-		root := p.GetExports()["root"]
-		if dirs, exported := p.GetExports()["RegistryConfigPath"]; exported {
-			s.HostDirs, s.HostDirsReported = filepath.SplitList(dirs), true
+	for _, plugin := range listing.GetPlugins() {
+		exports := plugin.GetExports()
+		if dirs, ok := exports["RegistryConfigPath"]; ok {
+			s.HostDirs = filepath.SplitList(dirs)
+			s.HostDirsReported = true
 		}
-		if p.GetType() == plugins.ContentPlugin.String() {
-			s.ContentRoot = root
+		if plugin.GetType() == plugins.ContentPlugin.String() {
+			s.ContentRoot = exports["root"]
 		}
-		// CRI names the directory after a snapshotter that exports none.
-		if p.GetType() == plugins.SnapshotPlugin.String() && (root == snapshotRoot || filepath.Base(snapshotRoot) == p.GetType()+"."+p.GetID()) {
-			s.snapshotter = p.GetID()
+		if isSnapshotterAt(plugin, snapshotRoot) {
+			s.snapshotter = plugin.GetID()
 		}
 	}
 	if s.ContentRoot == "" || s.snapshotter == "" {
 		return nil, fmt.Errorf("containerd lists no content store, or no snapshotter at %s", snapshotRoot)
 	}
+
 	s.snapshots = snapshotsproxy.NewSnapshotter(snapshotsapi.NewSnapshotsClient(conn), s.snapshotter)
 	return s, nil
 }
 
-// Snapshotter returns the name of the one that CRI unpacks into.
-func (s *Store) Snapshotter() string { return s.snapshotter }
+// isSnapshotterAt reports whether a plugin is the snapshotter whose directory is root.
+func isSnapshotterAt(plugin *introspectionapi.Plugin, root string) bool {
+	if plugin.GetType() != plugins.SnapshotPlugin.String() {
+		return false
+	}
+	// If a snapshotter exports no root, the CRI plugin reports a directory that is named after the snapshotter.
+	defaultDirName := plugin.GetType() + "." + plugin.GetID()
+	return plugin.GetExports()["root"] == root || filepath.Base(root) == defaultDirName
+}
 
-// Anywhere returns a view that finds snapshots in every namespace of containerd.
+// Snapshotter returns the name of the snapshotter into which the CRI plugin unpacks images.
+func (s *Store) Snapshotter() string {
+	return s.snapshotter
+}
+
+// Anywhere returns a copy of the store whose [Store.HasSnapshot] searches every containerd namespace.
 func (s *Store) Anywhere() *Store {
 	view := *s
-	view.anywhere = true
+	view.allNamespaces = true
 	return &view
 }
 
-// HasSnapshot reports whether a layer is unpacked on top of its parents.
+// HasSnapshot reports whether the snapshot with the given chain ID exists, which means that the layer is unpacked.
 func (s *Store) HasSnapshot(ctx context.Context, chainID digest.Digest) (bool, error) {
-	spaces, err := s.namespaces(ctx, s.anywhere)
+	namespaceNames, err := s.namespacesToSearch(ctx, s.allNamespaces)
 	if err != nil {
 		return false, err
 	}
-	landed, err := s.committedUsage(ctx, spaces, chainID.String())
-	return landed.Complete, err
+	usage, err := s.committedUsage(ctx, namespaceNames, chainID.String())
+	return usage.Complete, err
 }
 
-func (s *Store) namespaces(ctx context.Context, all bool) ([]string, error) {
+// namespacesToSearch returns every containerd namespace if all is set, and otherwise only the namespace of the CRI plugin.
+func (s *Store) namespacesToSearch(ctx context.Context, all bool) ([]string, error) {
 	if !all {
 		return []string{criNamespace}, nil
 	}
+	return s.listNamespaces(ctx)
+}
+
+func (s *Store) listNamespaces(ctx context.Context) ([]string, error) {
 	listing, err := namespacesapi.NewNamespacesClient(s.conn).List(ctx, &namespacesapi.ListNamespacesRequest{})
+	if err != nil {
+		return nil, err
+	}
 	var names []string
 	for _, namespace := range listing.GetNamespaces() {
 		names = append(names, namespace.GetName())
 	}
-	return names, err
+	return names, nil
 }
 
 func withCRINamespace(ctx context.Context) context.Context {
 	return namespaces.WithNamespace(ctx, criNamespace)
+}
+
+func ignoreNotFound(err error) error {
+	if errdefs.IsNotFound(err) {
+		return nil
+	}
+	return err
 }

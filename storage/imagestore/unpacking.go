@@ -3,8 +3,6 @@ package imagestore
 import (
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -15,8 +13,11 @@ import (
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
-// Unpacking measures the snapshots that are being filled, which takes a walk of
-// their files. One that is older than its key's time was left by an earlier pull.
+// An unpacking is an active snapshot into which containerd is extracting a layer. When the extraction
+// has finished, containerd commits the snapshot under the layer's chain ID.
+
+// Unpacking measures the unpackings of the keys in since. It can be slow, because containerd walks their files.
+// It ignores an unpacking that was created before the time of its key, because an earlier pull left that behind.
 func (s *Store) Unpacking(ctx context.Context, since map[ledger.Key]time.Time) (UsageByKey, error) {
 	usages := UsageByKey{}
 	err := s.forEachUnpacking(ctx, since, func(ctx context.Context, key ledger.Key, info snapshots.Info) error {
@@ -24,85 +25,117 @@ func (s *Store) Unpacking(ctx context.Context, since map[ledger.Key]time.Time) (
 		if err == nil && usage.Size >= usages[key].Bytes {
 			usages[key] = Usage{Bytes: usage.Size, Inodes: usage.Inodes}
 		}
-		// A snapshot may be committed under the walk.
+		// The error from Usage is ignored, because containerd can commit the snapshot while it is being measured.
 		return ctx.Err()
 	})
 	return usages, err
 }
 
-// Unclaimed returns the bytes of the downloads and unpackings that CRI has
-// begun since some time, and that belong to no known need.
+// Unclaimed returns the bytes of the CRI plugin's downloads and unpackings that are not in known. It counts only the
+// downloads that were updated, and the unpackings that were created, at or after since.
+// If one of the two cannot be listed, it returns the total of the other together with the error.
 func (s *Store) Unclaimed(ctx context.Context, known ledger.Need, since time.Time) (downloaded, unpacked int64, err error) {
-	statuses, err := s.content.ListStatuses(withCRINamespace(ctx))
+	ctx = withCRINamespace(ctx)
+
+	statuses, downloadsErr := s.content.ListStatuses(ctx)
 	for _, status := range statuses {
-		if _, claimed := known[ledger.Key{Digest: ingestDigest(status)}]; !claimed && !status.UpdatedAt.Before(since) {
+		_, claimed := known[ledger.Key{Digest: ingestDigest(status)}]
+		if !claimed && !status.UpdatedAt.Before(since) {
 			downloaded += status.Offset
 		}
 	}
-	active, listErr := s.activeSnapshots(withCRINamespace(ctx))
+
+	active, snapshotsErr := s.activeSnapshots(ctx)
 	for _, info := range active {
-		chainID, extracting := unpackingChainID(info)
-		if _, claimed := known[ledger.Key{Snapshot: true, Digest: chainID}]; extracting && !claimed && !info.Created.Before(since) {
-			// An empty one shows that a layer is missing, too.
-			usage, _ := s.snapshots.Usage(withCRINamespace(ctx), info.Name)
-			unpacked += max(usage.Size, 1)
+		chainID, unpacking := unpackingChainID(info)
+		_, claimed := known[ledger.Key{Snapshot: true, Digest: chainID}]
+		if !unpacking || claimed || info.Created.Before(since) {
+			continue
 		}
+		// An empty unpacking counts as one byte, because it still shows that a pull is adding a layer.
+		usage, _ := s.snapshots.Usage(ctx, info.Name)
+		unpacked += max(usage.Size, 1)
 	}
-	return downloaded, unpacked, errors.Join(ignoreNotFound(err), listErr)
+	return downloaded, unpacked, errors.Join(ignoreNotFound(downloadsErr), snapshotsErr)
 }
 
-func (s *Store) activeSnapshots(ctx context.Context) (active []snapshots.Info, err error) {
-	err = s.snapshots.Walk(ctx, func(_ context.Context, info snapshots.Info) error {
-		active = append(active, info)
-		return nil
-	}, "kind==active")
-	return active, ignoreNotFound(err)
-}
-
-// RemoveUnpacking removes the unfinished snapshots that were begun between each
-// key's time and until. After a crash containerd keeps them for a day, and never resumes them.
+// RemoveUnpacking removes the unpackings of the keys in since that were created between the time of their key and until.
+// After a crash, containerd keeps such snapshots for a day, although it never resumes them.
 func (s *Store) RemoveUnpacking(ctx context.Context, since map[ledger.Key]time.Time, until time.Time) error {
 	return s.forEachUnpacking(ctx, since, func(ctx context.Context, _ ledger.Key, info snapshots.Info) error {
 		if info.Created.After(until) {
 			return nil
 		}
-		if err := s.snapshots.Remove(ctx, info.Name); !errdefs.IsNotFound(err) {
-			return errors.Join(err, s.Collect(ctx))
+		removeErr := s.snapshots.Remove(ctx, info.Name)
+		if errdefs.IsNotFound(removeErr) {
+			return nil
 		}
-		return nil
+		collectErr := s.Collect(ctx)
+		return errors.Join(removeErr, collectErr)
 	})
 }
 
-func (s *Store) forEachUnpacking(ctx context.Context, since map[ledger.Key]time.Time, visit func(context.Context, ledger.Key, snapshots.Info) error) error {
+// unpackingVisitor is called for one unpacking. The context has the containerd namespace of the unpacking.
+type unpackingVisitor func(ctx context.Context, key ledger.Key, info snapshots.Info) error
+
+// forEachUnpacking calls visit for each unpacking of a key in since, unless it was created before the time of that key.
+// It continues after a namespace or a visit fails, and returns all errors.
+func (s *Store) forEachUnpacking(ctx context.Context, since map[ledger.Key]time.Time, visit unpackingVisitor) error {
 	if len(since) == 0 {
 		return nil
 	}
-	spaces, err := s.namespaces(ctx, slices.ContainsFunc(slices.Collect(maps.Keys(since)), func(key ledger.Key) bool { return key.Anywhere }))
-	for _, space := range spaces {
-		ctx := namespaces.WithNamespace(ctx, space)
-		active, listErr := s.activeSnapshots(ctx)
-		err = errors.Join(err, listErr)
+	allNamespaces := false
+	for key := range since {
+		allNamespaces = allNamespaces || key.Anywhere
+	}
+	namespaceNames, err := s.namespacesToSearch(ctx, allNamespaces)
+	if err != nil {
+		return err
+	}
+
+	var errs []error
+	for _, namespace := range namespaceNames {
+		ctx := namespaces.WithNamespace(ctx, namespace)
+		active, err := s.activeSnapshots(ctx)
+		errs = append(errs, err)
 		for _, info := range active {
-			chainID, extracting := unpackingChainID(info)
-			for _, key := range []ledger.Key{{Snapshot: true, Digest: chainID}, {Snapshot: true, Digest: chainID, Anywhere: true}} {
-				if start, wanted := since[key]; extracting && wanted && !info.Created.Before(start) && (key.Anywhere || space == criNamespace) {
-					err = errors.Join(err, visit(ctx, key, info))
+			for _, key := range unpackingKeys(namespace, info) {
+				if start, wanted := since[key]; wanted && !info.Created.Before(start) {
+					errs = append(errs, visit(ctx, key, info))
 				}
 			}
 		}
 	}
-	return err
+	return errors.Join(errs...)
 }
 
-// extractionOf returns the chain ID that a snapshot is to be committed as.
-func unpackingChainID(info snapshots.Info) (chainID string, found bool) {
+// unpackingKeys returns the keys that can refer to an active snapshot in a namespace, or nil if the snapshot is not an unpacking.
+func unpackingKeys(namespace string, info snapshots.Info) []ledger.Key {
+	chainID, unpacking := unpackingChainID(info)
+	if !unpacking {
+		return nil
+	}
+	var keys []ledger.Key
+	if namespace == criNamespace {
+		keys = append(keys, ledger.Key{Snapshot: true, Digest: chainID})
+	}
+	return append(keys, ledger.Key{Snapshot: true, Digest: chainID, Anywhere: true})
+}
+
+// unpackingChainID returns the chain ID under which a snapshot will be committed, and false if the snapshot
+// is not an unpacking. containerd names an unpacking "extract-UNIQUE CHAINID".
+func unpackingChainID(info snapshots.Info) (chainID string, ok bool) {
 	prefix, chainID, found := strings.Cut(info.Name, " ")
 	return chainID, found && strings.HasPrefix(prefix, snapshots.UnpackKeyPrefix)
 }
 
-func ignoreNotFound(err error) error {
-	if errdefs.IsNotFound(err) {
+// activeSnapshots lists the active snapshots in the namespace of ctx.
+func (s *Store) activeSnapshots(ctx context.Context) ([]snapshots.Info, error) {
+	var active []snapshots.Info
+	visit := func(_ context.Context, info snapshots.Info) error {
+		active = append(active, info)
 		return nil
 	}
-	return err
+	err := s.snapshots.Walk(ctx, visit, "kind==active")
+	return active, ignoreNotFound(err)
 }

@@ -1,21 +1,16 @@
 package ledger
 
-import (
-	"fmt"
+import "github.com/gpuguard/gpuguard/internal/eviction"
 
-	"github.com/gpuguard/gpuguard/internal/eviction"
-	"github.com/gpuguard/gpuguard/internal/units"
-)
-
-// Budget is one filesystem's room for pulls.
+// Budget is the current usage of one filesystem, and the limits that pulls must respect on it.
 type Budget struct {
 	Usage      eviction.FilesystemUsage
 	Thresholds eviction.FilesystemThresholds
-	// Margin is the bytes kept above the floor, against errors of the estimate.
+	// Margin is the number of bytes that are kept free above the eviction threshold, in case an estimate is too low.
 	Margin int64
 }
 
-// InodeMargin is the same share of the inodes as Margin is of the bytes.
+// InodeMargin returns the margin for inodes. It is the same fraction of all inodes as Margin is of the capacity.
 func (b Budget) InodeMargin() int64 {
 	if b.Usage.Capacity == 0 {
 		return 0
@@ -23,109 +18,120 @@ func (b Budget) InodeMargin() int64 {
 	return int64(float64(b.Margin) / float64(b.Usage.Capacity) * float64(b.Usage.Inodes))
 }
 
-// Shortfall is why a pull does not fit.
-type Shortfall struct {
-	Path string
-	// Inodes is set if the figures count inodes, and not bytes.
-	Inodes bool
-	Needed int64
-	Free   int64
-	// Reserved is what other pulls have yet to write.
-	Reserved  int64
-	Threshold eviction.Level
-	Margin    int64
-	// Request is what the pull's pod has asked for and not yet written, and
-	// OtherRequests the same of the other pods.
-	Request, OtherRequests int64
-	// Reclaimable is what removing unused images would free.
-	Reclaimable int64
-	Capacity    int64
-	Device      eviction.FilesystemID
-}
-
-func (s *Shortfall) Error() string {
-	format := units.Bytes
-	if s.Inodes {
-		format = units.Inodes
-	}
-	text := fmt.Sprintf("needed %s, free %s, eviction threshold %s (%s)", format(s.Needed), format(s.Free), format(s.Threshold.Value), s.Threshold.Source)
-	for _, term := range []struct {
-		name  string
-		value int64
-	}{
-		{"margin", s.Margin},
-		{"reserved for other pulls", s.Reserved},
-		{"the pod's unwritten ephemeral-storage request", s.Request},
-		{"other pods' unwritten requests", s.OtherRequests},
-	} {
-		if term.value > 0 {
-			text += ", " + term.name + " " + format(term.value)
-		}
-	}
-	if s.NeverFits() {
-		return fmt.Sprintf("%s; it can never fit on this node, where %s holds %s in all", text, s.Path, format(s.Capacity))
-	}
-	text = fmt.Sprintf("%s; %s must be freed on %s", text, format(s.Missing()), s.Path)
-	if s.Reclaimable > 0 {
-		text += ", and removing unused images would free only " + format(s.Reclaimable)
-	}
-	return text
-}
-
-// Missing returns how much has to be freed.
-func (s *Shortfall) Missing() int64 {
-	return s.Threshold.Value + s.Margin + s.Reserved + s.Needed + s.Request + s.OtherRequests - s.Free
-}
-
-// NeverFits reports whether the pull would not fit even on an empty filesystem.
-func (s *Shortfall) NeverFits() bool {
-	return s.Capacity > 0 && s.Threshold.Value+s.Margin+s.Needed+s.Request > s.Capacity
-}
-
-// demand is all that is yet to be written, and what can be removed for it.
+// demand is everything that is still to be written if a pull is admitted, and the space that can be freed for it.
 type demand struct {
-	own, others, reclaimable Need
-	requests                 Requests
-	// lacking is all that the pull lacks, with what others have reserved of it.
-	lacking Need
+	// own is the unwritten space that the pull needs beyond the existing reservations.
+	own Need
+	// others is the unwritten space of the existing reservations.
+	others Need
+	// unwritten is the unwritten space of all of the pull's items, including items that other pulls have reserved.
+	unwritten Need
+	// reclaimable is the space that removing unused images would free.
+	reclaimable Need
+	requests    Requests
 }
 
-// judge admits a pull if, on every filesystem and for bytes and inodes alike,
+// newDemand divides the unwritten space between a claim and the existing reservations.
+func newDemand(claim Claim, reserved, unwritten Need) demand {
+	d := demand{own: Need{}, others: Need{}, unwritten: Need{}, requests: claim.Requests}
+	for key, item := range unwritten {
+		claimed, isClaimed := claim.Need[key]
+		if isClaimed {
+			d.unwritten[key] = item
+		}
+
+		// If other pulls have reserved the item too, this pull is charged only for what it claims beyond their reservation.
+		own := Item{
+			Device: item.Device,
+			Bytes:  min(max(claimed.Bytes-reserved[key].Bytes, 0), item.Bytes),
+			Inodes: min(max(claimed.Inodes-reserved[key].Inodes, 0), item.Inodes),
+		}
+		d.own[key] = own
+		d.others[key] = Item{Device: item.Device, Bytes: item.Bytes - own.Bytes, Inodes: item.Inodes - own.Inodes}
+	}
+	return d
+}
+
+// checkFit checks whether a pull fits. It fits if this holds on every filesystem, for both bytes and inodes:
 //
-//	available + reclaimable − unwritten reservations − need − requests ≥ floor + margin.
+//	available + reclaimable - unwritten reservations - need - requests >= eviction threshold + margin
 //
-// A pull that adds nothing always passes, however full the disk: kubelet pulls
-// images that it has, to check a tag or a credential.
+// If there are several shortfalls, checkFit returns the first that can never fit, or else the first.
 func checkFit(budgets []Budget, d demand) (Decision, *Shortfall) {
-	grant := Decision{Headroom: map[eviction.FilesystemID]Item{}}
-	var first *Shortfall
+	decision := Decision{Headroom: map[eviction.FilesystemID]Item{}}
+	var worst *Shortfall
 	for _, budget := range budgets {
-		usage := budget.Usage
-		needed, reserved, reclaimable := d.own.On(usage.Device), d.others.On(usage.Device), d.reclaimable.On(usage.Device)
-		bytes := &Shortfall{
-			Path: usage.Path, Device: usage.Device, Capacity: usage.Capacity, Free: usage.Available, Threshold: budget.Thresholds.Bytes, Margin: budget.Margin,
-			Needed: needed.Bytes, Reserved: reserved.Bytes, Reclaimable: reclaimable.Bytes,
-		}
-		if d.requests.Device == usage.Device {
-			bytes.Request, bytes.OtherRequests = d.requests.Own, d.requests.Others
-		}
-		inodes := &Shortfall{
-			Path: usage.Path, Device: usage.Device, Inodes: true, Capacity: usage.Inodes, Free: usage.InodesFree, Threshold: budget.Thresholds.Inodes, Margin: budget.InodeMargin(),
-			Needed: needed.Inodes, Reserved: reserved.Inodes, Reclaimable: reclaimable.Inodes,
-		}
-		if usage.Inodes == 0 {
-			inodes.Needed = 0
-		}
-		for _, s := range []*Shortfall{bytes, inodes} {
-			if (s.Needed > 0 || s.Request > 0 && d.lacking.On(s.Device).Bytes > 0) && s.Missing() > s.Reclaimable && (first == nil || s.NeverFits() && !first.NeverFits()) {
-				first = s
+		bytes := d.byteFigures(budget)
+		inodes := d.inodeFigures(budget)
+		for _, figures := range []*Shortfall{bytes, inodes} {
+			if d.fits(figures) {
+				continue
+			}
+			if worst == nil {
+				worst = figures
+			} else if figures.NeverFits() && !worst.NeverFits() {
+				worst = figures
 			}
 		}
-		grant.Headroom[usage.Device] = Item{Device: usage.Device, Bytes: bytes.headroom(), Inodes: inodes.headroom()}
+
+		device := budget.Usage.Device
+		decision.Headroom[device] = Item{Device: device, Bytes: bytes.headroom(), Inodes: inodes.headroom()}
 	}
-	return grant, first
+	return decision, worst
 }
 
-func (s *Shortfall) headroom() int64 {
-	return max(s.Free-s.Reserved-s.Needed-s.Threshold.Value, s.Margin)
+// fits reports whether the pull fits, given the figures for the bytes or the inodes of one filesystem.
+//
+// A pull that adds nothing always fits, however full the disk is. That matters because kubelet also pulls
+// images that the node already has, to check a tag or a credential.
+func (d demand) fits(figures *Shortfall) bool {
+	// The pod's request is checked while any of its image is unwritten, even if another pull has reserved that space.
+	checkRequest := figures.Request > 0 && d.unwritten.On(figures.Device).Bytes > 0
+	if figures.Needed <= 0 && !checkRequest {
+		return true
+	}
+	return figures.Missing() <= figures.Reclaimable
+}
+
+// byteFigures returns the figures for the bytes of one filesystem, whether or not the pull fits.
+func (d demand) byteFigures(budget Budget) *Shortfall {
+	usage := budget.Usage
+	figures := &Shortfall{
+		Path:        usage.Path,
+		Device:      usage.Device,
+		Capacity:    usage.Capacity,
+		Free:        usage.Available,
+		Threshold:   budget.Thresholds.Bytes,
+		Margin:      budget.Margin,
+		Needed:      d.own.On(usage.Device).Bytes,
+		Reserved:    d.others.On(usage.Device).Bytes,
+		Reclaimable: d.reclaimable.On(usage.Device).Bytes,
+	}
+	if d.requests.Device == usage.Device {
+		figures.Request = d.requests.Own
+		figures.OtherRequests = d.requests.Others
+	}
+	return figures
+}
+
+// inodeFigures returns the figures for the inodes of one filesystem, whether or not the pull fits.
+func (d demand) inodeFigures(budget Budget) *Shortfall {
+	usage := budget.Usage
+	figures := &Shortfall{
+		Path:        usage.Path,
+		Device:      usage.Device,
+		Inodes:      true,
+		Capacity:    usage.Inodes,
+		Free:        usage.InodesFree,
+		Threshold:   budget.Thresholds.Inodes,
+		Margin:      budget.InodeMargin(),
+		Needed:      d.own.On(usage.Device).Inodes,
+		Reserved:    d.others.On(usage.Device).Inodes,
+		Reclaimable: d.reclaimable.On(usage.Device).Inodes,
+	}
+	// A filesystem that allocates inodes on demand has no limit on them.
+	if usage.Inodes == 0 {
+		figures.Needed = 0
+	}
+	return figures
 }

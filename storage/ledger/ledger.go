@@ -1,7 +1,8 @@
-// Package ledger admits pulls against one budget for each filesystem.
+// Package ledger decides whether an image pull fits on the node's filesystems, and records
+// the disk space that is reserved for the pulls in progress.
 //
-// A reservation is an entry here and not a placeholder file, which kubelet
-// would count as used.
+// A reservation exists only in the ledger. It is not a placeholder file, because kubelet
+// would count such a file as used space.
 package ledger
 
 import (
@@ -12,90 +13,98 @@ import (
 	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
+// checkTimeout limits the time for which [Ledger.Admit] checks one pull.
 const checkTimeout = 10 * time.Second
 
-// Key names a blob or a snapshot. Pulls that share a layer share its keys,
-// and containerd writes it once.
-type Key struct {
-	// Snapshot is set if Digest is a chain ID, and not that of a blob.
-	Snapshot bool
-	Digest   string
-	// Anywhere is set for a snapshot whose containerd namespace is not known.
-	Anywhere bool
-}
-
-// Item is one thing that a pull will write.
-type Item struct {
-	Device        eviction.FilesystemID
-	Bytes, Inodes int64
-}
-
-// Need is all that a pull will write.
-type Need map[Key]Item
-
-// Node is the state that admission is judged against.
+// Node measures the state of the node for an admission. [Ledger.Admit] calls its methods with
+// the admission lock held, so they must not call Admit.
 type Node interface {
-	// Unwritten returns what is left of some items, now that part has landed.
+	// Unwritten returns the part of a need that is not yet on disk.
 	Unwritten(context.Context, Need) (Need, error)
 	// Budgets measures the filesystems that pulls write to.
 	Budgets() ([]Budget, error)
 }
 
-// Claim is a pull's whole case for admission.
+// Claim is the input to the admission of one pull.
 type Claim struct {
 	Need     Need
 	Requests Requests
-	// Reclaimable, if it is set, returns what removing unused images would
-	// free. It is called only for a pull that does not fit otherwise.
+	// Reclaimable is optional. It returns the space that removing unused images would free. It is called only if
+	// the pull does not fit otherwise. Like the methods of [Node], it must not call [Ledger.Admit].
 	Reclaimable func(context.Context) Need
 }
 
-// Requests is the ephemeral storage that pods were promised and have yet to write.
+// Requests is the ephemeral storage that pods have requested but not yet written.
 type Requests struct {
-	Device      eviction.FilesystemID
-	Own, Others int64
+	// Device is the filesystem that the requests count against.
+	Device eviction.FilesystemID
+	// Own is the number of bytes for the pod that the image is pulled for.
+	Own int64
+	// Others is the number of bytes for all other pods.
+	Others int64
 }
 
-// Decision is the terms on which a pull fits.
+// Decision describes how a pull fits.
 type Decision struct {
-	// NeedsImageGC is set if images have to be removed for it.
+	// NeedsImageGC is set if the pull fits only after unused images are removed.
 	NeedsImageGC bool
-	// Headroom is what each filesystem will have over its floor when all reservations are written.
+	// Headroom is the free space that each filesystem will have above its eviction threshold when this pull and
+	// all other reservations are written. It is never less than the margin.
 	Headroom map[eviction.FilesystemID]Item
 }
 
-// Ledger holds the reservations of the pulls in flight. The zero value is empty.
+// Ledger holds the reservations of the pulls in progress. The zero value is an empty ledger.
+//
+// The lock order is admitting first, then either mu or the locks that the caller's callbacks take.
 type Ledger struct {
-	// admitting is held across a whole admission, so two pulls never get the same bytes.
+	// admitting guards no fields. Admit holds it from the start of the check until the reservation is recorded,
+	// so that two pulls are never given the same free space. Check, ReserveUnchecked, Reserved and the
+	// release functions do not take it.
+	//
+	// It is held across slow work, which is cancelled after checkTimeout: the callbacks Node.Unwritten,
+	// Node.Budgets and Claim.Reclaimable. The gate's callbacks call containerd and statfs, and take the lock on
+	// the gate's pulls and the lock of history.History. Admit must not be called with either of those locks held.
 	admitting sync.Mutex
 
-	mu sync.Mutex
-	// reservations says of each whether it is on credit.
-	reservations map[*Need]bool
+	// mu guards reservations. It is never held across a callback or I/O, and no other lock is taken while it is held.
+	mu           sync.Mutex
+	reservations map[*reservation]struct{}
 }
 
-// Admit admits a pull, or returns a [*Shortfall]. The caller calls release
-// when the pull has ended, however it did.
-func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (grant Decision, release func(), err error) {
-	// A pull that adds nothing does not queue behind the others.
+// reservation is the space that is reserved for one pull. It is not modified after it is recorded.
+type reservation struct {
+	need Need
+	// needsImageGC is the value of Decision.NeedsImageGC with which the pull was admitted.
+	needsImageGC bool
+}
+
+// Admit reserves space for a pull if it fits, and returns a [*Shortfall] if it does not.
+// The caller must call release when the pull has ended, whether or not it succeeded.
+func (l *Ledger) Admit(ctx context.Context, node Node, claim Claim) (decision Decision, release func(), err error) {
+	// A pull that writes nothing does not wait for other admissions.
 	if len(claim.Need) == 0 {
 		return Decision{}, func() {}, nil
 	}
+
 	l.admitting.Lock()
 	defer l.admitting.Unlock()
-	// The wait for the lock does not count, or the last of many pulls would go unjudged.
+	// The timeout starts after the wait for the lock. Otherwise the last of many pulls would time out without a check.
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	if grant, err = l.Check(ctx, node, claim); err != nil {
+
+	decision, err = l.Check(ctx, node, claim)
+	if err != nil {
 		return Decision{}, nil, err
 	}
-	return grant, l.reserve(claim.Need, grant.NeedsImageGC), nil
+	release = l.reserve(claim.Need, decision.NeedsImageGC)
+	return decision, release, nil
 }
 
-// Check judges a pull, and reserves nothing.
+// Check checks whether a pull fits, and returns a [*Shortfall] if it does not. It reserves nothing.
 func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Decision, error) {
 	reserved := l.Reserved()
-	// Ask before measuring: what lands in between then counts twice, not never.
+	// Read the progress of the pulls before the free space. Data that is written between the two reads
+	// is then counted twice, which is safe. In the other order it would not be counted at all.
 	unwritten, err := node.Unwritten(ctx, Union(reserved, claim.Need))
 	if err != nil {
 		return Decision{}, err
@@ -104,39 +113,34 @@ func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Decision, e
 	if err != nil {
 		return Decision{}, err
 	}
-	demand := demand{own: Need{}, others: Need{}, lacking: Need{}, requests: claim.Requests}
-	for key, item := range unwritten {
-		// Of a shared item, only what this pull claims beyond the others is its own.
-		own := Item{
-			Device: item.Device,
-			Bytes:  min(max(claim.Need[key].Bytes-reserved[key].Bytes, 0), item.Bytes),
-			Inodes: min(max(claim.Need[key].Inodes-reserved[key].Inodes, 0), item.Inodes),
-		}
-		if _, claimed := claim.Need[key]; claimed {
-			demand.lacking[key] = item
-		}
-		demand.own[key], demand.others[key] = own, Item{Device: item.Device, Bytes: item.Bytes - own.Bytes, Inodes: item.Inodes - own.Inodes}
-	}
-	grant, shortfall := checkFit(budgets, demand)
+
+	demand := newDemand(claim, reserved, unwritten)
+	decision, shortfall := checkFit(budgets, demand)
 	if shortfall != nil && !shortfall.NeverFits() && claim.Reclaimable != nil {
 		demand.reclaimable = claim.Reclaimable(ctx)
-		grant, shortfall = checkFit(budgets, demand)
-		grant.NeedsImageGC = true
+		decision, shortfall = checkFit(budgets, demand)
+		decision.NeedsImageGC = true
 	}
 	if shortfall != nil {
 		return Decision{}, shortfall
 	}
-	// A layer that images are yet to be removed for is no surer for a second pull.
-	grant.NeedsImageGC = grant.NeedsImageGC || l.sharesItemPendingGC(claim.Need, unwritten)
-	return grant, nil
+
+	// If a layer fits only after image GC, every pull that shares the layer depends on that GC too.
+	decision.NeedsImageGC = decision.NeedsImageGC || l.sharesItemPendingGC(claim.Need, unwritten)
+	return decision, nil
 }
 
+// sharesItemPendingGC reports whether need has an item that is not completely written, and that is
+// also reserved by a pull that needs image GC.
 func (l *Ledger) sharesItemPendingGC(need, unwritten Need) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for reservation, onCredit := range l.reservations {
+	for other := range l.reservations {
+		if !other.needsImageGC {
+			continue
+		}
 		for key := range need {
-			if _, shared := (*reservation)[key]; onCredit && shared && unwritten[key].Bytes > 0 {
+			if _, shared := other.need[key]; shared && unwritten[key].Bytes > 0 {
 				return true
 			}
 		}
@@ -144,53 +148,36 @@ func (l *Ledger) sharesItemPendingGC(need, unwritten Need) bool {
 	return false
 }
 
-// ReserveUnchecked records a pull that goes ahead whether it fits or not.
-func (l *Ledger) ReserveUnchecked(need Need) (release func()) { return l.reserve(need, false) }
+// ReserveUnchecked reserves space for a pull that goes ahead whether or not it fits.
+func (l *Ledger) ReserveUnchecked(need Need) (release func()) {
+	return l.reserve(need, false)
+}
 
-func (l *Ledger) reserve(need Need, onCredit bool) (release func()) {
+// reserve records a reservation, and returns the function that removes it.
+func (l *Ledger) reserve(need Need, needsImageGC bool) (release func()) {
+	entry := &reservation{need: need, needsImageGC: needsImageGC}
+
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.reservations == nil {
-		l.reservations = map[*Need]bool{}
+		l.reservations = map[*reservation]struct{}{}
 	}
-	l.reservations[&need] = onCredit
+	l.reservations[entry] = struct{}{}
+
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		delete(l.reservations, &need)
+		delete(l.reservations, entry)
 	}
 }
 
-// Reserved returns all that the pulls in flight were admitted for.
+// Reserved returns the union of all reservations, including the parts that are already written.
 func (l *Ledger) Reserved() Need {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var needs []Need
-	for reservation := range l.reservations {
-		needs = append(needs, *reservation)
+	for entry := range l.reservations {
+		needs = append(needs, entry.need)
 	}
 	return Union(needs...)
-}
-
-// Union counts a shared item once, at the largest size that is claimed for it.
-func Union(needs ...Need) Need {
-	all := Need{}
-	for _, need := range needs {
-		for key, item := range need {
-			all[key] = Item{Device: item.Device, Bytes: max(item.Bytes, all[key].Bytes), Inodes: max(item.Inodes, all[key].Inodes)}
-		}
-	}
-	return all
-}
-
-// On returns the sum of the items on one filesystem.
-func (n Need) On(device eviction.FilesystemID) Item {
-	total := Item{Device: device}
-	for _, item := range n {
-		if item.Device == device {
-			total.Bytes += item.Bytes
-			total.Inodes += item.Inodes
-		}
-	}
-	return total
 }

@@ -13,67 +13,108 @@ import (
 	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
-// fixedNode has two disks. Each has room for 300 bytes; only the first counts inodes.
-type fixedNode struct{ landed map[Key]int64 }
-
-func (n fixedNode) Unwritten(_ context.Context, need Need) (Need, error) {
-	left := Need{}
-	for key, item := range need {
-		item.Bytes -= n.landed[key]
-		left[key] = item
-	}
-	return left, nil
+// fakeNode has two filesystems. Each has 300 bytes available for pulls, and only the first has a limit on inodes.
+type fakeNode struct {
+	// written has the bytes of each item that are already on disk.
+	written map[Key]int64
+	// capacity is the size of the first filesystem. If it is 0, the capacity is not checked.
+	capacity int64
 }
 
-func (fixedNode) Budgets() ([]Budget, error) {
-	limits := eviction.FilesystemThresholds{Bytes: eviction.Level{Value: 150, Source: "bytes"}, Inodes: eviction.Level{Value: 5, Source: "inodes"}}
+func (n fakeNode) Unwritten(_ context.Context, need Need) (Need, error) {
+	unwritten := Need{}
+	for key, item := range need {
+		item.Bytes -= n.written[key]
+		unwritten[key] = item
+	}
+	return unwritten, nil
+}
+
+func (n fakeNode) Budgets() ([]Budget, error) {
+	thresholds := eviction.FilesystemThresholds{
+		Bytes:  eviction.Level{Value: 150, Source: "bytes"},
+		Inodes: eviction.Level{Value: 5, Source: "inodes"},
+	}
+	first := eviction.FilesystemUsage{Path: "/a", Device: 0, Capacity: n.capacity, Available: 460, Inodes: 100, InodesFree: 25}
+	second := eviction.FilesystemUsage{Path: "/b", Device: 1, Available: 460}
 	return []Budget{
-		{eviction.FilesystemUsage{Path: "/a", Device: 0, Available: 460, Inodes: 100, InodesFree: 25}, limits, 10},
-		{eviction.FilesystemUsage{Path: "/b", Device: 1, Available: 460}, limits, 10},
+		{Usage: first, Thresholds: thresholds, Margin: 10},
+		{Usage: second, Thresholds: thresholds, Margin: 10},
 	}, nil
 }
 
-func blob(name string, bytes int64) Need { return Need{{Digest: name}: {Bytes: bytes}} }
+// byteFigures is the part of a shortfall's message that describes the bytes of a fakeNode.
+const byteFigures = ", free 460 B, eviction threshold 150 B (bytes), margin 10 B"
 
-func TestVerdicts(t *testing.T) {
-	for name, c := range map[string]struct {
-		need Need
-		want string
+// blob returns the need of one blob on the first filesystem.
+func blob(name string, bytes int64) Need {
+	return Need{{Digest: name}: {Bytes: bytes}}
+}
+
+// unusedImages returns a Claim.Reclaimable that frees the given bytes on the first filesystem.
+func unusedImages(bytes int64) func(context.Context) Need {
+	return func(context.Context) Need { return blob("old", bytes) }
+}
+
+func TestAdmitChecksBytesAndInodesOnEachFilesystem(t *testing.T) {
+	tests := map[string]struct {
+		need    Need
+		wantErr string
 	}{
-		"to the byte":    {need: blob("x", 300)},
-		"a byte over":    {blob("x", 301), "needed 301 B, free 460 B, eviction threshold 150 B (bytes), margin 10 B; 1 B must be freed on /a"},
-		"two disks":      {need: Need{{Digest: "x"}: {Bytes: 300}, {Digest: "y"}: {Device: 1, Bytes: 300, Inodes: 1e6}}},
-		"the other disk": {Need{{Digest: "y"}: {Device: 1, Bytes: 400}}, "needed 400 B, free 460 B, eviction threshold 150 B (bytes), margin 10 B; 100 B must be freed on /b"},
-		"inodes":         {Need{{Digest: "x"}: {Inodes: 30}}, "needed 30 inodes, free 25 inodes, eviction threshold 5 inodes (inodes); 10 inodes must be freed on /a"},
-	} {
-		_, _, err := new(Ledger).Admit(t.Context(), fixedNode{}, Claim{Need: c.need})
-		if c.want == "" {
+		"fits exactly": {
+			need: blob("x", 300),
+		},
+		"one byte too large": {
+			need:    blob("x", 301),
+			wantErr: "needed 301 B" + byteFigures + "; 1 B must be freed on /a",
+		},
+		"fits on both filesystems": {
+			need: Need{
+				{Digest: "x"}: {Bytes: 300},
+				{Digest: "y"}: {Device: 1, Bytes: 300, Inodes: 1e6},
+			},
+		},
+		"too large for the second filesystem": {
+			need:    Need{{Digest: "y"}: {Device: 1, Bytes: 400}},
+			wantErr: "needed 400 B" + byteFigures + "; 100 B must be freed on /b",
+		},
+		"too many inodes": {
+			need:    Need{{Digest: "x"}: {Inodes: 30}},
+			wantErr: "needed 30 inodes, free 25 inodes, eviction threshold 5 inodes (inodes); 10 inodes must be freed on /a",
+		},
+	}
+	for name, tc := range tests {
+		_, _, err := new(Ledger).Admit(t.Context(), fakeNode{}, Claim{Need: tc.need})
+		if tc.wantErr == "" {
 			assert.NoError(t, err, name)
 		} else {
-			assert.EqualError(t, err, c.want, name)
+			assert.EqualError(t, err, tc.wantErr, name)
 		}
 	}
 }
 
-func TestReservations(t *testing.T) {
+func TestAdmitReservesSpaceUntilItIsWrittenOrReleased(t *testing.T) {
 	var ledger Ledger
-	_, releaseFirst, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200)})
+	_, releaseFirst, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 200)})
 	require.NoError(t, err)
-	_, releaseTwin, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200)})
+	_, releaseSecond, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 200)})
 	require.NoError(t, err, "a shared layer counts once")
-	releaseFirst()
-	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("y", 200)})
-	require.ErrorContains(t, err, "reserved for other pulls 200 B", "the twin still holds it")
 
-	_, release, err := ledger.Admit(t.Context(), fixedNode{landed: map[Key]int64{{Digest: "x"}: 100}}, Claim{Need: blob("y", 200)})
-	require.NoError(t, err, "what has landed is no longer reserved")
+	releaseFirst()
+	_, _, err = ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("y", 200)})
+	require.ErrorContains(t, err, "reserved for other pulls 200 B", "the second pull still reserves the shared layer")
+
+	halfWritten := fakeNode{written: map[Key]int64{{Digest: "x"}: 100}}
+	_, release, err := ledger.Admit(t.Context(), halfWritten, Claim{Need: blob("y", 200)})
+	require.NoError(t, err, "written bytes are no longer reserved")
+
 	release()
-	releaseTwin()
-	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("y", 300)})
+	releaseSecond()
+	_, _, err = ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("y", 300)})
 	require.NoError(t, err)
 }
 
-func TestConcurrentPullsNeverGetTheSameBytes(t *testing.T) {
+func TestAdmitNeverGivesConcurrentPullsTheSameSpace(t *testing.T) {
 	var (
 		ledger   Ledger
 		pulls    sync.WaitGroup
@@ -81,7 +122,8 @@ func TestConcurrentPullsNeverGetTheSameBytes(t *testing.T) {
 	)
 	for i := range 50 {
 		pulls.Go(func() {
-			if _, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob(strconv.Itoa(i), 100)}); err == nil {
+			_, _, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob(strconv.Itoa(i), 100)})
+			if err == nil {
 				admitted.Add(1)
 			}
 		})
@@ -90,67 +132,82 @@ func TestConcurrentPullsNeverGetTheSameBytes(t *testing.T) {
 	assert.EqualValues(t, 3, admitted.Load())
 }
 
-// sizedNode is a disk of 1000 bytes, with room for 300.
-type sizedNode struct{ fixedNode }
-
-func (n sizedNode) Budgets() ([]Budget, error) {
-	budgets, err := n.fixedNode.Budgets()
-	budgets[0].Usage.Capacity = 1000
-	return budgets, err
-}
-
-func TestClaims(t *testing.T) {
-	unused := func(bytes int64) func(context.Context) Need {
-		return func(context.Context) Need { return blob("old", bytes) }
-	}
-	const figures = ", free 460 B, eviction threshold 150 B (bytes), margin 10 B"
-	for name, c := range map[string]struct {
-		claim  Claim
-		credit bool
-		want   string
+func TestAdmitCountsPodRequestsAndUnusedImages(t *testing.T) {
+	tests := map[string]struct {
+		claim       Claim
+		wantImageGC bool
+		wantErr     string
 	}{
-		"with its request":   {claim: Claim{Need: blob("x", 100), Requests: Requests{Own: 150, Others: 50}}},
-		"not with it":        {claim: Claim{Need: blob("x", 100), Requests: Requests{Own: 201}}, want: "needed 100 B" + figures + ", the pod's unwritten ephemeral-storage request 201 B; 1 B must be freed on /a"},
-		"not with others'":   {claim: Claim{Need: blob("x", 100), Requests: Requests{Others: 900}}, want: "needed 100 B" + figures + ", other pods' unwritten requests 900 B; 700 B must be freed on /a"},
-		"requests elsewhere": {claim: Claim{Need: blob("x", 300), Requests: Requests{Device: 1, Own: 900}}},
-		"no image to add":    {claim: Claim{Requests: Requests{Own: 900}}},
-		"no removal needed":  {claim: Claim{Need: blob("x", 300), Reclaimable: unused(100)}},
-		"after removal":      {claim: Claim{Need: blob("x", 400), Reclaimable: unused(100)}, credit: true},
-		"not even then":      {claim: Claim{Need: blob("x", 401), Reclaimable: unused(100)}, want: "needed 401 B" + figures + "; 101 B must be freed on /a, and removing unused images would free only 100 B"},
-		"never":              {claim: Claim{Need: blob("x", 841), Reclaimable: unused(1000)}, want: "needed 841 B" + figures + "; it can never fit on this node, where /a holds 1 kB in all"},
-	} {
-		grant, _, err := new(Ledger).Admit(t.Context(), sizedNode{}, c.claim)
-		if assert.Equal(t, c.credit, grant.NeedsImageGC, name); c.want == "" {
+		"fits with the requests": {
+			claim: Claim{Need: blob("x", 100), Requests: Requests{Own: 150, Others: 50}},
+		},
+		"does not fit with its pod's request": {
+			claim:   Claim{Need: blob("x", 100), Requests: Requests{Own: 201}},
+			wantErr: "needed 100 B" + byteFigures + ", the pod's unwritten ephemeral-storage request 201 B; 1 B must be freed on /a",
+		},
+		"does not fit with other pods' requests": {
+			claim:   Claim{Need: blob("x", 100), Requests: Requests{Others: 900}},
+			wantErr: "needed 100 B" + byteFigures + ", other pods' unwritten requests 900 B; 700 B must be freed on /a",
+		},
+		"requests are on another filesystem": {
+			claim: Claim{Need: blob("x", 300), Requests: Requests{Device: 1, Own: 900}},
+		},
+		"the node already has the image": {
+			claim: Claim{Requests: Requests{Own: 900}},
+		},
+		"fits without image GC": {
+			claim: Claim{Need: blob("x", 300), Reclaimable: unusedImages(100)},
+		},
+		"fits after image GC": {
+			claim:       Claim{Need: blob("x", 400), Reclaimable: unusedImages(100)},
+			wantImageGC: true,
+		},
+		"does not fit after image GC": {
+			claim:   Claim{Need: blob("x", 401), Reclaimable: unusedImages(100)},
+			wantErr: "needed 401 B" + byteFigures + "; 101 B must be freed on /a, and removing unused images would free only 100 B",
+		},
+		"can never fit": {
+			claim:   Claim{Need: blob("x", 841), Reclaimable: unusedImages(1000)},
+			wantErr: "needed 841 B" + byteFigures + "; it can never fit on this node, where /a holds 1 kB in all",
+		},
+	}
+	for name, tc := range tests {
+		decision, _, err := new(Ledger).Admit(t.Context(), fakeNode{capacity: 1000}, tc.claim)
+		assert.Equal(t, tc.wantImageGC, decision.NeedsImageGC, name)
+		if tc.wantErr == "" {
 			assert.NoError(t, err, name)
 		} else {
-			assert.EqualError(t, err, c.want, name)
+			assert.EqualError(t, err, tc.wantErr, name)
 		}
 	}
 }
 
-func TestASharedLayerCountsAtItsLargestSize(t *testing.T) {
+func TestAdmitCountsASharedLayerAtItsLargestSize(t *testing.T) {
 	var ledger Ledger
-	_, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 10)})
+	_, _, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 10)})
 	require.NoError(t, err)
-	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: Union(blob("x", 300), blob("y", 1))})
+
+	_, _, err = ledger.Admit(t.Context(), fakeNode{}, Claim{Need: Union(blob("x", 300), blob("y", 1))})
 	require.ErrorContains(t, err, "1 B must be freed")
-	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 301)})
-	require.ErrorContains(t, err, "1 B must be freed", "a pull that understates a layer lets no other in with it")
+	_, _, err = ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 301)})
+	require.ErrorContains(t, err, "1 B must be freed", "the first pull's low estimate must not apply to later pulls")
 }
 
-func TestCreditGoesWithASharedLayer(t *testing.T) {
+func TestAdmitNeedsImageGCForALayerThatAnotherPullNeedsGCFor(t *testing.T) {
 	var ledger Ledger
-	_, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 400), Reclaimable: func(context.Context) Need { return blob("old", 100) }})
+	_, _, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 400), Reclaimable: unusedImages(100)})
 	require.NoError(t, err)
-	twin, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 400)})
+
+	second, _, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 400)})
 	require.NoError(t, err)
-	assert.True(t, twin.NeedsImageGC)
+	assert.True(t, second.NeedsImageGC)
 }
 
-func TestARequestCountsBesideAnImageThatIsOnItsWay(t *testing.T) {
+func TestAdmitChecksThePodRequestWhenAnotherPullReservedTheImage(t *testing.T) {
 	var ledger Ledger
-	_, _, err := ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200)})
+	_, _, err := ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 200)})
 	require.NoError(t, err)
-	_, _, err = ledger.Admit(t.Context(), fixedNode{}, Claim{Need: blob("x", 200), Requests: Requests{Own: 101}})
+
+	_, _, err = ledger.Admit(t.Context(), fakeNode{}, Claim{Need: blob("x", 200), Requests: Requests{Own: 101}})
 	require.ErrorContains(t, err, "1 B must be freed")
 }

@@ -1,84 +1,117 @@
 package reclaim
 
 import (
-	"maps"
-
 	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 )
 
+// The allowance of a pull is the free space that image GC provides ahead of the pull's writes. It grows with the bytes
+// that the pull has really written, so that a manifest with false sizes cannot cause the removal of images.
 const (
-	// leadShare: room is made ahead of a pull for a quarter of what it has written. More would remove
-	// images for a pull that is only overstated, and with less it would outrun the removal more often.
+	// allowanceDivisor sets the allowance to a quarter of what the pull has written. A larger allowance would remove images
+	// for a pull whose size is only overestimated. With a smaller one, pulls would more often write faster than GC frees space.
 	allowanceDivisor = 4
-	// Downloads come first and take no inodes, so each block that lands earns one too.
+	// bytesPerInode converts written bytes into inodes for the allowance. That is needed because a pull begins
+	// with downloads, which use almost no inodes.
 	bytesPerInode = 4 << 10
 )
 
-// PullNeedingGC is a pull that fits only if images are removed.
+// PullNeedingGC is a pull that fits only if unused images are removed.
 type PullNeedingGC struct {
-	Unwritten, Written ledger.Need
-	// InitialAllowance is room that it gets before it has written anything.
+	Unwritten ledger.Need
+	Written   ledger.Need
+	// InitialAllowance is the free space that the pull gets before it has written anything.
 	InitialAllowance ledger.Need
 }
 
-// Claims is all that is yet to be written.
+// allowance returns the free space that image GC may provide for the pull now, on one filesystem.
+func (p PullNeedingGC) allowance(device eviction.FilesystemID) ledger.Item {
+	written := p.Written.On(device)
+	initial := p.InitialAllowance.On(device)
+	inodesFromBytes := written.Bytes / bytesPerInode
+	return ledger.Item{
+		Bytes:  max(written.Bytes/allowanceDivisor, initial.Bytes-written.Bytes),
+		Inodes: max((written.Inodes+inodesFromBytes)/allowanceDivisor, initial.Inodes-written.Inodes),
+	}
+}
+
+// Claims is everything that pulls and pods are still expected to write.
 type Claims struct {
-	// Reserved is that of the pulls which fit as the disk is.
+	// Reserved is the unwritten space of the pulls that fit without image GC.
 	Reserved       ledger.Need
 	PullsNeedingGC []PullNeedingGC
 	Requests       ledger.Requests
 }
 
-// Deficits returns what has to be freed now, and in all. A pull earns its room
-// by the bytes that really arrive, and not by what its manifest says.
-func (c Claims) Deficits(budgets []ledger.Budget) (due, whole Deficit) {
-	due, whole = Deficit{}, Deficit{}
+// Deficits returns the space that must be freed on each filesystem. In immediate, each pull that needs image GC
+// counts only up to its allowance. In total, it counts with everything that it has not yet written.
+func (c Claims) Deficits(budgets []ledger.Budget) (immediate, total Deficit) {
+	immediate = Deficit{}
+	total = Deficit{}
 	for _, budget := range budgets {
-		usage := budget.Usage
-		paid := c.Reserved.On(usage.Device)
-		now := ledger.Item{
-			Bytes:  budget.Thresholds.Bytes.Value + budget.Margin + paid.Bytes - usage.Available,
-			Inodes: budget.Thresholds.Inodes.Value + budget.InodeMargin() + paid.Inodes - usage.InodesFree,
-		}
-		if c.Requests.Device == usage.Device {
-			now.Bytes += c.Requests.Own + c.Requests.Others
-		}
-		all, counted := now, ledger.Union(c.Reserved)
-		for _, credit := range c.PullsNeedingGC {
-			own := maps.Clone(credit.Unwritten)
-			maps.DeleteFunc(own, func(key ledger.Key, _ ledger.Item) bool { _, shared := counted[key]; return shared })
-			maps.Copy(counted, own)
-			owed, earned := own.On(usage.Device), credit.earned(usage.Device)
-			all.Bytes, all.Inodes = all.Bytes+owed.Bytes, all.Inodes+owed.Inodes
-			now.Bytes, now.Inodes = now.Bytes+min(owed.Bytes, earned.Bytes), now.Inodes+min(owed.Inodes, earned.Inodes)
-		}
-		if usage.Inodes == 0 {
-			now.Inodes, all.Inodes = 0, 0
-		}
-		due[usage.Device], whole[usage.Device] = now, all
+		device := budget.Usage.Device
+		immediate[device], total[device] = c.deficitsOn(budget)
 	}
-	return due, whole
+	return immediate, total
 }
 
-func (c PullNeedingGC) earned(device eviction.FilesystemID) ledger.Item {
-	written, headStart := c.Written.On(device), c.InitialAllowance.On(device)
-	return ledger.Item{
-		Bytes:  max(written.Bytes/allowanceDivisor, headStart.Bytes-written.Bytes),
-		Inodes: max((written.Inodes+written.Bytes/bytesPerInode)/allowanceDivisor, headStart.Inodes-written.Inodes),
+// deficitsOn returns the two deficits of one filesystem.
+func (c Claims) deficitsOn(budget ledger.Budget) (immediate, total ledger.Item) {
+	usage := budget.Usage
+	reserved := c.Reserved.On(usage.Device)
+	immediate = ledger.Item{
+		Bytes:  budget.Thresholds.Bytes.Value + budget.Margin + reserved.Bytes - usage.Available,
+		Inodes: budget.Thresholds.Inodes.Value + budget.InodeMargin() + reserved.Inodes - usage.InodesFree,
 	}
+	if c.Requests.Device == usage.Device {
+		immediate.Bytes += c.Requests.Own + c.Requests.Others
+	}
+	total = immediate
+
+	// An item that several pulls share is counted only for the first of them.
+	counted := map[ledger.Key]bool{}
+	for key := range c.Reserved {
+		counted[key] = true
+	}
+	for _, pull := range c.PullsNeedingGC {
+		uncounted := ledger.Need{}
+		for key, item := range pull.Unwritten {
+			if !counted[key] {
+				uncounted[key] = item
+				counted[key] = true
+			}
+		}
+
+		unwritten := uncounted.On(usage.Device)
+		total.Bytes += unwritten.Bytes
+		total.Inodes += unwritten.Inodes
+
+		allowance := pull.allowance(usage.Device)
+		immediate.Bytes += min(unwritten.Bytes, allowance.Bytes)
+		immediate.Inodes += min(unwritten.Inodes, allowance.Inodes)
+	}
+
+	// A filesystem that allocates inodes on demand has no limit on them.
+	if usage.Inodes == 0 {
+		immediate.Inodes = 0
+		total.Inodes = 0
+	}
+	return immediate, total
 }
 
-// Deficit is how much each filesystem is short of.
+// Deficit is the space that must be freed on each filesystem. A value of zero or less means that there is enough free space.
 type Deficit map[eviction.FilesystemID]ledger.Item
 
-// Any reports whether something is short.
-func (d Deficit) Any() bool { return !d.CoveredBy(nil) }
+// Any reports whether space must be freed on any filesystem.
+func (d Deficit) Any() bool {
+	return !d.CoveredBy(nil)
+}
 
-// CoveredBy reports whether freeing some items would end the deficit.
+// CoveredBy reports whether freeing the given items would remove the deficit on every filesystem.
 func (d Deficit) CoveredBy(freed ledger.Need) bool {
-	for device, short := range d {
-		if gain := freed.On(device); gain.Bytes < short.Bytes || gain.Inodes < short.Inodes {
+	for device, missing := range d {
+		gained := freed.On(device)
+		if gained.Bytes < missing.Bytes || gained.Inodes < missing.Inodes {
 			return false
 		}
 	}

@@ -10,24 +10,83 @@ import (
 )
 
 func TestDeficits(t *testing.T) {
-	layer := func(name string, bytes int64) ledger.Need { return ledger.Need{{Digest: name}: {Bytes: bytes}} }
-	partly := PullNeedingGC{Unwritten: layer("a", 500), Written: layer("a", 80)}
-	for name, c := range map[string]struct {
-		room       int64
-		claims     Claims
-		due, whole int64
+	const (
+		threshold = 150
+		margin    = 10
+	)
+	layer := func(name string, bytes int64) ledger.Need {
+		return ledger.Need{{Digest: name}: {Bytes: bytes}}
+	}
+	partlyWritten := PullNeedingGC{Unwritten: layer("a", 500), Written: layer("a", 80)}
+
+	tests := map[string]struct {
+		// free is the free space above the eviction threshold and the margin.
+		free          int64
+		claims        Claims
+		wantImmediate int64
+		wantTotal     int64
 	}{
-		"nothing has arrived":    {100, Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 500)}}}, -100, 400},
-		"four fifths are used":   {20, Claims{PullsNeedingGC: []PullNeedingGC{partly}}, 0, 480},
-		"twins count once":       {20, Claims{PullsNeedingGC: []PullNeedingGC{partly, partly}}, 0, 480},
-		"little is left":         {0, Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 5), Written: layer("a", 80)}}}, 5, 5},
-		"each earns its own":     {20, Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 1), Written: layer("a", 800)}, {Unwritten: layer("b", 500)}}}, -19, 481},
-		"after a restart":        {100, Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 500), InitialAllowance: layer("a", 200)}}}, 100, 400},
-		"others' room is kept":   {20, Claims{Reserved: layer("b", 30), PullsNeedingGC: []PullNeedingGC{partly}}, 30, 510},
-		"a request, once landed": {20, Claims{Requests: ledger.Requests{Own: 70}}, 50, 50},
-	} {
-		due, whole := c.claims.Deficits([]ledger.Budget{{Usage: eviction.FilesystemUsage{Available: 160 + c.room}, Thresholds: eviction.FilesystemThresholds{Bytes: eviction.Level{Value: 150}}, Margin: 10}})
-		assert.Equal(t, [2]int64{c.due, c.whole}, [2]int64{due[0].Bytes, whole[0].Bytes}, name)
-		assert.Equal(t, c.due > 0, due.Any(), name)
+		"nothing is written yet": {
+			free:          100,
+			claims:        Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 500)}}},
+			wantImmediate: -100,
+			wantTotal:     400,
+		},
+		"the free space equals the allowance": {
+			free:          20,
+			claims:        Claims{PullsNeedingGC: []PullNeedingGC{partlyWritten}},
+			wantImmediate: 0,
+			wantTotal:     480,
+		},
+		"a shared layer counts once": {
+			free:          20,
+			claims:        Claims{PullsNeedingGC: []PullNeedingGC{partlyWritten, partlyWritten}},
+			wantImmediate: 0,
+			wantTotal:     480,
+		},
+		"less than the allowance is left to write": {
+			free:          0,
+			claims:        Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 5), Written: layer("a", 80)}}},
+			wantImmediate: 5,
+			wantTotal:     5,
+		},
+		"each pull has its own allowance": {
+			free: 20,
+			claims: Claims{PullsNeedingGC: []PullNeedingGC{
+				{Unwritten: layer("a", 1), Written: layer("a", 800)},
+				{Unwritten: layer("b", 500)},
+			}},
+			wantImmediate: -19,
+			wantTotal:     481,
+		},
+		"a restarted pull has an initial allowance": {
+			free:          100,
+			claims:        Claims{PullsNeedingGC: []PullNeedingGC{{Unwritten: layer("a", 500), InitialAllowance: layer("a", 200)}}},
+			wantImmediate: 100,
+			wantTotal:     400,
+		},
+		"the reservations of other pulls count in full": {
+			free:          20,
+			claims:        Claims{Reserved: layer("b", 30), PullsNeedingGC: []PullNeedingGC{partlyWritten}},
+			wantImmediate: 30,
+			wantTotal:     510,
+		},
+		"a pod's request counts in full after the pull": {
+			free:          20,
+			claims:        Claims{Requests: ledger.Requests{Own: 70}},
+			wantImmediate: 50,
+			wantTotal:     50,
+		},
+	}
+	for name, tc := range tests {
+		budget := ledger.Budget{
+			Usage:      eviction.FilesystemUsage{Available: threshold + margin + tc.free},
+			Thresholds: eviction.FilesystemThresholds{Bytes: eviction.Level{Value: threshold}},
+			Margin:     margin,
+		}
+		immediate, total := tc.claims.Deficits([]ledger.Budget{budget})
+		assert.Equal(t, tc.wantImmediate, immediate[0].Bytes, name)
+		assert.Equal(t, tc.wantTotal, total[0].Bytes, name)
+		assert.Equal(t, tc.wantImmediate > 0, immediate.Any(), name)
 	}
 }

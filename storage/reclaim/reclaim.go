@@ -1,4 +1,4 @@
-// Package reclaim chooses the unused images that make room for a pull.
+// Package reclaim calculates how much disk space must be freed for pulls, and chooses the unused images to remove.
 package reclaim
 
 import (
@@ -13,15 +13,19 @@ import (
 
 // Image is an image on the node.
 type Image struct {
-	ID            string
-	Names         []string
-	Pinned, InUse bool
-	LastUsed      time.Time
-	// Layers are its blobs and snapshots, with the topmost snapshot last.
+	ID string
+	// Names are the image's references, by tag and by digest.
+	Names []string
+	// Pinned is set if the CRI plugin protects the image from garbage collection.
+	Pinned bool
+	// InUse is set if a container, a sandbox or a volume uses the image.
+	InUse    bool
+	LastUsed time.Time
+	// Layers are the keys of the image's blobs and snapshots, with the topmost snapshot last.
 	Layers []ledger.Key
 }
 
-// Name returns what people call the image.
+// Name returns the image's first name, or its ID if it has no name.
 func (i Image) Name() string {
 	if len(i.Names) == 0 {
 		return i.ID
@@ -29,31 +33,34 @@ func (i Image) Name() string {
 	return i.Names[0]
 }
 
-// Policy says which unused images stay.
+// Policy says which unused images must not be removed.
 type Policy struct {
-	// Keep holds patterns for [path.Match].
+	// Keep has patterns, in the syntax of [path.Match], for the names or IDs of images that must not be removed.
 	Keep []string
-	// An image that was used after Since stays.
+	// Since protects the images that were used after this time.
 	Since time.Time
-	// Wanted are the layers of the pulls in flight.
+	// Wanted has the layers that the pulls in progress need. Removing an image does not free these layers.
 	Wanted map[ledger.Key]bool
 }
 
+// protects reports whether the image must not be removed.
 func (p Policy) protects(image Image) bool {
-	return image.Pinned || image.InUse || image.LastUsed.After(p.Since) ||
-		slices.ContainsFunc(append(image.Names[:len(image.Names):len(image.Names)], image.ID), p.matchesKeep)
+	if image.Pinned || image.InUse || image.LastUsed.After(p.Since) {
+		return true
+	}
+	return slices.ContainsFunc(image.Names, p.matchesKeep) || p.matchesKeep(image.ID)
 }
 
-// keeps matches a name in full and as people write it, with and without its tag.
+// matchesKeep reports whether a pattern in Keep matches an image name. It tries the fully qualified name
+// and the short name, such as "ubuntu:24.04", each with and without the tag or digest.
 func (p Policy) matchesKeep(name string) bool {
 	forms := []string{name}
 	if named, err := reference.ParseNamed(name); err == nil {
 		forms = append(forms, named.Name(), reference.FamiliarName(named), reference.FamiliarString(named))
 	}
 	for _, form := range forms {
-		// A pattern that matches a directory of repositories covers all below it.
-		for ; form != "." && form != "/"; form = path.Dir(form) {
-			if slices.ContainsFunc(p.Keep, func(pattern string) bool { matched, _ := path.Match(path.Clean(pattern), form); return matched }) {
+		for _, pattern := range p.Keep {
+			if matchesPathOrParent(path.Clean(pattern), form) {
 				return true
 			}
 		}
@@ -61,52 +68,87 @@ func (p Policy) matchesKeep(name string) bool {
 	return false
 }
 
+// matchesPathOrParent reports whether a pattern matches a name or one of its parent paths. So a pattern
+// that matches "example.com/ml" covers every repository below that path.
+func matchesPathOrParent(pattern, name string) bool {
+	for name != "." && name != "/" {
+		if matched, _ := path.Match(pattern, name); matched {
+			return true
+		}
+		name = path.Dir(name)
+	}
+	return false
+}
+
 // Step is the removal of one image.
 type Step struct {
 	Image Image
-	// Frees are the layers that no other image holds, once the earlier steps are done.
+	// Frees has the layers that this step frees, provided that all earlier steps are done.
 	Frees []ledger.Key
 }
 
-// Steps returns the images that may go, least recently used first. It leaves
-// out those whose layers all stay in any case.
+// Steps returns the images that may be removed, least recently used first. It leaves out an image if
+// none of its layers can be freed, because protected images or pulls in progress need all of them.
 func Steps(images []Image, policy Policy) []Step {
-	held := map[ledger.Key]bool{}
-	var unused []Image
+	// retained has the layers of the images that stay on the node.
+	retained := map[ledger.Key]bool{}
+	var candidates []Image
 	for _, image := range images {
 		if !policy.protects(image) {
-			unused = append(unused, image)
+			candidates = append(candidates, image)
 			continue
 		}
 		for _, key := range image.Layers {
-			held[key] = true
+			retained[key] = true
 		}
 	}
-	stays := func(key ledger.Key) bool { return held[key] || policy.Wanted[key] }
-	unused = slices.DeleteFunc(unused, func(image Image) bool {
-		return !slices.ContainsFunc(image.Layers, func(k ledger.Key) bool { return !stays(k) })
-	})
-	slices.SortStableFunc(unused, func(a, b Image) int { return a.LastUsed.Compare(b.LastUsed) })
 
-	// A shared layer is freed with the last of its images.
-	steps := make([]Step, len(unused))
-	for i, image := range slices.Backward(unused) {
+	canFree := func(key ledger.Key) bool {
+		return !retained[key] && !policy.Wanted[key]
+	}
+	candidates = slices.DeleteFunc(candidates, func(image Image) bool {
+		return !slices.ContainsFunc(image.Layers, canFree)
+	})
+	slices.SortStableFunc(candidates, func(a, b Image) int {
+		return a.LastUsed.Compare(b.LastUsed)
+	})
+
+	// A shared layer is freed only when the last image that has it is removed. So go through the steps
+	// backwards, and treat the layers of each step as retained for all earlier steps.
+	steps := make([]Step, len(candidates))
+	for i, image := range slices.Backward(candidates) {
 		steps[i].Image = image
 		for _, key := range image.Layers {
-			if !stays(key) {
-				steps[i].Frees, held[key] = append(steps[i].Frees, key), true
+			if canFree(key) {
+				steps[i].Frees = append(steps[i].Frees, key)
+				retained[key] = true
 			}
 		}
 	}
-	// One that frees nothing yet waits until the first of its layers can go.
-	for i := range slices.Backward(steps) {
-		if step := steps[i]; len(step.Frees) == 0 {
-			next := i + slices.IndexFunc(steps[i:], func(later Step) bool {
-				return slices.ContainsFunc(later.Frees, func(key ledger.Key) bool { return slices.Contains(step.Image.Layers, key) })
-			})
-			copy(steps[i:], steps[i+1:next])
-			steps[next-1] = step
-		}
-	}
+
+	postponeEmptySteps(steps)
 	return steps
+}
+
+// postponeEmptySteps moves each step that frees nothing to just before the first later step that frees one of
+// its image's layers. The image is then not removed earlier than necessary. Such a later step always exists,
+// because every image in steps has a layer that some step frees.
+func postponeEmptySteps(steps []Step) {
+	for i := len(steps) - 1; i >= 0; i-- {
+		step := steps[i]
+		if len(step.Frees) > 0 {
+			continue
+		}
+		next := i + slices.IndexFunc(steps[i:], func(later Step) bool {
+			return later.freesLayerOf(step.Image)
+		})
+		copy(steps[i:], steps[i+1:next])
+		steps[next-1] = step
+	}
+}
+
+func (s Step) freesLayerOf(image Image) bool {
+	return slices.ContainsFunc(s.Frees, func(key ledger.Key) bool {
+		return slices.Contains(image.Layers, key)
+	})
 }

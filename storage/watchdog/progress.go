@@ -2,33 +2,43 @@ package watchdog
 
 import "time"
 
-// usualUnpackSpeed stands in, in bytes a second, until a pull has unpacked something.
-const defaultUnpackSpeed = 150e6
+const (
+	// defaultUnpackSpeed is the speed, in bytes per second, that is assumed until a pull has been
+	// unpacking for minUnpackTime.
+	defaultUnpackSpeed = 150e6
+	minUnpackTime      = time.Second
+	// maxTimeLeft caps the result of [Progress.TimeLeft], so that it cannot overflow a time.Duration.
+	maxTimeLeft = 365 * 24 * time.Hour
+)
 
-// Progress follows one pull.
+// Progress tracks the progress of one pull. It is not safe for concurrent use.
 type Progress struct {
-	Download, Unpack Phase
-	// Moved is when something last landed, and Seen when that was last looked at.
-	Moved, Seen time.Time
+	Download Phase
+	Unpack   Phase
+	// Moved is the time of the last observation in which the number of written bytes had changed.
+	Moved time.Time
+	// Seen is the time of the last observation.
+	Seen time.Time
 }
 
-// Phase is the download of a pull's blobs, or their unpacking.
+// Phase is the progress of either the download or the unpacking of a pull's layers.
 type Phase struct {
+	// Done is the number of bytes that are written, and Left is the number that are still expected.
 	Done, Left int64
-	// Speed is the bytes a second between the last two looks.
+	// Speed is the number of bytes per second between the last two observations.
 	Speed float64
 
-	// gained bytes took busy.
-	gained int64
-	busy   time.Duration
+	// activeTime is the total time for which the phase was active, and activeBytes is what it wrote in that time.
+	activeTime  time.Duration
+	activeBytes int64
 }
 
-// Start returns the progress of a pull that begins now, part of which may have landed before.
+// Start returns the progress of a pull that begins now. A part of the image may already be on disk.
 func Start(download, unpack Phase, now time.Time) Progress {
 	return Progress{Download: download, Unpack: unpack, Moved: now, Seen: now}
 }
 
-// Observe takes the Done and Left of both phases.
+// Observe records a measurement of the pull. It uses only the Done and Left fields of download and unpack.
 func (p *Progress) Observe(download, unpack Phase, now time.Time) {
 	elapsed := now.Sub(p.Seen)
 	if elapsed <= 0 {
@@ -37,46 +47,57 @@ func (p *Progress) Observe(download, unpack Phase, now time.Time) {
 	if download.Done != p.Download.Done || unpack.Done != p.Unpack.Done {
 		p.Moved = now
 	}
-	// Unpacking waits for downloads, and that wait is not its own.
-	p.Download.advance(download, elapsed, p.Download.Left > 0)
-	p.Unpack.advance(unpack, elapsed, unpack.Done > p.Unpack.Done && p.Unpack.Done > 0)
+
+	downloadActive := p.Download.Left > 0
+	// Unpacking waits for downloads, and the wait must not lower its mean speed. So an interval counts only
+	// if unpacking had begun before the interval, and advanced during it.
+	unpackActive := p.Unpack.Done > 0 && unpack.Done > p.Unpack.Done
+	p.Download.advance(download, elapsed, downloadActive)
+	p.Unpack.advance(unpack, elapsed, unpackActive)
 	p.Seen = now
 }
 
-func (p *Phase) advance(to Phase, elapsed time.Duration, busy bool) {
-	gain := max(to.Done-p.Done, 0)
-	if busy {
-		p.gained, p.busy = p.gained+gain, p.busy+elapsed
+// advance updates the phase with a new measurement. The elapsed time counts towards the mean speed only if active is set.
+func (p *Phase) advance(measured Phase, elapsed time.Duration, active bool) {
+	written := max(measured.Done-p.Done, 0)
+	if active {
+		p.activeBytes += written
+		p.activeTime += elapsed
 	}
-	p.Done, p.Left, p.Speed = to.Done, to.Left, float64(gain)/elapsed.Seconds()
+	p.Done = measured.Done
+	p.Left = measured.Left
+	p.Speed = float64(written) / elapsed.Seconds()
 }
 
+// meanSpeed returns the bytes per second while the phase was active.
 func (p Phase) meanSpeed() float64 {
-	if p.busy == 0 {
+	if p.activeTime == 0 {
 		return 0
 	}
-	return float64(p.gained) / p.busy.Seconds()
+	return float64(p.activeBytes) / p.activeTime.Seconds()
 }
 
-// Stalled reports whether the pull was seen not to move for a whole timeout. Time
-// in which nobody looked, as when the gate was frozen, proves nothing.
+// Stalled reports whether the observations show no progress for at least timeout. A timeout of 0 disables the check.
+// The time since the last observation does not count: if the gate was frozen, for example, the pull may have continued.
 func (p Progress) Stalled(timeout time.Duration) bool {
 	return timeout > 0 && p.Seen.Sub(p.Moved) >= timeout
 }
 
-// TimeLeft is not known before the first bytes have arrived.
+// TimeLeft estimates the remaining time of the pull. The time is not known if there is something
+// to download and no download progress has been observed yet.
 func (p Progress) TimeLeft() (left time.Duration, known bool) {
-	unpack := p.Unpack.meanSpeed()
-	if p.Unpack.busy < time.Second || unpack == 0 {
-		unpack = defaultUnpackSpeed
+	unpackSpeed := p.Unpack.meanSpeed()
+	if p.Unpack.activeTime < minUnpackTime || unpackSpeed == 0 {
+		unpackSpeed = defaultUnpackSpeed
 	}
-	seconds := float64(p.Unpack.Left) / unpack
+	seconds := float64(p.Unpack.Left) / unpackSpeed
+
 	if p.Download.Left > 0 {
-		if p.Download.gained == 0 {
+		if p.Download.activeBytes == 0 {
 			return 0, false
 		}
 		seconds += float64(p.Download.Left) / p.Download.meanSpeed()
 	}
-	const year = 365 * 24 * 3600
-	return time.Duration(min(seconds, year) * float64(time.Second)), true
+	seconds = min(seconds, maxTimeLeft.Seconds())
+	return time.Duration(seconds * float64(time.Second)), true
 }

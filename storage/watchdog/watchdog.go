@@ -1,73 +1,93 @@
-// Package watchdog decides when a pull that was admitted has to end.
+// Package watchdog decides when an admitted pull must be cancelled: because free space is about to fall
+// below the eviction threshold, or because the pull has stalled. The caller supplies all measurements.
 package watchdog
 
 import "time"
 
 const (
-	// reaction is the time from a look at the disk to the end of containerd's writes, on a busy node.
+	// reactionTime is the time from a reading of the free space until containerd stops writing, on a busy node.
 	reactionTime = 100 * time.Millisecond
-	// A speed is taken over at least speedWindow, and stands for speedMemory.
-	speedWindow  = 10 * time.Millisecond
+	// speedWindow is the shortest time over which a write speed is calculated.
+	speedWindow = 10 * time.Millisecond
+	// peakLifetime is the time after which a peak speed is replaced by a lower speed.
 	peakLifetime = 2 * time.Second
 
 	minPollInterval = 2 * time.Millisecond
-	// MaxPollInterval is the longest time between two looks at the disk.
+	// MaxPollInterval is the longest time between two readings of the free space.
 	MaxPollInterval = 250 * time.Millisecond
 )
 
-// What a node's disks are taken to be capable of, in a second, before any speed is seen.
+// The speeds that a node's disks are assumed to be capable of, even if no such speed has been measured.
 const (
 	BytesPerSecond  = 4e9
 	InodesPerSecond = 200e3
 )
 
-// FreeSpaceMonitor follows one resource of one filesystem: its free bytes, or its free inodes.
+// FreeSpaceMonitor tracks either the free bytes or the free inodes of one filesystem, and how fast they decrease.
+// The zero value is ready to use. It is not safe for concurrent use.
 type FreeSpaceMonitor struct {
 	// Free is the last reading.
 	Free int64
 
-	markFree int64
-	markTime time.Time
-	// last is the speed in the last window, and peak the highest that lasted for two.
-	last, peak float64
-	peakTime   time.Time
+	// windowStart is the time at which the current speed window began, and windowStartFree is the reading at that time.
+	windowStart     time.Time
+	windowStartFree int64
+	// lastSpeed is the speed in the previous window.
+	lastSpeed float64
+	// peakSpeed is the highest recent speed that lasted for two windows in a row, and peakTime is when it was measured.
+	peakSpeed float64
+	peakTime  time.Time
 }
 
-// Observe takes a reading.
-func (g *FreeSpaceMonitor) Observe(free int64, now time.Time) {
-	g.Free = free
-	elapsed := now.Sub(g.markTime)
+// Observe records a reading of the free space.
+func (m *FreeSpaceMonitor) Observe(free int64, now time.Time) {
+	m.Free = free
+	elapsed := now.Sub(m.windowStart)
 	if elapsed < speedWindow {
 		return
 	}
+
 	speed := 0.0
-	if !g.markTime.IsZero() {
-		speed = max(float64(g.markFree-free), 0) / elapsed.Seconds()
+	if !m.windowStart.IsZero() {
+		speed = max(float64(m.windowStartFree-free), 0) / elapsed.Seconds()
 	}
-	// One fallocate takes gigabytes at once, and says nothing of the next moment.
-	if sustained := min(speed, g.last); sustained >= g.peak || now.Sub(g.peakTime) > peakLifetime {
-		g.peak, g.peakTime = sustained, now
+	// A speed must last for two windows. A single fallocate call can take gigabytes at once, and does not predict further writes.
+	sustained := min(speed, m.lastSpeed)
+	peakExpired := now.Sub(m.peakTime) > peakLifetime
+	if sustained >= m.peakSpeed || peakExpired {
+		m.peakSpeed = sustained
+		m.peakTime = now
 	}
-	g.last, g.markFree, g.markTime = speed, free, now
+
+	m.lastSpeed = speed
+	m.windowStart = now
+	m.windowStartFree = free
 }
 
-// Limit is the terms on which a pull was admitted, for one resource.
+// Limit has the figures with which a pull was admitted, for either the bytes or the inodes of one filesystem.
 type Limit struct {
-	Threshold, Margin int64
-	// Headroom is what was to be left over the floor when all was written.
+	// Threshold is the eviction threshold.
+	Threshold int64
+	// Margin is the free space that admission keeps above the threshold.
+	Margin int64
+	// Headroom is the free space that is expected above the threshold when all reservations are written.
 	Headroom int64
 }
 
-// CancelLevel returns the level at which the pull is cancelled: far enough above the
-// floor to stop at the present speed, but never so far that a pull which keeps
-// to its reservation reaches it.
-func (g *FreeSpaceMonitor) CancelLevel(limit Limit) int64 {
-	stopping := int64(g.peak * reactionTime.Seconds())
-	return limit.Threshold + max(limit.Margin/2, min(stopping, limit.Headroom/2))
+// CancelLevel returns the free space below which a pull must be cancelled. The level is far enough above the
+// eviction threshold for containerd to stop in time at the current speed, and at least half the margin above it.
+// The speed raises it by at most half the headroom, so that a pull that stays within its reservation does not reach it.
+func (m *FreeSpaceMonitor) CancelLevel(limit Limit) int64 {
+	writtenWhileStopping := int64(m.peakSpeed * reactionTime.Seconds())
+	return limit.Threshold + max(limit.Margin/2, min(writtenWhileStopping, limit.Headroom/2))
 }
 
-// PollInterval returns how long the line cannot be reached, at twice the present speed or at fastest.
-func (g *FreeSpaceMonitor) PollInterval(limit Limit, fastest float64) time.Duration {
-	seconds := float64(g.Free-g.CancelLevel(limit)) / max(fastest, 2*g.peak)
-	return max(time.Duration(min(seconds, MaxPollInterval.Seconds())*float64(time.Second)), minPollInterval)
+// PollInterval returns the time to wait before the next reading. That is the time in which the free space could
+// fall to the cancel level, at assumedSpeed or at twice the current speed, whichever is higher.
+// The result is between minPollInterval and [MaxPollInterval].
+func (m *FreeSpaceMonitor) PollInterval(limit Limit, assumedSpeed float64) time.Duration {
+	speed := max(assumedSpeed, 2*m.peakSpeed)
+	seconds := float64(m.Free-m.CancelLevel(limit)) / speed
+	seconds = min(seconds, MaxPollInterval.Seconds())
+	return max(time.Duration(seconds*float64(time.Second)), minPollInterval)
 }
