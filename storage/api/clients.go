@@ -37,7 +37,8 @@ func (c Clients) Serves(pid int) (serves, certain bool) {
 	return false, bothRunningFor > reconnectTime
 }
 
-// WaitServes reports whether the kubelet with the given PID is a client of the gate. It polls the gate until the result is certain.
+// WaitServes reports whether the kubelet with the given PID is a client of the gate. It polls the gate
+// until the result is certain.
 func WaitServes(ctx context.Context, gateSocket string, pid int) (bool, error) {
 	for {
 		clients, err := ClientsMethod.Call(ctx, gateSocket, struct{}{})

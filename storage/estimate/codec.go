@@ -12,7 +12,8 @@ import (
 const (
 	// gzipMagic is the start of a gzip stream.
 	gzipMagic = "\x1f\x8b"
-	// tarMagic is in every tar header: the last byte of the link name field, which is usually padding, and the magic field.
+	// tarMagic is in every tar header: the last byte of the link name field, which is usually
+	// padding, and the magic field.
 	tarMagic = "\x00ustar"
 )
 
@@ -33,7 +34,8 @@ var (
 	zstdCodec  = &codec{decompress: unzstd, stretchRatio: zstdRatio, stretchLength: 128 << 10, typicalRatio: 4}
 )
 
-// codecOf returns the codec for a media type. It returns nil for a layer that cannot be sampled, such as an encrypted layer.
+// codecOf returns the codec for a media type. It returns nil for a layer that cannot be sampled,
+// such as an encrypted layer.
 func codecOf(mediaType string) *codec {
 	switch {
 	case strings.HasSuffix(mediaType, "gzip"):
@@ -87,7 +89,8 @@ func tarFileDensity(stretch []byte) float64 {
 	return fileDensity(int64(headers), int64(len(stretch)))
 }
 
-// fileDensity expresses a number of tar entries as a ratio: the growth of the data if each entry took one extra disk block.
+// fileDensity expresses a number of tar entries as a ratio: the growth of the data if each entry
+// took one extra disk block.
 func fileDensity(entries, tarBytes int64) float64 {
 	return 1 + float64(entries*blockSize)/float64(tarBytes)
 }

@@ -70,7 +70,8 @@ func deflateRatio(stretch []byte) float64 {
 	return float64(unpacked) / float64(compressed)
 }
 
-// startsDynamicBlock reports whether the data at a bit offset looks like the header of a block with dynamic Huffman codes.
+// startsDynamicBlock reports whether the data at a bit offset looks like the header of a block
+// with dynamic Huffman codes.
 func startsDynamicBlock(data []byte, bit int) bool {
 	header := bitsAt(data, bit)
 	if bitField(header, deflateTypeOffset, deflateTypeWidth) != deflateTypeDynamic {

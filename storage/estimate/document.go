@@ -23,7 +23,8 @@ const maxEntries = 1000
 // document is an image index, a manifest or an image config.
 type document struct {
 	Manifests boundedList[descriptor] `json:"manifests"`
-	// Config is the descriptor of a manifest's config. An image config also has a "config" key, whose value is not used.
+	// Config is the descriptor of a manifest's config. An image config also has a "config"
+	// key, whose value is not used.
 	Config descriptor              `json:"config"`
 	Layers boundedList[descriptor] `json:"layers"`
 	RootFS struct {
@@ -66,7 +67,8 @@ type platform struct {
 	OS           string `json:"os"`
 	Architecture string `json:"architecture"`
 	Variant      string `json:"variant"`
-	// Features mark special variants of an image, such as EROFS. containerd skips such a variant unless it is configured for it.
+	// Features mark special variants of an image, such as EROFS. containerd skips such a variant
+	// unless it is configured for it.
 	Features boundedList[string] `json:"os.features"`
 }
 

@@ -24,7 +24,8 @@ import (
 )
 
 const (
-	// probeTimeout limits the time spent sampling the layers of one image, so that a slow registry delays a pull only a little.
+	// probeTimeout limits the time spent sampling the layers of one image, so that a slow registry
+	// delays a pull only a little.
 	probeTimeout = 5 * time.Second
 	// cachedLayers is the number of layer sizes that an Estimator remembers.
 	cachedLayers = 4096

@@ -12,7 +12,8 @@ const (
 	// snapshotDirs is the number of directories that a snapshot has in addition to the layer's files.
 	snapshotDirs = 2
 
-	// softwareOverhead is the fraction of extra disk space that software is assumed to need, because files take whole blocks.
+	// softwareOverhead is the fraction of extra disk space that software is assumed to need,
+	// because files take whole blocks.
 	softwareOverhead = 0.16
 	// bytesPerInode is the assumed mean file size of software. It is the default of mkfs.ext4.
 	bytesPerInode = 16 << 10
@@ -57,7 +58,8 @@ func (o observation) layerSize() layerSize {
 		density = factor / bytesPerInode
 	}
 
-	// Both terms are capped, because the head can have a sparse file: it can claim any size, yet takes no space in the tar.
+	// Both terms are capped, because the head can have a sparse file: it can claim any size, yet
+	// takes no space in the tar.
 	restTarBytes := float64(size - head.tarBytes)
 	headDiskBytes := min(head.diskBytes, maxLayerSize)
 	restDiskBytes := int64(min(restTarBytes*(1+overhead), maxLayerSize))
@@ -87,7 +89,7 @@ func (o observation) layerSize() layerSize {
 	return layerSize{likely: likely, least: least, basis: basis}
 }
 
-// fileCountFactor estimates how many files the layer has for its size, relative to typical software, for which it returns 1.
+// fileCountFactor estimates how many files the layer has for its size. The result is 1 for typical software.
 // Tar headers and padding compress well, so a layer with a low ratio must have few files.
 func (o observation) fileCountFactor(ratio float64) float64 {
 	const (
@@ -95,7 +97,8 @@ func (o observation) fileCountFactor(ratio float64) float64 {
 		maxFactor    = 1.5
 	)
 	if o.codec == plainCodec {
-		// The ratio of an uncompressed layer is always 1. Assume software, unless stretches were read and none had a tar header.
+		// The ratio of an uncompressed layer is always 1. Assume software, unless stretches were read
+		// and none had a tar header.
 		if len(o.ratios) == 0 || slices.Max(o.ratios) > 1 {
 			return 1
 		}

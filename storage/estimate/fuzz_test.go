@@ -106,7 +106,8 @@ func tarHeadWith(header tar.Header) ([]byte, error) {
 	return append(head.Bytes(), rest...), nil
 }
 
-// The fuzzer varies the header's fields and not its bytes, because almost any change to the bytes would fail the checksum.
+// The fuzzer varies the header's fields and not its bytes, because almost any change to the
+// bytes would fail the checksum.
 func FuzzSampleHeadCountsOnlyTheDataOfAnEntry(f *testing.F) {
 	f.Add(byte(tar.TypeReg), int64(512))
 	f.Add(byte(tar.TypeDir), int64(0))
@@ -124,7 +125,8 @@ func FuzzSampleHeadCountsOnlyTheDataOfAnEntry(f *testing.F) {
 
 func FuzzLayerSizeDoesNotOverflow(f *testing.F) {
 	for _, size := range []int64{0, maxLayerSize} {
-		// archive/tar does not write "GNU.sparse" records. So write them under a different name, and correct the name afterwards.
+		// archive/tar does not write "GNU.sparse" records. So write them under a different name, and
+		// correct the name afterwards.
 		head, err := tarHeadWith(tar.Header{PAXRecords: map[string]string{
 			"GNU.spars_.size":      strconv.FormatInt(size, 10),
 			"GNU.spars_.numblocks": "1",

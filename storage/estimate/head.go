@@ -37,7 +37,8 @@ func (o *observation) examineHead(head []byte) {
 		}
 		shrinkZstdWindow(head)
 	}
-	// A head that cannot be decompressed gives an empty sample. containerd will report the error when it pulls the layer.
+	// A head that cannot be decompressed gives an empty sample. containerd will report the
+	// error when it pulls the layer.
 	o.head, _ = sampleHead(head, o.codec.decompress)
 }
 

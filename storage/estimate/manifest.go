@@ -13,7 +13,8 @@ import (
 const (
 	// maxIndexDepth limits how deeply indexes can be nested.
 	maxIndexDepth = 4
-	// maxLayerSize caps every size that an image claims for a layer, so that the sum of an image's layers cannot overflow.
+	// maxLayerSize caps every size that an image claims for a layer, so that the sum of an
+	// image's layers cannot overflow.
 	maxLayerSize = 1 << 48
 )
 

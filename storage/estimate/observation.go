@@ -16,13 +16,15 @@ const (
 	// maxRatio is higher than the ratio of any large layer of real files.
 	maxRatio = 10
 
-	// typicalWeight is the largest weight, in stretches, that a codec's typical ratio gets in the mean ratio of software.
+	// typicalWeight is the largest weight, in stretches, that a codec's typical ratio gets in
+	// the mean ratio of software.
 	typicalWeight = 8
 	// typicalSpread is the standard deviation that is assumed for a codec's typical ratio.
 	typicalSpread = 0.5
 	// minStretches is the smallest number of stretches whose variance is meaningful.
 	minStretches = 4
-	// toleratedErrors is the number of standard errors by which a size in a header or trailer may differ from the samples.
+	// toleratedErrors is the number of standard errors by which a size in a header or trailer
+	// may differ from the samples.
 	toleratedErrors = 3
 
 	// gzipWrap is the value at which the size in a gzip trailer wraps around to zero.
@@ -53,7 +55,8 @@ type observation struct {
 	codec *codec
 	// compressedSize is the size of the blob.
 	compressedSize int64
-	// declaredSize is the size of the tar stream if an annotation states it or the layer is not compressed, and otherwise 0.
+	// declaredSize is the size of the tar stream if an annotation states it or the layer is not
+	// compressed, and otherwise 0.
 	declaredSize int64
 	// trailer is the last field of a gzip blob: the unpacked size of the last gzip member, modulo 4 GiB.
 	trailer *uint32
@@ -196,7 +199,8 @@ func (o observation) hasEnoughStretches() bool {
 	return o.isExact() || uncertainty < targetUncertainty
 }
 
-// isExact reports whether the size of the tar stream is stated, or comes from a gzip trailer that cannot have wrapped around.
+// isExact reports whether the size of the tar stream is stated, or comes from a gzip trailer that
+// cannot have wrapped around.
 func (o observation) isExact() bool {
 	size, basis := o.tarSize()
 	if basis == Stated {

@@ -170,7 +170,8 @@ func bodyStartsAt(response *http.Response, offset int64) bool {
 	}
 }
 
-// waitRetryAfter waits for the delay in a Retry-After header. It fails if the delay is invalid or longer than maxRetryAfter.
+// waitRetryAfter waits for the delay in a Retry-After header. It fails if the delay is invalid or
+// longer than maxRetryAfter.
 func waitRetryAfter(ctx context.Context, retryAfter string) error {
 	seconds, err := strconv.ParseUint(retryAfter, 10, 16)
 	delay := time.Duration(seconds) * time.Second

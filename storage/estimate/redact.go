@@ -40,7 +40,8 @@ func redact(err error) error {
 	return redactedError{err: err}
 }
 
-// withoutLog returns a context whose logger discards everything. containerd's registry client would otherwise log signed URLs.
+// withoutLog returns a context whose logger discards everything. containerd's registry client would
+// otherwise log signed URLs.
 func withoutLog(ctx context.Context) context.Context {
 	silent := &logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel}
 	return log.WithLogger(ctx, logrus.NewEntry(silent))

@@ -262,7 +262,11 @@ func FuzzLayerSizeFromAnyStretch(f *testing.F) {
 	f.Fuzz(func(t *testing.T, stretch []byte) {
 		stretch = append(stretch, make([]byte, 8)...)
 		for _, c := range []*codec{gzipCodec, zstdCodec} {
-			observed := observation{codec: c, compressedSize: 100 * int64(len(stretch)), ratios: []float64{c.stretchRatio(stretch)}}
+			observed := observation{
+				codec:          c,
+				compressedSize: 100 * int64(len(stretch)),
+				ratios:         []float64{c.stretchRatio(stretch)},
+			}
 			observed.examineHead(stretch)
 			size := observed.layerSize()
 			assert.Positive(t, size.least.Bytes)

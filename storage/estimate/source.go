@@ -19,7 +19,7 @@ import (
 type Source struct {
 	// Image is the image's name, as written in a pod spec.
 	Image string
-	// Auth is the credential from the pull request, if there is one. It is never logged or stored.
+	// Auth is the credential from the CRI PullImage request, if there is one. It is never logged or stored.
 	Auth *cri.AuthConfig
 	// HostDirs are the directories of containerd's registry config_path.
 	HostDirs []string

@@ -129,7 +129,8 @@ func (r *replayBudget) replay(block zstdBlock, data []byte) (size int, ok bool) 
 // literals, and the given sequences section.
 func replayFrame(literalCount int, sequences []byte) []byte {
 	const (
-		// oneByteDictID is the Frame_Header_Descriptor of a frame that has a window descriptor and a Dictionary_ID of one byte.
+		// oneByteDictID is the Frame_Header_Descriptor of a frame that has a window descriptor and a
+		// Dictionary_ID of one byte.
 		oneByteDictID = 1
 		// threeByteHeader is the Size_Format of RLE literals whose header has three bytes.
 		threeByteHeader = 3

@@ -34,7 +34,8 @@ const (
 type Size struct {
 	Bytes  int64 `json:"bytes"`
 	Inodes int64 `json:"inodes"`
-	// Whole is set if the layer was unpacked completely. Otherwise the pull was cancelled, and the size is a lower bound.
+	// Whole is set if the layer was unpacked completely. Otherwise the pull was cancelled, and
+	// the size is a lower bound.
 	Whole bool `json:"whole"`
 	// Time is when the size was measured.
 	Time time.Time `json:"time"`

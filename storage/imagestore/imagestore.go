@@ -37,7 +37,8 @@ type Store struct {
 	SnapshotRoot string
 	// HostDirs are the directories that hold the hosts.toml files of registries.
 	HostDirs []string
-	// HostDirsReported is set if containerd reported HostDirs. Older versions do not, and HostDirs is then containerd's default.
+	// HostDirsReported is set if containerd reported HostDirs. Older versions do not, and HostDirs is
+	// then containerd's default.
 	HostDirsReported bool
 
 	conn        *grpc.ClientConn
@@ -118,7 +119,8 @@ func (s *Store) HasSnapshot(ctx context.Context, chainID digest.Digest) (bool, e
 	return usage.Complete, err
 }
 
-// namespacesToSearch returns every containerd namespace if all is set, and otherwise only the namespace of the CRI plugin.
+// namespacesToSearch returns every containerd namespace if all is set, and otherwise only the
+// namespace of the CRI plugin.
 func (s *Store) namespacesToSearch(ctx context.Context, all bool) ([]string, error) {
 	if !all {
 		return []string{criNamespace}, nil

@@ -59,8 +59,8 @@ func (s *Store) Unclaimed(ctx context.Context, known ledger.Need, since time.Tim
 	return downloaded, unpacked, errors.Join(ignoreNotFound(downloadsErr), snapshotsErr)
 }
 
-// RemoveUnpacking removes the unpackings of the keys in since that were created between the time of their key and until.
-// After a crash, containerd keeps such snapshots for a day, although it never resumes them.
+// RemoveUnpacking removes the unpackings of the keys in since that were created between the time of their key and
+// until. After a crash, containerd keeps such snapshots for a day, although it never resumes them.
 func (s *Store) RemoveUnpacking(ctx context.Context, since map[ledger.Key]time.Time, until time.Time) error {
 	return s.forEachUnpacking(ctx, since, func(ctx context.Context, _ ledger.Key, info snapshots.Info) error {
 		if info.Created.After(until) {
@@ -109,7 +109,8 @@ func (s *Store) forEachUnpacking(ctx context.Context, since map[ledger.Key]time.
 	return errors.Join(errs...)
 }
 
-// unpackingKeys returns the keys that can refer to an active snapshot in a namespace, or nil if the snapshot is not an unpacking.
+// unpackingKeys returns the keys that can refer to an active snapshot in a namespace, or nil if the
+// snapshot is not an unpacking.
 func unpackingKeys(namespace string, info snapshots.Info) []ledger.Key {
 	chainID, unpacking := unpackingChainID(info)
 	if !unpacking {

@@ -42,7 +42,8 @@ func (u UsageByKey) Unwritten(need ledger.Need) ledger.Need {
 	return unwritten
 }
 
-// Written returns how much of each item of a need is on disk. That can be more than the size in the need, which is an estimate.
+// Written returns how much of each item of a need is on disk. That can be more than the size in the
+// need, which is an estimate.
 func (u UsageByKey) Written(need ledger.Need) ledger.Need {
 	written := ledger.Need{}
 	for key, item := range need {

@@ -40,7 +40,8 @@ func newDemand(claim Claim, reserved, unwritten Need) demand {
 			d.unwritten[key] = item
 		}
 
-		// If other pulls have reserved the item too, this pull is charged only for what it claims beyond their reservation.
+		// If other pulls have reserved the item too, this pull is charged only for what it claims
+		// beyond their reservation.
 		own := Item{
 			Device: item.Device,
 			Bytes:  min(max(claimed.Bytes-reserved[key].Bytes, 0), item.Bytes),

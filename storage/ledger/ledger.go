@@ -64,6 +64,7 @@ type Ledger struct {
 	// It is held across slow work, which is cancelled after checkTimeout: the callbacks Node.Unwritten,
 	// Node.Budgets and Claim.Reclaimable. The gate's callbacks call containerd and statfs, and take the lock on
 	// the gate's pulls and the lock of history.History. Admit must not be called with either of those locks held.
+	// Reclaimable can also wait for the estimate package's limit on large documents.
 	admitting sync.Mutex
 
 	// mu guards reservations. It is never held across a callback or I/O, and no other lock is taken while it is held.

@@ -7,7 +7,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// Shortfall is the error for a pull that does not fit. It has the figures for either the bytes or the inodes of one filesystem.
+// Shortfall is the error for a pull that does not fit. It has the figures for either the bytes or the
+// inodes of one filesystem.
 type Shortfall struct {
 	Path string
 	// Inodes is set if the figures are numbers of inodes. Otherwise they are bytes.

@@ -15,7 +15,8 @@ const (
 	statBlockSize = 512
 )
 
-// treeSize returns the disk usage of the files under dir, like "du -x". If ctx ends, it returns what it has counted so far.
+// treeSize returns the disk usage of the files under dir, like "du -x". If ctx ends, it returns
+// what it has counted so far.
 //
 // A pod can change the tree during the walk. So the walk ignores errors, and uses [os.Root] so that
 // a symlink cannot lead it out of the tree.

@@ -8,8 +8,9 @@ import (
 // The allowance of a pull is the free space that image GC provides ahead of the pull's writes. It grows with the bytes
 // that the pull has really written, so that a manifest with false sizes cannot cause the removal of images.
 const (
-	// allowanceDivisor sets the allowance to a quarter of what the pull has written. A larger allowance would remove images
-	// for a pull whose size is only overestimated. With a smaller one, pulls would more often write faster than GC frees space.
+	// allowanceDivisor sets the allowance to a quarter of what the pull has written. A larger allowance would
+	// remove images for a pull whose size is only overestimated. With a smaller one, pulls would more often write
+	// faster than GC frees space.
 	allowanceDivisor = 4
 	// bytesPerInode converts written bytes into inodes for the allowance. That is needed because a pull begins
 	// with downloads, which use almost no inodes.
@@ -99,7 +100,8 @@ func (c Claims) deficitsOn(budget ledger.Budget) (immediate, total ledger.Item) 
 	return immediate, total
 }
 
-// Deficit is the space that must be freed on each filesystem. A value of zero or less means that there is enough free space.
+// Deficit is the space that must be freed on each filesystem. A value of zero or less means that
+// there is enough free space.
 type Deficit map[eviction.FilesystemID]ledger.Item
 
 // Any reports whether space must be freed on any filesystem.

@@ -57,7 +57,8 @@ func (p *Progress) Observe(download, unpack Phase, now time.Time) {
 	p.Seen = now
 }
 
-// advance updates the phase with a new measurement. The elapsed time counts towards the mean speed only if active is set.
+// advance updates the phase with a new measurement. The elapsed time counts towards the mean
+// speed only if active is set.
 func (p *Phase) advance(measured Phase, elapsed time.Duration, active bool) {
 	written := max(measured.Done-p.Done, 0)
 	if active {

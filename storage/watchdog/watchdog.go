@@ -51,7 +51,8 @@ func (m *FreeSpaceMonitor) Observe(free int64, now time.Time) {
 	if !m.windowStart.IsZero() {
 		speed = max(float64(m.windowStartFree-free), 0) / elapsed.Seconds()
 	}
-	// A speed must last for two windows. A single fallocate call can take gigabytes at once, and does not predict further writes.
+	// A speed must last for two windows. A single fallocate call can take gigabytes at once, and does
+	// not predict further writes.
 	sustained := min(speed, m.lastSpeed)
 	peakExpired := now.Sub(m.peakTime) > peakLifetime
 	if sustained >= m.peakSpeed || peakExpired {
