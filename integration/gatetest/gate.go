@@ -1,19 +1,14 @@
-// Package gatetest drives the gate of a test node as kubelet does.
+// Package gatetest calls the gate of a test node in the same way as kubelet does.
 package gatetest
 
 import (
-	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -28,22 +23,25 @@ import (
 
 const (
 	mb = 1_000_000
-	// ImageSize is the blob of [Gate.Push]. A pull needs twice that.
+	// ImageSize is the size of the layer that [Gate.Push] creates. A pull needs twice as much space, because the node
+	// stores both the blob and the unpacked layer.
 	ImageSize = 50 * mb
-	// RoomForOne is room for one such image, and not for two.
+	// RoomForOne is enough free space to pull one image from [Gate.Push], but not two.
 	RoomForOne = 145 * mb
-	// Refused is in every refusal.
+	// Refused is part of the error message of every refused pull.
 	Refused = "does not fit on this node"
 )
 
-// Gate is a node, seen through its gate.
+// Gate is a test node together with a client of the node's gate.
 type Gate struct {
 	*node.Node
 
+	// Client calls the CRI image service through the gate's socket.
 	Client cri.ImageServiceClient
 }
 
-// New returns the gate of a node that has the base image, and empties the disk when the test ends.
+// New connects to the node's gate and pulls the base image. When the test ends, it removes any registry interceptor
+// and empties the node's disk.
 func New(t *testing.T, n *node.Node) Gate {
 	t.Helper()
 	n.ClearDiskPressureLater(t)
@@ -53,38 +51,28 @@ func New(t *testing.T, n *node.Node) Gate {
 		n.Registry.Intercept(nil)
 		assert.NoError(t, conn.Close())
 	})
-	g := Gate{n, cri.NewImageServiceClient(conn)}
-	// The last test may have restarted containerd.
+
+	g := Gate{Node: n, Client: cri.NewImageServiceClient(conn)}
+	// The previous test may have restarted containerd.
 	g.AwaitContainerd(t)
 	return g
 }
 
-// AwaitContainerd waits until a pull goes through the gate, as after a restart of containerd.
+// AwaitContainerd waits until a pull through the gate succeeds. Call it after restarting containerd.
 func (g Gate) AwaitContainerd(t *testing.T) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to reconnect", func() error { return g.Pull(t.Context(), "base") }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to reconnect", func() error {
+		return g.Pull(t.Context(), "base")
+	}))
 }
 
-// LeaveSpaceForPulls fills the disk until so many bytes are left over the floor and the margin.
-func (g Gate) LeaveSpaceForPulls(t *testing.T, bytes int64) {
-	t.Helper()
-	room := g.Status(t).Filesystems[0].Bytes
-	require.NoError(t, g.LeaveFree(float64(room.Threshold+room.Margin+bytes)/float64(room.Capacity)))
-}
-
-// Pull pulls an image of the node's registry.
-func (g Gate) Pull(ctx context.Context, name string) error {
-	_, err := g.Client.PullImage(ctx, &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image(name)}}, grpc.WaitForReady(true))
-	return err
-}
-
-// Push stores an image with a new layer of [ImageSize].
+// Push pushes an image with a new layer of [ImageSize] random bytes, and returns that layer.
 func (g Gate) Push(t *testing.T, name string) registry.Layer {
 	t.Helper()
 	return g.PushSized(t, name, ImageSize)
 }
 
-// PushSized stores an image with a new layer of random bytes.
+// PushSized pushes an image with a new layer of size random bytes, and returns that layer.
 func (g Gate) PushSized(t *testing.T, name string, size int64) registry.Layer {
 	t.Helper()
 	layer, err := incident.PushRandomImage(g.Node, name, size)
@@ -92,25 +80,28 @@ func (g Gate) PushSized(t *testing.T, name string, size int64) registry.Layer {
 	return layer
 }
 
-// Has returns those of some images that the node has. It asks containerd, so that none counts as asked for.
+// Has returns the names of the given images that are present on the node. It queries containerd directly, because
+// the gate would count the query as a use of the image.
 func (g Gate) Has(t *testing.T, names ...string) []string {
 	t.Helper()
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool {
-		reply, err := g.Images.ImageStatus(t.Context(), &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: node.Image(name)}})
+		request := &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: node.Image(name)}}
+		response, err := g.Images.ImageStatus(t.Context(), request)
 		require.NoError(t, err)
-		return reply.GetImage() == nil
+		return response.GetImage() == nil
 	})
 }
 
-// Status returns what gpuguard status prints.
+// Status runs "gpuguard status" and returns the Reserve section of its output.
 func (Gate) Status(t *testing.T) api.Status {
 	t.Helper()
-	var output struct{ Reserve api.Status }
-	require.NoError(t, json.Unmarshal([]byte(node.Must(t, node.Run, "gpuguard", "status", "-o", "json")), &output))
-	return output.Reserve
+	output := node.Must(t, node.Run, "gpuguard", "status", "-o", "json")
+	var status struct{ Reserve api.Status }
+	require.NoError(t, json.Unmarshal([]byte(output), &status))
+	return status.Reserve
 }
 
-// AwaitStatus waits for a status that passes a check.
+// AwaitStatus waits until check returns true for the gate's status. what describes the condition in a failure message.
 func (g Gate) AwaitStatus(t *testing.T, what string, check func(api.Status) bool) {
 	t.Helper()
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), what, func() error {
@@ -121,85 +112,25 @@ func (g Gate) AwaitStatus(t *testing.T, what string, check func(api.Status) bool
 	}))
 }
 
-// Estimate returns what gpuguard estimate prints.
-func (Gate) Estimate(t *testing.T, name string, flags ...string) (quote api.EstimateResponse) {
+// Estimate runs "gpuguard estimate" for an image in the node's registry, and returns the parsed output.
+func (Gate) Estimate(t *testing.T, name string, flags ...string) api.EstimateResponse {
 	t.Helper()
-	output := node.Must(t, node.Run, slices.Concat([]string{"gpuguard", "estimate", "-o", "json"}, flags, []string{node.Image(name)})...)
-	require.NoError(t, json.Unmarshal([]byte(output), &quote))
-	return quote
+	command := slices.Concat([]string{"gpuguard", "estimate", "-o", "json"}, flags, []string{node.Image(name)})
+	output := node.Must(t, node.Run, command...)
+	var estimate api.EstimateResponse
+	require.NoError(t, json.Unmarshal([]byte(output), &estimate))
+	return estimate
 }
 
-// RequireAboveThreshold fails the test if the disk is at any time seen under kubelet's threshold.
-func (g Gate) RequireAboveThreshold(t *testing.T) {
-	t.Helper()
-	floor, lowest := g.Status(t).Filesystems[0].Bytes.Threshold, WatchDisk(t.Context(), g.Node)
-	t.Cleanup(func() {
-		t.Logf("the disk came within %d MB of the floor", (lowest()-floor)/mb)
-		assert.GreaterOrEqual(t, lowest(), floor)
-	})
-}
-
-// WatchDisk follows the disk until ctx ends. The result gives the least that was free.
-func WatchDisk(ctx context.Context, n *node.Node) (lowest func() int64) {
-	var least atomic.Int64
-	least.Store(1 << 62)
-	look := func() int64 {
-		if usage, err := n.Disk(); err == nil && usage.Available < least.Load() && ctx.Err() == nil {
-			least.Store(usage.Available)
-		}
-		return least.Load()
-	}
-	go func() {
-		for ; ctx.Err() == nil; time.Sleep(time.Millisecond) {
-			look()
-		}
-	}()
-	return look
-}
-
-// Pod returns a pod of an image, with an ephemeral-storage request unless that is 0.
-func Pod(name, image string, request int64, command ...string) *corev1.Pod {
+// Pod returns a pod with one container, "main", that runs the given image. If storageRequest is positive, the
+// container requests that many bytes of ephemeral storage.
+func Pod(name, image string, storageRequest int64, command ...string) *corev1.Pod {
 	container := node.Container("main", command...)
 	container.Image = node.Image(image)
-	if request > 0 {
-		container.Resources.Requests = corev1.ResourceList{corev1.ResourceEphemeralStorage: *resource.NewQuantity(request, resource.DecimalSI)}
+	if storageRequest > 0 {
+		container.Resources.Requests = corev1.ResourceList{
+			corev1.ResourceEphemeralStorage: *resource.NewQuantity(storageRequest, resource.DecimalSI),
+		}
 	}
 	return node.Pod(name, node.Guarded, container)
-}
-
-// Pulling is a pull in the background.
-type Pulling struct {
-	Cancel context.CancelFunc
-
-	ended chan struct{}
-	err   error
-}
-
-// Begin starts a pull, which is cancelled when the test ends.
-func (g Gate) Begin(t *testing.T, name string) *Pulling {
-	t.Helper()
-	return Background(t, func(ctx context.Context) error { return g.Pull(ctx, name) })
-}
-
-// Background starts a pull by any means.
-func Background(t *testing.T, pull func(context.Context) error) *Pulling {
-	t.Helper()
-	ctx, cancel := context.WithCancel(t.Context())
-	p := &Pulling{Cancel: cancel, ended: make(chan struct{})}
-	go func() {
-		defer close(p.ended)
-		p.err = pull(ctx)
-	}()
-	t.Cleanup(func() { <-p.ended })
-	return p
-}
-
-// Wait returns the pull's outcome.
-func (p *Pulling) Wait() error {
-	select {
-	case <-p.ended:
-		return p.err
-	case <-time.After(node.Timeout()):
-		return errors.New("the pull has not ended")
-	}
 }

@@ -16,54 +16,68 @@ import (
 	"github.com/gpuguard/gpuguard/integration/registry"
 )
 
-// Stall is a download that stops half way.
+// Stall controls a layer download that the registry pauses halfway.
 type Stall struct {
-	// Resume lets this download and all later ones of the layer go on.
+	// Resume lets the paused download continue. Later downloads of the layer are not paused.
 	Resume func()
 
-	reached, dropped chan struct{}
+	// halfSent is closed when the registry has sent the first half of the layer.
+	halfSent chan struct{}
+	// dropped is closed when containerd cancels a paused download.
+	dropped chan struct{}
 }
 
-// Stall lets containerd have half of a layer. The estimate's reads pass.
+// Stall makes the registry pause after it has sent half of the layer to containerd. The requests that the gate makes
+// to estimate the layer's size are not paused.
 func (g Gate) Stall(layer registry.Layer) *Stall {
 	resumed := make(chan struct{})
-	s := &Stall{Resume: sync.OnceFunc(func() { close(resumed) }), reached: make(chan struct{}), dropped: make(chan struct{})}
-	reach, drop := sync.OnceFunc(func() { close(s.reached) }), sync.OnceFunc(func() { close(s.dropped) })
+	s := &Stall{
+		Resume:   sync.OnceFunc(func() { close(resumed) }),
+		halfSent: make(chan struct{}),
+		dropped:  make(chan struct{}),
+	}
+	markHalfSent := sync.OnceFunc(func() { close(s.halfSent) })
+	markDropped := sync.OnceFunc(func() { close(s.dropped) })
+
 	g.Registry.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if !strings.HasSuffix(r.URL.Path, layer.Digest.String()) || !strings.HasPrefix(r.UserAgent(), "containerd/") {
+			forLayer := strings.HasSuffix(r.URL.Path, layer.Digest.String())
+			fromContainerd := strings.HasPrefix(r.UserAgent(), "containerd/")
+			if !forLayer || !fromContainerd {
 				next.ServeHTTP(w, r)
 				return
 			}
-			// containerd resumes with an open range, which the registry behind does not serve.
+
+			// containerd resumes a download with an open-ended Range header, which the test registry does not support.
 			r.Header.Del("Range")
-			whole := httptest.NewRecorder()
-			next.ServeHTTP(whole, r)
-			maps.Copy(w.Header(), whole.Header())
-			w.WriteHeader(whole.Code)
-			_, _ = io.CopyN(w, whole.Body, layer.Size/2)
-			reach()
+			fullResponse := httptest.NewRecorder()
+			next.ServeHTTP(fullResponse, r)
+			maps.Copy(w.Header(), fullResponse.Header())
+			w.WriteHeader(fullResponse.Code)
+			_, _ = io.CopyN(w, fullResponse.Body, layer.Size/2)
+			markHalfSent()
+
 			select {
 			case <-r.Context().Done():
-				drop()
+				markDropped()
 			case <-resumed:
-				_, _ = io.Copy(w, whole.Body)
+				_, _ = io.Copy(w, fullResponse.Body)
 			}
 		})
 	})
 	return s
 }
 
-// AwaitHalf waits until the half has been sent.
+// AwaitHalf waits until the registry has sent the first half of the layer.
 func (s *Stall) AwaitHalf(t *testing.T) {
 	t.Helper()
-	await(t, s.reached, "containerd to download half of the layer")
+	await(t, s.halfSent, "containerd to download half of the layer")
 }
 
-// AwaitDrop waits until containerd has given the download up.
+// AwaitDrop waits until containerd has cancelled the paused download.
 func (s *Stall) AwaitDrop(t *testing.T) {
 	t.Helper()
-	await(t, s.dropped, "containerd to drop the download")
+	await(t, s.dropped, "containerd to cancel the download")
 }
 
 func await(t *testing.T, event <-chan struct{}, what string) {

@@ -11,7 +11,8 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// UseVerifier has containerd ask the verifier until the test ends, and then removes what [CtrPull] pulled.
+// UseVerifier installs gpuguard's image verifier in containerd. When the test ends, it uninstalls the verifier and
+// removes the images that [CtrPull] pulled.
 func (Gate) UseVerifier(t *testing.T) {
 	t.Helper()
 	program, err := exec.LookPath("gpuguard-verifier")
@@ -20,12 +21,13 @@ func (Gate) UseVerifier(t *testing.T) {
 	require.NoError(t, os.Symlink(program, node.VerifierDir+"/gpuguard"))
 	t.Cleanup(func() {
 		require.NoError(t, os.RemoveAll(node.VerifierDir))
-		_, err := node.Run(context.WithoutCancel(t.Context()), "sh", "-c", "ctr leases ls -q | xargs -r ctr leases rm; ctr images ls -q | xargs -r ctr images rm --sync")
+		const removeImages = "ctr leases ls -q | xargs -r ctr leases rm; ctr images ls -q | xargs -r ctr images rm --sync"
+		_, err := node.Run(context.WithoutCancel(t.Context()), "sh", "-c", removeImages)
 		require.NoError(t, err)
 	})
 }
 
-// CtrPull pulls into containerd's default namespace.
+// CtrPull pulls an image into containerd's default namespace with ctr, which bypasses the gate's image service.
 func CtrPull(ctx context.Context, name string) error {
 	_, err := node.Run(ctx, "ctr", "images", "pull", "--hosts-dir", "/etc/containerd/certs.d", node.Image(name))
 	return err

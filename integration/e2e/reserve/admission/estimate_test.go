@@ -25,13 +25,13 @@ import (
 
 const contentStore = "/var/lib/containerd/io.containerd.content.v1.content"
 
-func TestTheEstimateCommand(t *testing.T) {
+func TestEstimateCommandWorksWithAndWithoutTheGate(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	g.Push(t, "app")
-	text := node.Must(t, node.Run, "gpuguard", "estimate", node.Image("app"))
-	t.Log(text)
-	assert.Regexp(t, `(?s)on the node\n\w{12} +50(\.\d+)? MB +50(\.\d+)? MB +\d+ +trailer\n.*needs 100(\.\d)? MB.*It fits\.`, text)
+	output := node.Must(t, node.Run, "gpuguard", "estimate", node.Image("app"))
+	t.Log(output)
+	assert.Regexp(t, `(?s)on the node\n\w{12} +50(\.\d+)? MB +50(\.\d+)? MB +\d+ +trailer\n.*needs 100(\.\d)? MB.*It fits\.`, output)
 	assert.Equal(t, api.NotNow, g.Estimate(t, "app", "--request", "50MB").Verdict)
 	assert.Equal(t, api.Never, g.Estimate(t, "app", "--request", "1Gi").Verdict)
 	_, err := node.Run(t.Context(), "gpuguard", "estimate", node.Image("missing"))
@@ -41,33 +41,37 @@ func TestTheEstimateCommand(t *testing.T) {
 	require.NoError(t, g.RemoveImages(t.Context()))
 	g.Gate.Stop(syscall.SIGTERM)
 	t.Cleanup(func() { require.NoError(t, g.Gate.Start(context.WithoutCancel(t.Context()))) })
-	assert.Equal(t, "measured", g.Estimate(t, "app").Layers[1].Basis, "with no gate, from its history")
+	estimate := g.Estimate(t, "app")
+	assert.Equal(t, "measured", estimate.Layers[1].Basis, "the command reads the pull history when the gate is stopped")
 	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "status"), "The gate is not running")
 }
 
-func TestAPullCostsNoMoreManifestRequestsThanWithoutTheGate(t *testing.T) {
+func TestGateAddsNoManifestRequestsToAPull(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	layer := g.Push(t, "scratch")
-	manifest, err := g.Registry.PushManifest("multi", "own", registry.Docker, ocispec.Image{Platform: platforms.DefaultSpec()}, layer)
+	image := ocispec.Image{Platform: platforms.DefaultSpec()}
+	manifest, err := g.Registry.PushManifest("multi", "own", registry.Docker, image, layer)
 	require.NoError(t, err)
 	require.NoError(t, g.Registry.PushIndex("multi", registry.Docker, manifest))
-	before := g.Registry.ManifestGets()
+
+	getsBefore := g.Registry.ManifestGets()
 	g.LeaveSpaceForPulls(t, 10*mb)
 	for range 3 {
 		require.ErrorContains(t, g.Pull(t.Context(), "multi"), gatetest.Refused)
 	}
 	require.NoError(t, g.RemoveBallast())
 	require.NoError(t, g.Pull(t.Context(), "multi"))
-	assert.Equal(t, 2, g.Registry.ManifestGets()-before, "the index and the manifest, once each")
+	assert.Equal(t, 2, g.Registry.ManifestGets()-getsBefore, "the index and the manifest are each fetched once")
 }
 
-func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
+func TestEstimateUsesThePullsCredentialsAndDoesNotStoreThem(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveSpaceForPulls(t, 40*mb)
 	g.Push(t, "private")
 	g.Registry.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if user, password, _ := r.BasicAuth(); user != "robot" || password != "open-sesame" {
+			user, password, _ := r.BasicAuth()
+			if user != "robot" || password != "open-sesame" {
 				w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
 				w.WriteHeader(http.StatusUnauthorized)
 				return
@@ -75,11 +79,15 @@ func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
 			next.ServeHTTP(w, r)
 		})
 	})
-	request := &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image("private")}}
-	request.Auth = &cri.AuthConfig{Username: "robot", Password: "open-sesame"}
+
+	request := &cri.PullImageRequest{
+		Image: &cri.ImageSpec{Image: node.Image("private")},
+		Auth:  &cri.AuthConfig{Username: "robot", Password: "open-sesame"},
+	}
 	_, err := g.Client.PullImage(t.Context(), request)
 	require.ErrorContains(t, err, "needed 100")
-	require.ErrorContains(t, g.Pull(t.Context(), "private"), "authorization failed", "containerd's own error, whatever the gate has kept of the image")
+	require.ErrorContains(t, g.Pull(t.Context(), "private"), "authorization failed",
+		"a pull without credentials gets containerd's error, even if the gate has cached data about the image")
 
 	command := exec.CommandContext(t.Context(), "gpuguard", "estimate", "--username", "robot", node.Image("private"))
 	command.Stdin = strings.NewReader("open-sesame\r\n")
@@ -89,15 +97,18 @@ func TestThePullsOwnCredentialsAreUsed(t *testing.T) {
 
 	require.NoError(t, g.Gate.Restart(t.Context()))
 	assert.NotContains(t, g.Gate.Log(), "open-sesame")
-	found, err := node.Run(t.Context(), "grep", "-rlD", "skip", "-e", "open-sesame", "-e", "cm9ib3Q6b3Blbi1zZXNhbWU", paths.State, paths.Run)
+	const base64Credentials = "cm9ib3Q6b3Blbi1zZXNhbWU" // robot:open-sesame
+	found, err := node.Run(t.Context(),
+		"grep", "-rlD", "skip", "-e", "open-sesame", "-e", base64Credentials, paths.State, paths.Run)
 	require.ErrorContains(t, err, "exit status 1", "grep found %s", found)
 }
 
-func TestContainerdsProxyIsUsed(t *testing.T) {
+func TestEstimateUsesContainerdsHTTPProxy(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveSpaceForPulls(t, 40*mb)
 	g.Push(t, "far")
-	// The name resolves nowhere, and the registry answers a proxy's requests as its own.
+	// The host far.test does not resolve, so it can only be reached through the proxy. The test registry acts as that
+	// proxy: it answers proxy requests with its own images.
 	require.NoError(t, node.WriteFile("/etc/containerd/certs.d/far.test/hosts.toml", `server = "http://far.test"`))
 	t.Cleanup(func() { require.NoError(t, g.Containerd.Restart(context.WithoutCancel(t.Context()))) })
 	require.NoError(t, g.Containerd.Restart(t.Context(), "HTTP_PROXY=http://"+g.Registry.Host()))
@@ -106,7 +117,7 @@ func TestContainerdsProxyIsUsed(t *testing.T) {
 	require.ErrorContains(t, err, gatetest.Refused)
 }
 
-func TestManySmallFiles(t *testing.T) {
+func TestEstimateIsAccurateForManySmallFiles(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	files := make([]registry.File, 20_000)
 	for i := range files {
@@ -129,26 +140,28 @@ func TestManySmallFiles(t *testing.T) {
 	assert.InEpsilon(t, before.InodesFree-after.InodesFree, need.Inodes, 0.05)
 }
 
-func TestBlobsAndSnapshotsOnTwoFilesystems(t *testing.T) {
+func TestGateChecksBlobAndSnapshotFilesystemsSeparately(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	other := t.TempDir()
-	node.Must(t, node.Run, "sh", "-c", `mount -t tmpfs -o size=80m tmpfs "$1" && cp -a "$2/." "$1" && mount --bind "$1" "$2" && umount "$1"`, "sh", other, contentStore)
+	tempDir := t.TempDir()
+	const moveToTmpfs = `mount -t tmpfs -o size=80m tmpfs "$1" && cp -a "$2/." "$1" && mount --bind "$1" "$2" && umount "$1"`
+	node.Must(t, node.Run, "sh", "-c", moveToTmpfs, "sh", tempDir, contentStore)
 	t.Cleanup(func() {
 		require.NoError(t, g.RemoveImages(context.WithoutCancel(t.Context())))
-		// containerd's records name the manifests that were stored meanwhile.
+		// Copy the blobs back to the disk: containerd's metadata refers to manifests that were stored during the test.
 		blobs := os.DirFS(contentStore)
-		require.NoError(t, os.CopyFS(other, blobs))
+		require.NoError(t, os.CopyFS(tempDir, blobs))
 		require.NoError(t, syscall.Unmount(contentStore, syscall.MNT_DETACH))
-		_, err := node.Run(context.WithoutCancel(t.Context()), "cp", "-a", other+"/.", contentStore)
+		_, err := node.Run(context.WithoutCancel(t.Context()), "cp", "-a", tempDir+"/.", contentStore)
 		require.NoError(t, err)
 	})
 	require.Len(t, g.Status(t).Filesystems, 2)
 	g.Push(t, "first")
 	g.Push(t, "second")
+
 	g.LeaveSpaceForPulls(t, 30*mb)
 	require.ErrorContains(t, g.Pull(t.Context(), "first"), "freed on /var/lib/containerd/io.containerd.snapshotter")
 	g.LeaveSpaceForPulls(t, 70*mb)
-	require.NoError(t, g.Pull(t.Context(), "first"), "its blob is not charged to the snapshots' disk")
+	require.NoError(t, g.Pull(t.Context(), "first"), "the blob is not counted against the snapshot filesystem")
 	require.NoError(t, g.RemoveBallast())
 	require.ErrorContains(t, g.Pull(t.Context(), "second"), "freed on "+contentStore)
 }

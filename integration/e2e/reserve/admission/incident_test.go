@@ -14,14 +14,16 @@ func TestHugeImageIncident(t *testing.T) {
 	n := suite.Node(t)
 	stock, err := incident.HugeImage(t.Context(), n, node.Stock)
 	require.NoError(t, err)
-	require.GreaterOrEqual(t, stock.Downloaded, int64(incident.HugeImageSize), "the fault, on the stock runtime")
+	require.GreaterOrEqual(t, stock.Downloaded, int64(incident.HugeImageSize), "the incident occurs on the stock runtime")
 	require.True(t, stock.DiskPressure)
 	require.Equal(t, stock.Neighbours, stock.Evicted)
 
 	guarded, err := incident.HugeImage(t.Context(), n, node.Guarded)
 	require.NoError(t, err)
 	t.Log(guarded.Refusal)
-	assert.Regexp(t, `does not fit on this node: needed 43\d(\.\d)? MB, free 5\d\d(\.\d)? MB, eviction threshold 14\d(\.\d)? MB \(imagefs.available<15%\)`, guarded.Refusal)
+	const wantRefusal = `does not fit on this node: needed 43\d(\.\d)? MB, free 5\d\d(\.\d)? MB, ` +
+		`eviction threshold 14\d(\.\d)? MB \(imagefs.available<15%\)`
+	assert.Regexp(t, wantRefusal, guarded.Refusal)
 	assert.Less(t, guarded.Downloaded, int64(incident.HugeImageSize/100), "only a sample of the layer is read")
 	assert.False(t, guarded.DiskPressure)
 	assert.Zero(t, guarded.Evicted)

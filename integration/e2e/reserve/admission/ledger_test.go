@@ -13,7 +13,7 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-func TestPullsInFlightShareOneBudget(t *testing.T) {
+func TestConcurrentPullsShareTheFreeSpace(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	stall := g.Stall(g.Push(t, "slow"))
@@ -21,27 +21,31 @@ func TestPullsInFlightShareOneBudget(t *testing.T) {
 	slow := g.Begin(t, "slow")
 	stall.AwaitHalf(t)
 
-	// The 100 MB that were reserved shrink by the 25 MB that have landed.
-	shrunk := regexp.MustCompile(`reserved for other pulls 7\d(\.\d+)? MB`)
+	// The reservation of 100 MB shrinks by the 25 MB that have been written.
+	smallerReservation := regexp.MustCompile(`reserved for other pulls 7\d(\.\d+)? MB`)
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the reservation to shrink", func() error {
 		refusal := g.Pull(t.Context(), "other")
 		require.ErrorContains(t, refusal, gatetest.Refused)
-		if !shrunk.MatchString(refusal.Error()) {
+		if !smallerReservation.MatchString(refusal.Error()) {
 			return refusal
 		}
 		return nil
 	}))
-	text := node.Must(t, node.Run, "gpuguard", "status")
-	t.Log(text)
-	assert.Regexp(t, `registry.test/slow:latest .* downloaded 2\d(\.\d+)? MB of 50(\.\d+)? MB, unpacked .* of about 50(\.\d+)? MB, (about \w+ left|nothing for)`, text)
+	output := node.Must(t, node.Run, "gpuguard", "status")
+	t.Log(output)
+	const wantProgress = `registry.test/slow:latest .* downloaded 2\d(\.\d+)? MB of 50(\.\d+)? MB, ` +
+		`unpacked .* of about 50(\.\d+)? MB, (about \w+ left|nothing for)`
+	assert.Regexp(t, wantProgress, output)
 
 	slow.Cancel()
 	require.Error(t, slow.Wait())
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the reservation to be released", func() error { return g.Pull(t.Context(), "other") }))
-	require.ErrorContains(t, g.Pull(t.Context(), "slow"), gatetest.Refused, "now that the other image has landed")
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the reservation to be released", func() error {
+		return g.Pull(t.Context(), "other")
+	}))
+	require.ErrorContains(t, g.Pull(t.Context(), "slow"), gatetest.Refused, "the other image has used the free space")
 }
 
-func TestASharedLayerCountsOnce(t *testing.T) {
+func TestLayerSharedByTwoPullsIsReservedOnce(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	layer := g.Push(t, "first")
@@ -50,14 +54,16 @@ func TestASharedLayerCountsOnce(t *testing.T) {
 	first := g.Begin(t, "first")
 	stall.AwaitHalf(t)
 	twin := g.Begin(t, "twin")
-	g.AwaitStatus(t, "both pulls to share 75 MB", func(s api.Status) bool { return len(s.Pulls) == 2 && s.Filesystems[0].Bytes.Reserved < 80*mb })
+	g.AwaitStatus(t, "both pulls to share one reservation of 75 MB", func(s api.Status) bool {
+		return len(s.Pulls) == 2 && s.Filesystems[0].Bytes.Reserved < 80*mb
+	})
 	stall.Resume()
 	require.NoError(t, first.Wait())
 	require.NoError(t, twin.Wait())
 	assert.Zero(t, g.Status(t).Filesystems[0].Bytes.Reserved)
 }
 
-func TestOfManyPullsAtOnceThoseThatFitLand(t *testing.T) {
+func TestGateAdmitsOnlyAsManyConcurrentPullsAsFit(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	names := strings.Fields("a b c d e f g h")
 	for _, name := range names {
@@ -65,7 +71,8 @@ func TestOfManyPullsAtOnceThoseThatFitLand(t *testing.T) {
 	}
 	g.LeaveSpaceForPulls(t, 135*mb)
 	g.RequireAboveThreshold(t)
-	var pulls []*gatetest.Pulling
+
+	var pulls []*gatetest.BackgroundPull
 	for _, name := range names {
 		pulls = append(pulls, g.Begin(t, name))
 	}
@@ -74,26 +81,30 @@ func TestOfManyPullsAtOnceThoseThatFitLand(t *testing.T) {
 			require.ErrorContains(t, err, gatetest.Refused)
 		}
 	}
-	// While bytes land between two measurements they count twice, so the last to fit may need kubelet's retry.
+
+	// Bytes that are written between two of the gate's measurements count twice: as used and as still reserved. The
+	// gate may therefore refuse the last pull that fits, so retry each pull as kubelet would.
 	for _, name := range names {
 		_ = g.Pull(t.Context(), name)
 	}
 	assert.Len(t, g.Has(t, names...), 3)
 }
 
-func TestAPullIsNotCancelledForALaterOneThatHasLanded(t *testing.T) {
+func TestPullIsNotCancelledAfterALaterPullCompletes(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	stall := g.Stall(g.PushSized(t, "first", 100*mb))
 	g.PushSized(t, "later", 80*mb)
 	g.LeaveSpaceForPulls(t, 365*mb)
 	first := g.Begin(t, "first")
 	stall.AwaitHalf(t)
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the later pull", func() error { return g.Pull(t.Context(), "later") }))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the later pull to complete", func() error {
+		return g.Pull(t.Context(), "later")
+	}))
 	stall.Resume()
 	require.NoError(t, first.Wait())
 }
 
-func TestLayersOnTheNodeCostNothing(t *testing.T) {
+func TestLayersAlreadyOnTheNodeNeedNoSpace(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	layer := g.Push(t, "first")
@@ -102,18 +113,19 @@ func TestLayersOnTheNodeCostNothing(t *testing.T) {
 	g.Push(t, "second")
 	require.NoError(t, g.Pull(t.Context(), "first"))
 	require.ErrorContains(t, g.Pull(t.Context(), "second"), gatetest.Refused)
-	assert.InDelta(t, gatetest.ImageSize, g.Estimate(t, "other-parent").Need.Bytes, mb, "the blob is there, and is unpacked again")
+	assert.InDelta(t, gatetest.ImageSize, g.Estimate(t, "other-parent").Need.Bytes, mb,
+		"the blob is already on the node, but must be unpacked again on top of a different parent")
 
-	// Not even a disk that is under the floor already refuses these.
+	// These pulls write no layers, so the gate admits them even if free space is already below the eviction threshold.
 	node.Configure(t, "[reserve]\nfloor = '90%'")
 	require.NoError(t, g.Pull(t.Context(), "first"))
 	require.NoError(t, g.Pull(t.Context(), "same-layers"))
 }
 
-func TestModesChangeWithoutARestart(t *testing.T) {
+func TestModeChangeTakesEffectWithoutARestart(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	require.NoError(t, g.LeaveFree(0.9))
-	before := len(g.Gate.Log())
+	logStart := len(g.Gate.Log())
 	for _, mode := range []string{"audit", "off"} {
 		g.Push(t, mode)
 		node.Configure(t, "[reserve]\nfloor = '85%'")
@@ -121,6 +133,6 @@ func TestModesChangeWithoutARestart(t *testing.T) {
 		node.Configure(t, "[reserve]\nfloor = '85%'\nmode = '"+mode+"'")
 		require.NoError(t, g.Pull(t.Context(), mode))
 	}
-	assert.Equal(t, 1, strings.Count(g.Gate.Log()[before:], "audit: would refuse"))
-	assert.Equal(t, 1, strings.Count(g.Gate.Log()[before:], "audit: would cancel"))
+	assert.Equal(t, 1, strings.Count(g.Gate.Log()[logStart:], "audit: would refuse"))
+	assert.Equal(t, 1, strings.Count(g.Gate.Log()[logStart:], "audit: would cancel"))
 }

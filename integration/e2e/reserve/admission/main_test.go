@@ -1,4 +1,4 @@
-// Package admission tests the estimate, the ledger and the watchdog.
+// Package admission tests how the gate estimates the size of a pull, reserves disk space for it, and cancels it.
 package admission
 
 import (

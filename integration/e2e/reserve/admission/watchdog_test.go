@@ -19,26 +19,32 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// The default margin of this small disk is what it writes in a few milliseconds.
-const timeToAct = "[reserve]\nmargin = '8%'"
+// wideMarginConfig gives the watchdog time to cancel a pull. The test node's disk is so small that a pull fills the
+// default margin in a few milliseconds.
+const wideMarginConfig = "[reserve]\nmargin = '8%'"
 
-// pushBomb stores an image that claims 1 MB and unpacks to more, as fast as the disk takes it.
+// pushBomb pushes a decompression bomb: a layer of zeros whose annotation states an unpacked size of 1 MB. The layer
+// really unpacks to size bytes, as fast as the disk can write.
 func pushBomb(t *testing.T, g gatetest.Gate, name string, size int64) registry.Layer {
 	t.Helper()
-	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerZstd, registry.RandomFile("seed", 100), registry.File{Name: "zeros", Data: make([]byte, size)})
+	zeros := registry.File{Name: "zeros", Data: make([]byte, size)}
+	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerZstd, registry.RandomFile("seed", 100), zeros)
 	require.NoError(t, err)
 	require.NoError(t, g.PushImage(name, layer.Stating(mb)))
 	return layer
 }
 
-func awaitRoom(t *testing.T, g gatetest.Gate, bytes int64) {
+// awaitFreeSpace waits until more than the given number of bytes is available for new pulls.
+func awaitFreeSpace(t *testing.T, g gatetest.Gate, bytes int64) {
 	t.Helper()
-	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s api.Status) bool { return s.Filesystems[0].Bytes.AvailableForPulls() > bytes })
+	g.AwaitStatus(t, "the cancelled pull's space to be freed", func(s api.Status) bool {
+		return s.Filesystems[0].Bytes.AvailableForPulls() > bytes
+	})
 }
 
-func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {
+func TestWatchdogCancelsAnUnderestimatedPullAndTheRetryIsRefused(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	node.Configure(t, timeToAct)
+	node.Configure(t, wideMarginConfig)
 	layer := pushBomb(t, g, "bomb", 520*mb)
 	g.LeaveSpaceForPulls(t, 350*mb)
 	g.RequireAboveThreshold(t)
@@ -46,19 +52,20 @@ func TestAnUnderstatedImageIsCancelledAndThenRefused(t *testing.T) {
 	require.ErrorContains(t, err, "it is larger than estimated")
 	t.Log(err)
 
-	awaitRoom(t, g, 340*mb)
+	awaitFreeSpace(t, g, 340*mb)
 	require.NoError(t, g.Gate.Restart(t.Context()))
 	served := g.Registry.Served(layer)
-	require.ErrorContains(t, g.Pull(t.Context(), "bomb"), gatetest.Refused, "by what it wrote, after a restart too")
+	require.ErrorContains(t, g.Pull(t.Context(), "bomb"), gatetest.Refused,
+		"the gate remembers how much the cancelled pull wrote, even after a restart")
 	assert.Equal(t, served, g.Registry.Served(layer))
 
 	require.NoError(t, g.RemoveBallast())
 	require.NoError(t, g.Pull(t.Context(), "bomb"))
 }
 
-func TestAPullIsNotBlamedForAPodsWrites(t *testing.T) {
+func TestWatchdogDoesNotAttributeAPodsWritesToThePull(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	node.Configure(t, timeToAct)
+	node.Configure(t, wideMarginConfig)
 	neighbour := gatetest.Pod("neighbour", "base", 0)
 	g.RunPods(t, neighbour)
 	stall := g.Stall(g.Push(t, "innocent"))
@@ -73,45 +80,46 @@ func TestAPullIsNotBlamedForAPodsWrites(t *testing.T) {
 	assert.Regexp(t, `pod default/neighbour has written 100(\.\d+)? MB`, err.Error())
 
 	node.Must(t, node.In(neighbour, "main"), "rm", "/tmp/scratch")
-	awaitRoom(t, g, 120*mb)
+	awaitFreeSpace(t, g, 120*mb)
 	assert.InDelta(t, 100*mb, g.Estimate(t, "innocent").Need.Bytes, mb)
 	require.NoError(t, g.Pull(t.Context(), "innocent"))
 }
 
-func TestAnOverrunIsCancelledAndTheOtherPullLands(t *testing.T) {
+func TestWatchdogCancelsOnlyThePullThatExceedsItsEstimate(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	stall := g.Stall(g.PushSized(t, "honest", 150*mb))
 	pushBomb(t, g, "bomb", 450*mb)
 	g.LeaveSpaceForPulls(t, 400*mb)
 	g.RequireAboveThreshold(t)
-	honest := g.Begin(t, "honest")
+	otherPull := g.Begin(t, "honest")
 	stall.AwaitHalf(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "bomb"), "takes the room of other pulls")
-	awaitRoom(t, g, 90*mb)
+	awaitFreeSpace(t, g, 90*mb)
 	stall.Resume()
-	require.NoError(t, honest.Wait())
+	require.NoError(t, otherPull.Wait())
 }
 
-// pushUnreadable stores an image whose config is over the gate's limit, and that containerd pulls.
-func pushUnreadable(t *testing.T, g gatetest.Gate, name string) {
+// pushImageOfUnknownSize pushes an image that containerd can pull, but whose size the gate cannot estimate: the
+// image config exceeds the gate's size limit.
+func pushImageOfUnknownSize(t *testing.T, g gatetest.Gate, name string) {
 	t.Helper()
 	config := ocispec.ImageConfig{Labels: map[string]string{"padding": strings.Repeat("x", 9*mb)}}
 	require.NoError(t, g.Registry.Push(name, config, g.PushSized(t, "scratch", 150*mb)))
 }
 
-func TestAPullThatCannotBeEstimatedIsStillWatched(t *testing.T) {
+func TestWatchdogCancelsAPullOfUnknownSizeThatFillsTheDisk(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	node.Configure(t, timeToAct)
-	pushUnreadable(t, g, "unknown")
+	node.Configure(t, wideMarginConfig)
+	pushImageOfUnknownSize(t, g, "unknown")
 	g.LeaveSpaceForPulls(t, 180*mb)
 	g.RequireAboveThreshold(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "the disk is filling")
 	assert.Contains(t, g.Gate.Log(), "over the limit of")
 }
 
-func TestAnArtifactIsWatched(t *testing.T) {
+func TestWatchdogCancelsAnArtifactPullThatFillsTheDisk(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	node.Configure(t, timeToAct)
+	node.Configure(t, wideMarginConfig)
 	weights, err := registry.NewLayer("application/vnd.example.weights", registry.RandomFile("weights", 200*mb))
 	require.NoError(t, err)
 	require.NoError(t, g.PushImage("model", weights))
@@ -120,31 +128,32 @@ func TestAnArtifactIsWatched(t *testing.T) {
 	require.ErrorContains(t, g.Pull(t.Context(), "model"), "the disk is filling")
 }
 
-func TestAPullOfUnknownSizeYieldsToAReservation(t *testing.T) {
+func TestWatchdogCancelsAPullOfUnknownSizeThatUsesReservedSpace(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	pushUnreadable(t, g, "unknown")
+	pushImageOfUnknownSize(t, g, "unknown")
 	stall := g.Stall(g.PushSized(t, "honest", 150*mb))
 	g.LeaveSpaceForPulls(t, 360*mb)
 	g.RequireAboveThreshold(t)
-	honest := g.Begin(t, "honest")
+	otherPull := g.Begin(t, "honest")
 	stall.AwaitHalf(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "reserved for other pulls")
-	awaitRoom(t, g, 50*mb)
+	awaitFreeSpace(t, g, 50*mb)
 	stall.Resume()
-	require.NoError(t, honest.Wait())
+	require.NoError(t, otherPull.Wait())
 }
 
-func TestAPullOfUnknownSizeThatAddsNothingPassesOnAFullDisk(t *testing.T) {
+func TestWatchdogIgnoresAPullOfUnknownSizeThatWritesNothing(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	pushUnreadable(t, g, "present")
+	pushImageOfUnknownSize(t, g, "present")
 	require.NoError(t, g.Pull(t.Context(), "present"))
 	node.Configure(t, "[reserve]\nfloor = '90%'")
-	// Something else writes at each request, the estimate's and containerd's.
-	share := 0.6
+
+	// Simulate another writer: free space shrinks at every registry request, from the gate or from containerd.
+	freeShare := 0.6
 	g.Registry.Intercept(func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			share -= 0.01
-			assert.NoError(t, g.LeaveFree(share))
+			freeShare -= 0.01
+			assert.NoError(t, g.LeaveFree(freeShare))
 			time.Sleep(100 * time.Millisecond)
 			next.ServeHTTP(w, r)
 		})
@@ -152,7 +161,7 @@ func TestAPullOfUnknownSizeThatAddsNothingPassesOnAFullDisk(t *testing.T) {
 	require.NoError(t, g.Pull(t.Context(), "present"))
 }
 
-func TestTheWatchdogGuardsInodes(t *testing.T) {
+func TestWatchdogCancelsAPullThatUsesTooManyInodes(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	files := []registry.File{registry.RandomFile("weights", 20*mb)}
 	for i := range 30_000 {
@@ -165,14 +174,15 @@ func TestTheWatchdogGuardsInodes(t *testing.T) {
 	assert.Regexp(t, `larger than estimated.* free 4[5-9]\d{3} inodes`, g.Pull(t.Context(), "empty-files"))
 }
 
-// setStallTimeout restarts the gate, which would double the timeout of an image that has stalled in an earlier test.
+// setStallTimeout sets reserve.stall_timeout and restarts the gate. Without the restart, the gate would double the
+// timeout for an image that stalled in an earlier test.
 func setStallTimeout(t *testing.T, g gatetest.Gate, timeout string) {
 	t.Helper()
 	node.Configure(t, "[reserve]\nstall_timeout = '"+timeout+"'")
 	require.NoError(t, g.Gate.Restart(t.Context()))
 }
 
-func TestAStalledPullYieldsALayerThatAnotherWaitsFor(t *testing.T) {
+func TestWatchdogCancelsAStalledPullWhoseLayerAnotherPullNeeds(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	setStallTimeout(t, g, "3s")
 	layer := g.Push(t, "stuck")
@@ -186,7 +196,7 @@ func TestAStalledPullYieldsALayerThatAnotherWaitsFor(t *testing.T) {
 	require.NoError(t, derived.Wait())
 }
 
-func TestWeightsFitThoughTheRegistryGivesNoSamples(t *testing.T) {
+func TestGateAdmitsAnIncompressibleLayerThatItCannotSample(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	g.Push(t, "weights")
 	g.LeaveSpaceForPulls(t, 120*mb)
@@ -204,7 +214,7 @@ func TestWeightsFitThoughTheRegistryGivesNoSamples(t *testing.T) {
 	require.NoError(t, g.Pull(t.Context(), "weights"))
 }
 
-func TestAStalledPullYieldsItsRoom(t *testing.T) {
+func TestWatchdogCancelsAStalledPullWhoseSpaceAnotherPullNeeds(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	setStallTimeout(t, g, "1s")
 	stall := g.Stall(g.Push(t, "stuck"))
@@ -212,8 +222,12 @@ func TestAStalledPullYieldsItsRoom(t *testing.T) {
 	g.LeaveSpaceForPulls(t, 110*mb)
 	stuck := g.Begin(t, "stuck")
 	stall.AwaitHalf(t)
-	g.AwaitStatus(t, "the pull to be left alone while it blocks nobody", func(s api.Status) bool { return len(s.Pulls) == 1 && s.Pulls[0].IdleSeconds >= 3 })
-	// On a busy disk containerd holds a download open after it has removed it, as this does.
+	g.AwaitStatus(t, "the stalled pull to stay active while it blocks no other pull", func(s api.Status) bool {
+		return len(s.Pulls) == 1 && s.Pulls[0].IdleSeconds >= 3
+	})
+
+	// On a busy disk, containerd keeps a download's file open after deleting it, so the space is freed late. Simulate
+	// that by holding the file open.
 	downloads, err := filepath.Glob(contentStore + "/ingest/*/data")
 	require.NoError(t, err)
 	require.Len(t, downloads, 1)
@@ -228,7 +242,7 @@ func TestAStalledPullYieldsItsRoom(t *testing.T) {
 	require.NoError(t, next.Wait())
 }
 
-func TestAStalledPullYieldsKubeletsQueue(t *testing.T) {
+func TestWatchdogCancelsAStalledPullThatBlocksKubeletsQueue(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	setStallTimeout(t, g, "2s")
 	stall := g.Stall(g.Push(t, "stuck"))
@@ -241,7 +255,7 @@ func TestAStalledPullYieldsKubeletsQueue(t *testing.T) {
 	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", "stuck"), "the pull of its image stalled")
 }
 
-func TestAPodHearsOfProgressAndItsDeletionEndsThePull(t *testing.T) {
+func TestPullReportsProgressAndIsCancelledWhenItsPodIsDeleted(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	node.Configure(t, "[reserve]\nprogress_after = '1s'")
 	stall := g.Stall(g.Push(t, "slow"))

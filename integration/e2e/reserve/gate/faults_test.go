@@ -24,7 +24,8 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// newGate stops the gate in good order when the test ends, so that no test's crashes count in the next.
+// newGate returns the gate of the suite's node, and restarts the gate cleanly when the test ends. A clean stop resets
+// the gate's crash count, so the crashes of one test do not affect the next test.
 func newGate(t *testing.T) gatetest.Gate {
 	t.Helper()
 	n := suite.Node(t)
@@ -32,12 +33,13 @@ func newGate(t *testing.T) gatetest.Gate {
 	return gatetest.New(t, n)
 }
 
-func crash(t *testing.T, daemon *node.Daemon) {
+func killAndRestart(t *testing.T, daemon *node.Daemon) {
 	t.Helper()
 	daemon.Stop(syscall.SIGKILL)
 	require.NoError(t, daemon.Start(t.Context()))
 }
 
+// awaitReconnection waits until both "gpuguard status" and a pull through the gate succeed.
 func awaitReconnection(t *testing.T, g gatetest.Gate) {
 	t.Helper()
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the gate to reconnect", func() error {
@@ -48,7 +50,7 @@ func awaitReconnection(t *testing.T, g gatetest.Gate) {
 	}))
 }
 
-func TestKillingTheGateInMidPull(t *testing.T) {
+func TestPodStartsAfterTheGateIsKilledDuringItsPull(t *testing.T) {
 	g := newGate(t)
 	stall := g.Stall(g.Push(t, "app"))
 	g.LeaveSpaceForPulls(t, 110*mb)
@@ -56,39 +58,42 @@ func TestKillingTheGateInMidPull(t *testing.T) {
 	g.DeleteLater(t, pod)
 	require.NoError(t, g.Create(t.Context(), pod))
 	stall.AwaitHalf(t)
-	crash(t, g.Gate)
+
+	killAndRestart(t, g.Gate)
 	stall.AwaitDrop(t)
 	stall.Resume()
 	require.NoError(t, g.WaitPod(t.Context(), pod, "run", func() bool { return pod.Status.Phase == "Running" }))
 }
 
-func TestFreezingTheGateInMidPull(t *testing.T) {
+func TestPullCompletesWhileTheGateIsFrozen(t *testing.T) {
 	g := newGate(t)
 	stall := g.Stall(g.Push(t, "app"))
 	pull := g.Begin(t, "app")
 	stall.AwaitHalf(t)
+
 	require.NoError(t, node.Freeze(t.Context(), g.Gate.PID()))
 	stall.Resume()
-	err := node.Eventually(t.Context(), node.Timeout(), "the pull to land", func() error {
+	err := node.Eventually(t.Context(), node.Timeout(), "the pull to complete", func() error {
 		if len(g.Has(t, "app")) == 0 {
 			return os.ErrNotExist
 		}
 		return nil
 	})
+	// Resume the gate before checking the error, so that a failure does not leave the gate frozen.
 	require.NoError(t, syscall.Kill(g.Gate.PID(), syscall.SIGCONT))
 	require.NoError(t, err)
 	require.NoError(t, pull.Wait())
 	assert.Zero(t, g.Status(t).Filesystems[0].Bytes.Reserved)
 }
 
-func TestAGateThatKeepsCrashingOnlyForwards(t *testing.T) {
+func TestGateOnlyForwardsAfterRepeatedCrashes(t *testing.T) {
 	g := newGate(t)
 	node.Configure(t, "[reserve]\nfloor = '99%'")
 	g.PushSized(t, "a", mb)
 	g.PushSized(t, "b", mb)
 	for range 5 {
 		require.ErrorContains(t, g.Pull(t.Context(), "a"), gatetest.Refused)
-		crash(t, g.Gate)
+		killAndRestart(t, g.Gate)
 	}
 	require.NoError(t, g.Pull(t.Context(), "a"))
 	_, err := node.Run(t.Context(), "gpuguard", "status")
@@ -98,22 +103,27 @@ func TestAGateThatKeepsCrashingOnlyForwards(t *testing.T) {
 	require.ErrorContains(t, g.Pull(t.Context(), "b"), gatetest.Refused)
 }
 
-func TestKillingContainerdInMidUnpack(t *testing.T) {
+func TestGateCleansUpAfterContainerdIsKilledDuringUnpack(t *testing.T) {
 	g := newGate(t)
-	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, registry.RandomFile("seed", 100), registry.File{Name: "zeros", Data: make([]byte, 400*mb)})
+	zeros := registry.File{Name: "zeros", Data: make([]byte, 400*mb)}
+	firstLayer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, registry.RandomFile("seed", 100), zeros)
 	require.NoError(t, err)
-	// The pull cannot end, however fast the first layer unpacks.
-	last := g.PushSized(t, "scratch", 4*mb)
-	require.NoError(t, g.PushImage("app", layer, last))
-	stall := g.Stall(last)
+	// The last layer stalls, so the pull cannot complete, however fast the first layer unpacks.
+	lastLayer := g.PushSized(t, "scratch", 4*mb)
+	require.NoError(t, g.PushImage("app", firstLayer, lastLayer))
+	stall := g.Stall(lastLayer)
 	g.PushSized(t, "other", 40*mb)
 	g.LeaveSpaceForPulls(t, 450*mb)
 	before, err := g.Disk()
 	require.NoError(t, err)
+
+	// Kill containerd as soon as the pull has written 50 MB.
 	pull := g.Begin(t, "app")
-	lowest := gatetest.WatchDisk(t.Context(), g.Node)
-	for deadline := time.Now().Add(node.Timeout()); lowest() > before.Available-50*mb; time.Sleep(time.Millisecond) {
-		require.True(t, time.Now().Before(deadline), "nothing is being unpacked")
+	minFree := gatetest.WatchDisk(t.Context(), g.Node)
+	deadline := time.Now().Add(node.Timeout())
+	for minFree() > before.Available-50*mb {
+		require.True(t, time.Now().Before(deadline), "timed out waiting for containerd to unpack the first layer")
+		time.Sleep(time.Millisecond)
 	}
 	g.Containerd.Stop(syscall.SIGKILL)
 	require.Error(t, pull.Wait())
@@ -122,34 +132,42 @@ func TestKillingContainerdInMidUnpack(t *testing.T) {
 
 	require.NoError(t, g.Containerd.Start(t.Context()))
 	awaitReconnection(t, g)
-	g.AwaitStatus(t, "the half snapshot to be removed", func(api.Status) bool {
+	g.AwaitStatus(t, "the partly unpacked snapshot to be removed", func(api.Status) bool {
 		return !strings.Contains(node.Must(t, node.Run, "ctr", "-n", "k8s.io", "snapshots", "ls"), "extract-")
 	})
 	stall.Resume()
 	require.NoError(t, g.Pull(t.Context(), "app"))
 	require.ErrorContains(t, g.Pull(t.Context(), "other"), gatetest.Refused)
-	// containerd's lease from the lost pull would hold the layer for a day.
+
+	// Remove containerd's lease for the interrupted pull, which would keep the layer on the disk for a day.
 	node.Must(t, node.Run, "sh", "-c", "ctr -n k8s.io leases ls -q | grep -v gpuguard | xargs -r ctr -n k8s.io leases rm")
 }
 
-func TestDamagedStateFiles(t *testing.T) {
+func TestGateStartsWithDamagedStateFiles(t *testing.T) {
 	g := newGate(t)
 	g.Push(t, "large")
 	g.LeaveSpaceForPulls(t, 20*mb)
-	for i, text := range []string{"", `{"version":1,"data":[{"ima`, `{"version":1,"data":[{"root":{"digest":"x"},"plan":{"layers":[{"download":-5}]}},null]}`} {
+	damagedContents := []string{
+		"",
+		`{"version":1,"data":[{"ima`,
+		`{"version":1,"data":[{"root":{"digest":"x"},"plan":{"layers":[{"download":-5}]}},null]}`,
+	}
+	for i, content := range damagedContents {
 		g.Gate.Stop(syscall.SIGTERM)
 		for _, path := range []string{paths.Ledger, paths.PullHistory, paths.GateStarts} {
-			require.NoError(t, node.WriteFile(path, text))
+			require.NoError(t, node.WriteFile(path, content))
 		}
 		require.NoError(t, g.Gate.Start(t.Context()))
-		g.PushSized(t, fmt.Sprint("small", i), mb)
-		require.NoError(t, g.Pull(t.Context(), fmt.Sprint("small", i)))
+
+		smallImage := fmt.Sprint("small", i)
+		g.PushSized(t, smallImage, mb)
+		require.NoError(t, g.Pull(t.Context(), smallImage))
 		require.ErrorContains(t, g.Pull(t.Context(), "large"), gatetest.Refused)
 		assert.Empty(t, g.Status(t).Pulls)
 	}
 }
 
-func TestAFullDisk(t *testing.T) {
+func TestGateStartsAndAnswersOnAFullDisk(t *testing.T) {
 	g := newGate(t)
 	g.PushSized(t, "app", mb)
 	filler := paths.State + "/filler"
@@ -158,15 +176,15 @@ func TestAFullDisk(t *testing.T) {
 	_, err := node.Run(t.Context(), "dd", "if=/dev/zero", "of="+filler, "bs=4096")
 	require.ErrorContains(t, err, "No space left")
 
-	crash(t, g.Gate)
+	killAndRestart(t, g.Gate)
 	require.ErrorContains(t, g.Pull(t.Context(), "app"), gatetest.Refused)
 	_, err = g.Client.ImageFsInfo(t.Context(), &cri.ImageFsInfoRequest{})
-	require.NoError(t, err, "kubelet needs this to evict")
+	require.NoError(t, err, "kubelet needs ImageFsInfo to evict pods")
 	require.NoError(t, g.RemoveBallast())
 	require.NoError(t, g.Pull(t.Context(), "app"))
 }
 
-func TestABadSettingsFileStopsNoPull(t *testing.T) {
+func TestGateUsesTheLastGoodConfigWhenTheFileIsInvalid(t *testing.T) {
 	g := newGate(t)
 	require.NoError(t, g.LeaveFree(0.9))
 	g.Push(t, "large")
@@ -174,22 +192,26 @@ func TestABadSettingsFileStopsNoPull(t *testing.T) {
 	node.Configure(t, "[reserve]\nfloor = '85%'\n")
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), gatetest.Refused)
 
-	// Nor does it keep the gate from starting.
+	// An invalid config file does not prevent the gate from starting.
 	node.Configure(t, "[reserve]\nfloor = 'plenty'\n")
-	crash(t, g.Gate)
+	killAndRestart(t, g.Gate)
 	require.NoError(t, g.Pull(t.Context(), "tiny"))
-	require.ErrorContains(t, g.Pull(t.Context(), "large"), "(reserve.floor = 85%)", "the last good settings are in force")
+	require.ErrorContains(t, g.Pull(t.Context(), "large"), "(reserve.floor = 85%)", "the last good config is still in effect")
 	assert.Equal(t, 1, strings.Count(g.Gate.Log(), `config.toml: line 2: \"plenty\" is not a size`))
 }
 
-func TestTheGateChainsWithAnotherImageService(t *testing.T) {
+func TestGateForwardsToAnotherImageService(t *testing.T) {
 	g := newGate(t)
 	conn, err := containerd.Dial("/run/containerd/containerd.sock")
 	require.NoError(t, err)
 	defer conn.Close()
-	// As those of SOCI and stargz do, it takes note of the credentials and serves nothing of containerd's own.
+
+	// Like the keychain proxies of the SOCI and stargz snapshotters, this proxy records the credentials of each pull.
+	// It serves only the CRI image service, and none of containerd's native APIs.
 	var password atomic.Value
-	keychain := gatetest.ImageServiceOnly(conn, func(request *cri.PullImageRequest) { password.Store(request.GetAuth().GetPassword()) })
+	keychain := gatetest.ImageServiceOnly(conn, func(request *cri.PullImageRequest) {
+		password.Store(request.GetAuth().GetPassword())
+	})
 	listener, err := socket.Listen(t.Context(), "/run/keychain.sock")
 	require.NoError(t, err)
 	go func() { _ = keychain.Serve(listener) }()
@@ -201,7 +223,10 @@ func TestTheGateChainsWithAnotherImageService(t *testing.T) {
 	g.Push(t, "second")
 	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
 	awaitReconnection(t, g)
-	_, err = g.Client.PullImage(t.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image("first")}, Auth: &cri.AuthConfig{Password: "for the snapshotter"}})
+	_, err = g.Client.PullImage(t.Context(), &cri.PullImageRequest{
+		Image: &cri.ImageSpec{Image: node.Image("first")},
+		Auth:  &cri.AuthConfig{Password: "for the snapshotter"},
+	})
 	require.NoError(t, err)
 	assert.Equal(t, "for the snapshotter", password.Load())
 	require.ErrorContains(t, g.Pull(t.Context(), "second"), gatetest.Refused)

@@ -1,4 +1,5 @@
-// Package gate tests that kubelet keeps its image service, whatever befalls the gate, and the verifier.
+// Package gate tests that kubelet keeps a working image service when the gate or containerd fails. It also tests how
+// the gate finds kubelet's eviction thresholds, and the image verifier.
 package gate
 
 import (

@@ -1,4 +1,5 @@
-// Package reclaim tests how the gate weighs a pull against images and pods.
+// Package reclaim tests how the gate removes unused images to free space for a pull, and how it accounts for the
+// disk space that pods request and use.
 package reclaim
 
 import (
