@@ -1,5 +1,5 @@
-// Package incident plays three real failures of shared GPU nodes and measures
-// what happens. The end-to-end tests judge the measurements; the demo prints them.
+// Package incident reproduces three real failures of shared GPU nodes and measures
+// what happens. The end-to-end tests check the measurements, and the demo prints them.
 package incident
 
 import (
@@ -16,15 +16,21 @@ import (
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 )
 
-// Dockerd starts a daemon that needs no kernel modules or network.
+// Dockerd is the command line of a Docker daemon that needs no kernel modules or network.
 var Dockerd = []string{"dockerd", "--iptables=false", "--bridge=none", "--storage-driver=vfs"}
 
-// Access is which GPUs a process could reach, by minor.
+// Access lists the GPUs that a process could access, by device minor number. It is decoded from the JSON output of
+// "workload probe".
 type Access struct {
-	Present, Opened, OpenedAfterMknod []int
+	// Present lists the GPUs that have a device node.
+	Present []int
+	// Opened lists the GPUs that the process opened through an existing device node.
+	Opened []int
+	// OpenedAfterMknod lists the GPUs that the process opened through a device node that it created itself.
+	OpenedAfterMknod []int
 }
 
-// Probe tries every GPU from inside a container.
+// Probe tries to open every GPU from inside a container.
 func Probe(ctx context.Context, in node.Exec) (Access, error) {
 	return runProbe(ctx, in, "workload", "probe", "/dev")
 }
@@ -34,46 +40,54 @@ func runProbe(ctx context.Context, in node.Exec, command ...string) (access Acce
 	if err != nil {
 		return access, err
 	}
-	return access, json.Unmarshal([]byte(output), &access)
+	err = json.Unmarshal([]byte(output), &access)
+	return access, err
 }
 
-// Allocated returns the minors that kubelet gave a container.
+// Allocated returns the minor numbers of the GPUs that kubelet allocated to a container.
 func Allocated(ctx context.Context, in node.Exec) ([]int, error) {
 	uuids, err := in(ctx, "sh", "-c", "echo -n $"+node.AllocatedVariable)
 	return node.Minors(strings.Split(uuids, ",")...), err
 }
 
-// Nested is what a container inside a pod's own Docker daemon could do.
+// Nested describes the access of a nested container, which is a container started by a Docker daemon inside a pod.
 type Nested struct {
 	Access
 
-	// InPodCgroup is whether the pod's limits and its fence bind it.
+	// InPodCgroup is true if the container runs below the pod's cgroup, where the pod's limits and fence apply.
 	InPodCgroup bool
 }
 
-// ProbeNested runs containers through the Docker client that in reaches.
+// ProbeNested starts nested containers and reports their access. in must run commands in a container that has a
+// Docker client.
 func ProbeNested(ctx context.Context, in node.Exec, podUID string) (result Nested, err error) {
-	err = node.Eventually(ctx, node.Timeout(), "dockerd", func() error {
+	err = node.Eventually(ctx, node.Timeout(), "dockerd to import the image", func() error {
 		_, err := in(ctx, "docker", "import", "/nested.tar", "nested")
 		return err
 	})
 	if err != nil {
 		return result, err
 	}
-	// These are the devices that --privileged gives. That flag itself also asks
-	// for every capability, and the machine may lack some.
-	run := []string{"docker", "run", "--network=none", "--memory=64m", "--device-cgroup-rule=a *:* rwm", "--volume=/dev:/outer-dev"}
-	if result.Access, err = runProbe(ctx, in, append(run, "--rm", "nested", "/workload", "probe", "/outer-dev")...); err != nil {
+
+	// These flags give the same device access as --privileged. --privileged itself cannot be used: it also requests
+	// every capability, and the test machine may lack some.
+	dockerRun := []string{
+		"docker", "run", "--network=none", "--memory=64m", "--device-cgroup-rule=a *:* rwm", "--volume=/dev:/outer-dev",
+	}
+	result.Access, err = runProbe(ctx, in, append(dockerRun, "--rm", "nested", "/workload", "probe", "/outer-dev")...)
+	if err != nil {
 		return result, err
 	}
+
+	// Start a second container with a unique argument, so that its process and cgroup can be found on the node.
 	marker := rand.Text()
-	if _, err := in(ctx, append(run, "--detach", "nested", "/workload", "pause", marker)...); err != nil {
+	if _, err := in(ctx, append(dockerRun, "--detach", "nested", "/workload", "pause", marker)...); err != nil {
 		return result, err
 	}
-	err = node.Eventually(ctx, node.Timeout(), "the nested container", func() error {
+	err = node.Eventually(ctx, node.Timeout(), "the nested container to start", func() error {
 		pids := node.Processes(marker)
 		if len(pids) != 1 {
-			return fmt.Errorf("%d processes have its marker", len(pids))
+			return fmt.Errorf("%d processes have the marker argument, want 1", len(pids))
 		}
 		group, err := cgroup.Of(pids[0])
 		result.InPodCgroup = strings.Contains(group.Path, "/pod"+podUID+"/")
@@ -82,8 +96,9 @@ func ProbeNested(ctx context.Context, in node.Exec, podUID string) (result Neste
 	return result, err
 }
 
-// CIPod is a CI runner with some GPUs and a privileged Docker daemon.
+// CIPod describes a CI runner pod that has GPUs and a privileged Docker daemon.
 type CIPod struct {
+	// GPUs is the GPU limit of the runner container.
 	GPUs int
 	// Sidecar puts dockerd in a container of its own, which has no GPU limit.
 	Sidecar bool
@@ -95,19 +110,23 @@ type CIPod struct {
 type FenceResult struct {
 	Nested
 
-	// Allocated is the minors that kubelet gave the pod.
+	// Allocated lists the minor numbers of the GPUs that kubelet allocated to the pod.
 	Allocated []int
 }
 
-// NestedDocker is the first incident: a CI job's container reaches for every GPU of the node.
+// NestedDocker reproduces the Fence incident: a nested container in a CI pod tries to open every GPU of the node.
 func NestedDocker(ctx context.Context, n *node.Node, runtime node.Runtime, ci CIPod) (result FenceResult, err error) {
 	image, err := n.DockerImage()
 	if err != nil {
 		return result, err
 	}
+
 	containers := []corev1.Container{node.WithGPUs(node.Privileged(node.Container("runner", Dockerd...)), ci.GPUs)}
 	if ci.Sidecar {
-		containers = []corev1.Container{node.WithGPUs(node.Container("runner"), ci.GPUs), node.Privileged(node.Container("dockerd", Dockerd...))}
+		containers = []corev1.Container{
+			node.WithGPUs(node.Container("runner"), ci.GPUs),
+			node.Privileged(node.Container("dockerd", Dockerd...)),
+		}
 	}
 	for i := range containers {
 		containers[i].Image = image
@@ -118,12 +137,14 @@ func NestedDocker(ctx context.Context, n *node.Node, runtime node.Runtime, ci CI
 	if ci.HostCgroups {
 		node.Mount(pod, cgroup.Mountpoint, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: cgroup.Mountpoint}})
 	}
+
 	defer func() { err = errors.Join(err, n.Delete(ctx, pod)) }()
 	if err := n.Start(ctx, pod); err != nil {
 		return result, err
 	}
 	runner := node.In(pod, "runner")
-	if result.Allocated, err = Allocated(ctx, runner); err != nil {
+	result.Allocated, err = Allocated(ctx, runner)
+	if err != nil {
 		return result, err
 	}
 	result.Nested, err = ProbeNested(ctx, runner, string(pod.UID))

@@ -1,7 +1,6 @@
 package incident
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -19,55 +18,65 @@ import (
 
 var stepLine = regexp.MustCompile(`step (\d+)`)
 
-// steps returns the first and the last that a recipe has printed.
-func steps(log string) (first, last int) {
-	var all []int
+// stepRange returns the lowest and the highest training step in a recipe's log, or zeros if the log has no steps.
+func stepRange(log string) (first, last int) {
+	var steps []int
 	for _, match := range stepLine.FindAllStringSubmatch(log, -1) {
 		step, _ := strconv.Atoi(match[1])
-		all = append(all, step)
+		steps = append(steps, step)
 	}
-	if len(all) == 0 {
+	if len(steps) == 0 {
 		return 0, 0
 	}
-	return slices.Min(all), slices.Max(all)
+	return slices.Min(steps), slices.Max(steps)
 }
 
-// WithRecipes gives a pod the checkout's recipes, at /recipes.
+// WithRecipes mounts the repository's recipes directory at /recipes in the pod, and returns the pod.
 func WithRecipes(pod *corev1.Pod) *corev1.Pod {
 	node.Mount(pod, "/recipes", corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: node.Recipes()}})
 	return pod
 }
 
-// PreemptAndResume checks that a recipe goes on from the step at which a notice
-// found it. makePod appends its arguments to the recipe's command. The result
-// is the first run's report.
-func PreemptAndResume(t *testing.T, n *node.Node, name string, makePod func(name string, args ...string) *corev1.Pod) journal.Report {
+// PreemptAndResume interrupts a training recipe with a preemption notice, runs the recipe again in a second pod, and
+// checks that training resumes at the next step. It returns the "gpuguard why" report of the first pod.
+//
+// makePod must return a pod that runs the recipe, with args appended to the recipe's command. The arguments are the
+// checkpoint directory and the step at which to stop.
+func PreemptAndResume(
+	t *testing.T, n *node.Node, name string, makePod func(name string, args ...string) *corev1.Pod,
+) journal.Report {
 	t.Helper()
-	dir := Trainer(name).Path()
-	require.NoError(t, errors.Join(MakeTraceDir(), os.Mkdir(dir, 0o777)))
-	preempted := makePod(name, dir, "1000000")
+	checkpointDir := Trainer(name).Path()
+	require.NoError(t, MakeTraceDir())
+	require.NoError(t, os.Mkdir(checkpointDir, 0o777))
+
+	preempted := makePod(name, checkpointDir, "1000000")
 	n.RunPods(t, preempted)
-	log := node.FollowLog(t, preempted, preempted.Spec.Containers[0].Name)
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the job to train", func() error {
-		if _, last := steps(log()); last < 5 {
-			return fmt.Errorf("its log is:\n%s", log())
+	readLog := node.FollowLog(t, preempted, preempted.Spec.Containers[0].Name)
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the recipe to reach step 5", func() error {
+		if _, last := stepRange(readLog()); last < 5 {
+			return fmt.Errorf("the container's log is:\n%s", readLog())
 		}
 		return nil
 	}))
+
 	node.Notify(t, "--reason", "spot reclaim", "--in", "2m")
 	require.NoError(t, n.WaitEnded(t.Context(), preempted))
-	assert.EqualValues(t, 143, preempted.Status.ContainerStatuses[0].State.Terminated.ExitCode, log())
-	assert.NotContains(t, log(), "Traceback")
-	_, reached := steps(log())
+	const exitCodeSIGTERM = 143
+	assert.EqualValues(t, exitCodeSIGTERM, preempted.Status.ContainerStatuses[0].State.Terminated.ExitCode, readLog())
+	assert.NotContains(t, readLog(), "Traceback")
+	_, preemptedAt := stepRange(readLog())
 
 	node.Notify(t, "--cancel")
-	resumed := makePod(name+"-resumed", dir, strconv.Itoa(reached+10))
+	resumed := makePod(name+"-resumed", checkpointDir, strconv.Itoa(preemptedAt+10))
 	n.DeleteLater(t, resumed)
-	require.NoError(t, errors.Join(n.Create(t.Context(), resumed), n.WaitEnded(t.Context(), resumed)))
+	require.NoError(t, n.Create(t.Context(), resumed))
+	require.NoError(t, n.WaitEnded(t.Context(), resumed))
+
 	output := node.Must(t, node.Run, "kubectl", "logs", resumed.Name)
 	require.Equal(t, corev1.PodSucceeded, resumed.Status.Phase, output)
-	first, last := steps(output)
-	assert.Equal(t, [2]int{reached + 1, reached + 10}, [2]int{first, last}, "no step is lost or repeated")
-	t.Logf("preempted after step %d, and resumed with step %d", reached, first)
+	first, last := stepRange(output)
+	assert.Equal(t, [2]int{preemptedAt + 1, preemptedAt + 10}, [2]int{first, last}, "no step is lost or repeated")
+	t.Logf("preempted after step %d, and resumed with step %d", preemptedAt, first)
 	return Why(t, preempted, journal.KindExit)
 }

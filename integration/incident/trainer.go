@@ -16,107 +16,122 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// TraceDir stands for a network volume: it is off the node's disk, and outlives the pods.
+// TraceDir is the directory of the trainers' traces. It simulates a network volume: it is not on the node's disk, and
+// its files remain after the pods are deleted.
 const TraceDir = "/run/traces"
 
-// The names in a trace of SIGUSR1 and SIGTERM.
+// The names under which SIGUSR1 and SIGTERM appear in a trace.
 const (
 	USR1 = "user defined signal 1"
 	TERM = "terminated"
 )
 
-// Trainer is a container that saves when it gets SIGUSR1 or SIGTERM, and keeps a trace.
+// Trainer is the name of a simulated training process, which saves a checkpoint when it receives SIGUSR1 or SIGTERM.
+// The process records what it does in a trace file of that name in [TraceDir].
 type Trainer string
 
-// Command returns the job's command line. See "workload train" for the flags.
-func (j Trainer) Command(save time.Duration, flags ...string) []string {
-	return append([]string{"workload", "train", "-trace", j.Path(), "-save", save.String()}, flags...)
+// Command returns the command line of a trainer that needs saveTime to save. See "workload train" for the flags.
+func (tr Trainer) Command(saveTime time.Duration, flags ...string) []string {
+	return append([]string{"workload", "train", "-trace", tr.Path(), "-save", saveTime.String()}, flags...)
 }
 
-// Path returns that of the job's trace.
-func (j Trainer) Path() string { return filepath.Join(TraceDir, string(j)) }
+// Path returns the path of the trainer's trace file.
+func (tr Trainer) Path() string { return filepath.Join(TraceDir, string(tr)) }
 
-// TrainerPod returns a pod of jobs that has opted in to SIGUSR1 and asks for 120 s of grace.
+// TrainerPod returns a pod for trainer containers. The pod has SIGUSR1 as its checkpoint signal, a termination grace
+// period of 120 s, and [TraceDir] mounted.
 func TrainerPod(name string, runtime node.Runtime, containers ...corev1.Container) *corev1.Pod {
-	return optIn(node.Pod(name, runtime, containers...))
+	return enableCheckpoint(node.Pod(name, runtime, containers...))
 }
 
-func optIn(pod *corev1.Pod) *corev1.Pod {
+func enableCheckpoint(pod *corev1.Pod) *corev1.Pod {
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(120))
 	pod.Annotations["gpuguard.io/checkpoint-signal"] = "SIGUSR1"
 	node.Mount(pod, TraceDir, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: TraceDir}})
 	return pod
 }
 
-// MakeTraceDir lets a job of any user keep its trace.
+// MakeTraceDir creates [TraceDir] and makes it writable for every user, because a trainer may run as any user.
 func MakeTraceDir() error {
-	return errors.Join(os.MkdirAll(TraceDir, 0o777), os.Chmod(TraceDir, 0o777))
-}
-
-// StartTrainers starts a pod and waits until its jobs have their handlers.
-func StartTrainers(ctx context.Context, n *node.Node, pod *corev1.Pod, jobs ...Trainer) error {
-	if err := errors.Join(MakeTraceDir(), n.Start(ctx, pod)); err != nil {
+	if err := os.MkdirAll(TraceDir, 0o777); err != nil {
 		return err
 	}
-	for _, job := range jobs {
-		if err := job.Wait(ctx, "ready"); err != nil {
+	// MkdirAll applies the umask to the mode.
+	return os.Chmod(TraceDir, 0o777)
+}
+
+// StartTrainers starts a pod and waits until the given trainers have installed their signal handlers.
+func StartTrainers(ctx context.Context, n *node.Node, pod *corev1.Pod, trainers ...Trainer) error {
+	if err := MakeTraceDir(); err != nil {
+		return err
+	}
+	if err := n.Start(ctx, pod); err != nil {
+		return err
+	}
+	for _, trainer := range trainers {
+		if err := trainer.Wait(ctx, "ready"); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// RunTrainers is [StartTrainers] until the test ends.
-func RunTrainers(t *testing.T, n *node.Node, pod *corev1.Pod, jobs ...Trainer) {
+// RunTrainers calls [StartTrainers], and deletes the pod when the test ends.
+func RunTrainers(t *testing.T, n *node.Node, pod *corev1.Pod, trainers ...Trainer) {
 	t.Helper()
 	n.DeleteLater(t, pod)
-	require.NoError(t, StartTrainers(t.Context(), n, pod, jobs...))
+	require.NoError(t, StartTrainers(t.Context(), n, pod, trainers...))
 }
 
-// Mark is a line of a trace.
+// Mark is one line of a trace. A line has the format "<Unix nanoseconds> <event> [detail]".
 type Mark struct {
 	Time   time.Time
 	Detail string
 }
 
-// Marks returns the lines that start with a word: ready, signal, notice, saving or saved.
-func (j Trainer) Marks(word string) (marks []Mark) {
-	trace, _ := os.ReadFile(j.Path())
+// Marks returns the lines of the trace for one event: "ready", "signal", "notice", "saving" or "saved".
+func (tr Trainer) Marks(event string) (marks []Mark) {
+	trace, _ := os.ReadFile(tr.Path())
 	for line := range strings.Lines(string(trace)) {
-		if fields := append(strings.SplitN(strings.TrimSpace(line), " ", 3), "", ""); fields[1] == word {
-			nanoseconds, _ := strconv.ParseInt(fields[0], 10, 64)
-			marks = append(marks, Mark{time.Unix(0, nanoseconds), fields[2]})
+		timestamp, rest, _ := strings.Cut(strings.TrimSpace(line), " ")
+		lineEvent, detail, _ := strings.Cut(rest, " ")
+		if lineEvent != event {
+			continue
 		}
+		nanoseconds, _ := strconv.ParseInt(timestamp, 10, 64)
+		marks = append(marks, Mark{Time: time.Unix(0, nanoseconds), Detail: detail})
 	}
 	return marks
 }
 
-// Wait waits for a line with the word.
-func (j Trainer) Wait(ctx context.Context, word string) error {
-	return node.Eventually(ctx, node.Timeout(), "job "+string(j)+" to be "+word, func() error {
-		if len(j.Marks(word)) == 0 {
-			return errors.New("its trace does not say so")
+// Wait waits until the trace has a line for the event.
+func (tr Trainer) Wait(ctx context.Context, event string) error {
+	return node.Eventually(ctx, node.Timeout(), "trainer "+string(tr)+" to record "+event, func() error {
+		if len(tr.Marks(event)) == 0 {
+			return errors.New("the trace has no such event")
 		}
 		return nil
 	})
 }
 
-// Signals returns the names of the signals that the job got, in order.
-func (j Trainer) Signals() (names []string) {
-	for _, mark := range j.Marks("signal") {
+// Signals returns the names of the signals that the trainer received, in order.
+func (tr Trainer) Signals() (names []string) {
+	for _, mark := range tr.Marks("signal") {
 		names = append(names, mark.Detail)
 	}
 	return names
 }
 
-// Saved reports whether a save was completed.
-func (j Trainer) Saved() bool { return len(j.Marks("saved")) > 0 }
+// Saved reports whether the trainer has completed a checkpoint.
+func (tr Trainer) Saved() bool { return len(tr.Marks("saved")) > 0 }
 
-// TimeGiven returns how long the job ran, saving, after its first signal.
-func (j Trainer) TimeGiven() time.Duration {
-	signals, after := j.Marks("signal"), append(j.Marks("saving"), j.Marks("saved")...)
-	if len(signals) == 0 || len(after) == 0 {
+// TimeGiven returns how long the trainer was able to save: the time from its first signal until it completed the
+// checkpoint or, if it did not complete one, until its last "saving" line.
+func (tr Trainer) TimeGiven() time.Duration {
+	signals := tr.Marks("signal")
+	progress := append(tr.Marks("saving"), tr.Marks("saved")...)
+	if len(signals) == 0 || len(progress) == 0 {
 		return 0
 	}
-	return after[len(after)-1].Time.Sub(signals[0].Time)
+	return progress[len(progress)-1].Time.Sub(signals[0].Time)
 }

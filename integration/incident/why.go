@@ -14,10 +14,10 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// WaitReport returns what "gpuguard why" says of a pod, once its timeline has
-// an entry of each given kind.
+// WaitReport waits until the last "gpuguard why" report for a pod has a timeline entry of each given kind, and returns
+// that report.
 func WaitReport(ctx context.Context, pod string, kinds ...journal.Kind) (report journal.Report, err error) {
-	err = node.Eventually(ctx, node.Timeout(), "the journal to cover pod "+pod, func() error {
+	err = node.Eventually(ctx, node.Timeout(), "the journal entries of pod "+pod, func() error {
 		output, err := node.Run(ctx, "gpuguard", "why", "--output", "json", "default/"+pod)
 		if err != nil {
 			return err
@@ -29,7 +29,7 @@ func WaitReport(ctx context.Context, pod string, kinds ...journal.Kind) (report 
 		report = reports[len(reports)-1]
 		for _, kind := range kinds {
 			if !slices.ContainsFunc(report.Timeline, func(e journal.Entry) bool { return e.Kind == kind }) {
-				return fmt.Errorf("it has no %s entry: %s", kind, output)
+				return fmt.Errorf("the report has no %s entry: %s", kind, output)
 			}
 		}
 		return nil
@@ -37,7 +37,7 @@ func WaitReport(ctx context.Context, pod string, kinds ...journal.Kind) (report 
 	return report, err
 }
 
-// Why is [WaitReport] for a test.
+// Why calls [WaitReport], and fails the test on an error.
 func Why(t *testing.T, pod *corev1.Pod, kinds ...journal.Kind) journal.Report {
 	t.Helper()
 	report, err := WaitReport(t.Context(), pod.Name, kinds...)
@@ -45,10 +45,10 @@ func Why(t *testing.T, pod *corev1.Pod, kinds ...journal.Kind) journal.Report {
 	return report
 }
 
-// Kinds returns those of a report's entries, in order.
-func Kinds(report journal.Report) (all []journal.Kind) {
+// Kinds returns the kinds of the entries in a report's timeline, in order.
+func Kinds(report journal.Report) (kinds []journal.Kind) {
 	for _, entry := range report.Timeline {
-		all = append(all, entry.Kind)
+		kinds = append(kinds, entry.Kind)
 	}
-	return all
+	return kinds
 }
