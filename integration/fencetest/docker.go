@@ -15,7 +15,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
@@ -23,198 +22,189 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// rearrange is an entrypoint that, like docker:dind's, empties the root of its
-// cgroups, hands the controllers down and shares its mounts.
-const rearrange = `set -e
-mount -t tmpfs tmpfs /tmp
-if cd /sys/fs/cgroup && [ -f cgroup.controllers ]; then
-	mkdir -p init
-	for pid in $(cat cgroup.procs); do echo $pid >init/cgroup.procs || true; done
-	for controller in $(cat cgroup.controllers); do echo +$controller >cgroup.subtree_control; done
-fi
-mount --make-rshared /
-exec "$@"`
-
-const daemonMemory = 512 << 20
-
-// DockerPod is a CI pod with a Docker daemon in an image that has nothing from NVIDIA.
-type DockerPod struct {
-	incident.CIPod
-
-	// Current is the newest Docker, in a sidecar, in place of Debian's.
-	Current bool
-	// Rearranges starts the daemon through an entrypoint like docker:dind's.
-	Rearranges bool
-}
-
-// Pod returns the pod. Its "runner" has the client.
-func (d DockerPod) Pod(t *testing.T, n *node.Node, name string) *corev1.Pod {
-	t.Helper()
-	runner, daemon := node.WithGPUs(node.Container("runner"), d.GPUs), node.Privileged(node.Container("dockerd", incident.Dockerd...))
-	if d.Current {
-		daemon.Image, runner.Image = n.CurrentDockerImages(t)
-		// Its static runc has no libseccomp.
-		daemon.Command = append(slices.Clone(daemon.Command), "--ip6tables=false", "--userland-proxy=false", "--seccomp-profile=unconfined")
-	} else {
-		var err error
-		daemon.Image, err = n.DockerImage()
-		require.NoError(t, err)
-		runner.Image = daemon.Image
-	}
-	if d.Rearranges {
-		daemon.Command = append([]string{"sh", "-c", rearrange, "sh"}, daemon.Command...)
-	}
-	// Both exec into the container before the daemon is up, and the first stays.
-	daemon.Lifecycle = &corev1.Lifecycle{PostStart: &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{"sh", "-c", "sleep 1000 >/dev/null 2>&1 &"}}}}
-	daemon.StartupProbe = &corev1.Probe{ProbeHandler: corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{"test", "-S", "/run/docker.sock"}}}, PeriodSeconds: 1, TimeoutSeconds: 60, FailureThreshold: 600}
-	daemon.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: *resource.NewQuantity(daemonMemory, resource.BinarySI)}
-	if !d.Sidecar && !d.Current {
-		daemon.Name, daemon.Resources.Limits[node.GPUResource] = runner.Name, runner.Resources.Limits[node.GPUResource]
-		// It keeps the pod running when the daemon is killed.
-		runner = node.Container("bystander")
-	}
-	pod := node.Pod(name, node.Guarded, runner, daemon)
-	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
-	node.Mount(pod, "/run", corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}})
-	if d.HostCgroups {
-		node.Mount(pod, cgroup.Mountpoint, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: cgroup.Mountpoint}})
-	}
-	return pod
-}
-
-// Docker waits for the daemon that a container's client reaches, and returns a
-// function that gives an Exec for "docker run" with some flags.
-func Docker(t *testing.T, client node.Exec) func(flags ...string) node.Exec {
-	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "dockerd", func() error {
-		_, err := client(t.Context(), "sh", "-c", "test -S /run/docker.sock && docker import /nested.tar nested")
-		return err
-	}))
-	return func(flags ...string) node.Exec {
-		return func(ctx context.Context, command ...string) (string, error) {
-			return client(ctx, slices.Concat([]string{"docker", "run", "--rm", "--network=none"}, flags, []string{"nested"}, command)...)
-		}
-	}
-}
-
-// Environment is a kind of node.
+// Environment adapts [NestedDocker] to one kind of test node.
 type Environment struct {
 	*node.Node
 
-	// Run starts a pod, and returns the GPUs that its runner got.
+	// Run starts a pod. It returns the running pod and the GPUs that were allocated to the "runner" container.
 	Run func(*testing.T, *corev1.Pod) (node.Running, []inventory.GPU)
-	// NoControllers is set where there are no memory limits.
+	// NoControllers is true if the node has no cgroup controllers, and so cannot enforce memory limits.
 	NoControllers bool
-	// Disturb, if set, is called while a nested container runs.
+	// Disturb, if set, is called while a nested container is running, before the container's device access is checked.
 	Disturb func(*testing.T)
 }
 
-// UnderKubelet is the environment of a node that has a kubelet.
+// UnderKubelet returns the Environment for a node that has a kubelet.
 func UnderKubelet(n *node.Node) Environment {
-	return Environment{Node: n, Run: func(t *testing.T, pod *corev1.Pod) (node.Running, []inventory.GPU) {
-		t.Helper()
-		running := n.RunPod(t, pod)
-		return running, Allocated(t, running.In["runner"])
-	}}
+	return Environment{
+		Node: n,
+		Run: func(t *testing.T, pod *corev1.Pod) (node.Running, []inventory.GPU) {
+			t.Helper()
+			running := n.RunPod(t, pod)
+			return running, Allocated(t, running.In["runner"])
+		},
+	}
 }
 
-// NestedDocker checks all that a pod's own Docker daemon is promised.
+// NestedDocker checks gpuguard's support for a Docker daemon inside a pod: GPU requests, the fence, memory limits and
+// the removal of cgroups. It runs a subtest for each of several ways to set up the daemon.
 func NestedDocker(t *testing.T, env Environment) {
 	t.Helper()
-	for i, c := range []struct {
-		name string
-		DockerPod
+	cases := []struct {
+		name   string
+		docker DockerPod
 	}{
-		{"debian-direct-1-gpu", DockerPod{CIPod: incident.CIPod{GPUs: 1}}},
-		{"debian-rearranging-2-gpus-host-cgroups", DockerPod{CIPod: incident.CIPod{GPUs: 2, Sidecar: true, HostCgroups: true}, Rearranges: true}},
-		{"current-direct-2-gpus-host-cgroups", DockerPod{CIPod: incident.CIPod{GPUs: 2, HostCgroups: true}, Current: true}},
-		{"current-rearranging-1-gpu", DockerPod{CIPod: incident.CIPod{GPUs: 1}, Current: true, Rearranges: true}},
-	} {
+		{
+			name:   "debian-direct-1-gpu",
+			docker: DockerPod{CIPod: incident.CIPod{GPUs: 1}},
+		},
+		{
+			name:   "debian-rearranging-2-gpus-host-cgroups",
+			docker: DockerPod{CIPod: incident.CIPod{GPUs: 2, Sidecar: true, HostCgroups: true}, DindEntrypoint: true},
+		},
+		{
+			name:   "current-direct-2-gpus-host-cgroups",
+			docker: DockerPod{CIPod: incident.CIPod{GPUs: 2, HostCgroups: true}, LatestDocker: true},
+		},
+		{
+			name:   "current-rearranging-1-gpu",
+			docker: DockerPod{CIPod: incident.CIPod{GPUs: 1}, LatestDocker: true, DindEntrypoint: true},
+		},
+	}
+	for i, c := range cases {
 		t.Run(c.name, func(t *testing.T) {
-			pod, own := env.Run(t, c.Pod(t, env.Node, c.name))
-			require.Len(t, own, c.GPUs)
+			pod, podGPUs := env.Run(t, c.docker.Pod(t, env.Node, c.name))
+			require.Len(t, podGPUs, c.docker.GPUs)
 			client := pod.In["runner"]
-			run := Docker(t, client)
-			checkRequests(t, client, run, own, c.Current)
-			checkStaying(t, env, client, run, own)
+			dockerRun := Docker(t, client)
+
+			checkGPURequests(t, client, dockerRun, podGPUs, c.docker.LatestDocker)
+			checkDetachedContainer(t, env, client, dockerRun, podGPUs)
 			if !env.NoControllers {
-				checkMemory(t, run, pod.UID)
+				checkMemoryLimits(t, dockerRun, pod.UID)
 			}
+
 			pod.Delete()
 			requireNoCgroups(t, pod.UID, env.Kubelet != nil)
 		})
-		// The node's disk has no room for both Dockers.
-		if i%2 == 1 && env.API != nil {
+
+		// Each Docker version has two cases, and the node's disk is too small for the images of both versions.
+		lastCaseOfVersion := i%2 == 1
+		if lastCaseOfVersion && env.API != nil {
 			require.NoError(t, env.RemoveImages(t.Context()))
 		}
 	}
 }
 
-func checkRequests(t *testing.T, client node.Exec, run func(...string) node.Exec, own []inventory.GPU, current bool) {
-	t.Helper()
-	last := own[len(own)-1:]
-	requests := map[string][]inventory.GPU{"--gpus=all": own, "--gpus=1": own[:1], "--gpus=device=0": own[:1], "--gpus=device=" + last[0].UUID: last}
-	if current {
-		requests["--device=nvidia.com/gpu=all"] = own
-	}
-	for flag, wanted := range requests {
-		assert.Equal(t, Listing(UUIDs(wanted...)...), node.Must(t, run(flag), "nvidia-smi", "-L"), flag)
-	}
-	const byVariable = `docker run --rm --network=none --gpus "\"device=$NVIDIA_VISIBLE_DEVICES\"" nested sh -c 'nvidia-smi -L | busybox wc -l'`
-	assert.Equal(t, fmt.Sprintln(len(own)), node.Must(t, client, "sh", "-c", byVariable))
-	// The container's other rules stay as Docker made them. No driver has the made-up major.
-	usual := []inventory.DeviceNode{{Path: "/dev/null", Major: 1, Minor: 3}, {Path: "/dev/tty", Major: 5}, {Path: "by a rule", Major: 389}}
-	refused := []inventory.DeviceNode{{Path: "/dev/kmsg", Major: 1, Minor: 11}, {Path: "for reading", Major: 389, Minor: 1}}
-	oneGPU := run("--gpus=device="+last[0].UUID, "--device-cgroup-rule=c 389:0 rw", "--device-cgroup-rule=c 389:* r")
-	assert.Equal(t, Paths(append(Nodes(last...), usual...)), Opened(t, oneGPU, slices.Concat(Guarded(), usual, refused)))
-	// Only the route of the prestart hook has dockerd set the variable.
-	assert.Equal(t, current, node.Must(t, run("--gpus=all"), "sh", "-c", "echo -n $NVIDIA_VISIBLE_DEVICES") == "", "whether --gpus goes through CDI")
+// dockerRunFunc is the function that [Docker] returns.
+type dockerRunFunc func(flags ...string) node.Exec
 
-	foreign := node.GPUs[slices.IndexFunc(node.GPUs, func(gpu inventory.GPU) bool { return !slices.Contains(own, gpu) })]
-	_, err := run("--gpus=device="+foreign.UUID)(t.Context(), "nvidia-smi", "-L")
-	require.ErrorContains(t, err, "is not among this pod's GPUs, which are: 0 ("+own[0].UUID+")")
-	assert.ErrorContains(t, err, last[0].UUID)
+// checkGPURequests checks that each way to request GPUs from Docker gives a nested container exactly the requested
+// GPUs, and that a request for a GPU outside the pod's allocation fails.
+func checkGPURequests(t *testing.T, client node.Exec, dockerRun dockerRunFunc, podGPUs []inventory.GPU, latestDocker bool) {
+	t.Helper()
+	firstGPU := podGPUs[0]
+	lastGPU := podGPUs[len(podGPUs)-1]
+	wantByFlag := map[string][]inventory.GPU{
+		"--gpus=all":                    podGPUs,
+		"--gpus=1":                      {firstGPU},
+		"--gpus=device=0":               {firstGPU},
+		"--gpus=device=" + lastGPU.UUID: {lastGPU},
+	}
+	if latestDocker {
+		wantByFlag["--device=nvidia.com/gpu=all"] = podGPUs
+	}
+	for flag, want := range wantByFlag {
+		assert.Equal(t, Listing(UUIDs(want...)...), node.Must(t, dockerRun(flag), "nvidia-smi", "-L"), flag)
+	}
+
+	const countVisibleDevices = `docker run --rm --network=none --gpus "\"device=$NVIDIA_VISIBLE_DEVICES\"" ` +
+		`nested sh -c 'nvidia-smi -L | busybox wc -l'`
+	assert.Equal(t, fmt.Sprintln(len(podGPUs)), node.Must(t, client, "sh", "-c", countVisibleDevices))
+
+	// Docker's rules for other devices must stay unchanged. No driver uses major 389.
+	allowed := []inventory.DeviceNode{
+		{Path: "/dev/null", Major: 1, Minor: 3},
+		{Path: "/dev/tty", Major: 5},
+		{Path: "by a rule", Major: 389},
+	}
+	denied := []inventory.DeviceNode{
+		{Path: "/dev/kmsg", Major: 1, Minor: 11},
+		{Path: "for reading", Major: 389, Minor: 1},
+	}
+	withOneGPU := dockerRun("--gpus=device="+lastGPU.UUID, "--device-cgroup-rule=c 389:0 rw", "--device-cgroup-rule=c 389:* r")
+	wantOpened := Paths(append(Nodes(lastGPU), allowed...))
+	assert.Equal(t, wantOpened, Opened(t, withOneGPU, slices.Concat(Guarded(), allowed, denied)))
+
+	// dockerd sets NVIDIA_VISIBLE_DEVICES if it implements --gpus with the prestart hook, but not if it uses CDI.
+	visibleDevices := node.Must(t, dockerRun("--gpus=all"), "sh", "-c", "echo -n $NVIDIA_VISIBLE_DEVICES")
+	usesCDI := visibleDevices == ""
+	assert.Equal(t, latestDocker, usesCDI, "only the latest Docker implements --gpus with CDI")
+
+	unallocated := slices.IndexFunc(node.GPUs, func(gpu inventory.GPU) bool { return !slices.Contains(podGPUs, gpu) })
+	withUnallocatedGPU := dockerRun("--gpus=device=" + node.GPUs[unallocated].UUID)
+	_, err := withUnallocatedGPU(t.Context(), "nvidia-smi", "-L")
+	require.ErrorContains(t, err, "is not among this pod's GPUs, which are: 0 ("+firstGPU.UUID+")")
+	assert.ErrorContains(t, err, lastGPU.UUID)
 }
 
-// checkStaying leaves a container running, for the pod's deletion to find.
-func checkStaying(t *testing.T, env Environment, client node.Exec, run func(...string) node.Exec, own []inventory.GPU) {
+// checkDetachedContainer checks that a nested container that Docker allows to use all devices can open only the pod's
+// GPUs. It leaves the container running, so that the deletion of the pod has to clean it up.
+func checkDetachedContainer(t *testing.T, env Environment, client node.Exec, dockerRun dockerRunFunc, podGPUs []inventory.GPU) {
 	t.Helper()
-	// These are the devices that --privileged gives. That flag itself also asks
-	// for every capability, and the machine may lack some.
-	node.Must(t, run("--detach", "--name=stays", "--gpus=all", "--device-cgroup-rule=a *:* rwm"), "workload", "pause")
+	// This rule gives the same device access as --privileged. --privileged itself cannot be used: it also requests
+	// every capability, and the test machine may lack some.
+	detached := dockerRun("--detach", "--name=stays", "--gpus=all", "--device-cgroup-rule=a *:* rwm")
+	node.Must(t, detached, "workload", "pause")
 	if env.Disturb != nil {
 		env.Disturb(t)
 	}
-	staying := func(ctx context.Context, command ...string) (string, error) {
+
+	dockerExec := func(ctx context.Context, command ...string) (string, error) {
 		return client(ctx, append([]string{"docker", "exec", "stays"}, command...)...)
 	}
-	assert.Equal(t, Paths(Nodes(own...)), Opened(t, staying, Guarded()))
+	assert.Equal(t, Paths(Nodes(podGPUs...)), Opened(t, dockerExec, Guarded()))
 }
 
-func checkMemory(t *testing.T, run func(...string) node.Exec, podUID string) {
+// checkMemoryLimits checks that a nested container can have its own memory limit, and that the limit of the daemon's
+// container applies to a nested container that has none.
+func checkMemoryLimits(t *testing.T, dockerRun dockerRunFunc, podUID string) {
 	t.Helper()
 	const readLimit = "cd /sys/fs/cgroup; busybox cat memory.max 2>/dev/null || busybox cat memory/memory.limit_in_bytes"
-	assert.Equal(t, "67108864\n", node.Must(t, run("--memory=64m", "--gpus=all"), "sh", "-c", readLimit))
+	assert.Equal(t, "67108864\n", node.Must(t, dockerRun("--memory=64m", "--gpus=all"), "sh", "-c", readLimit))
 
-	_, err := run()(t.Context(), "workload", "hog")
-	require.Error(t, err, "a nested container with no limit of its own took twice the pod's")
-	// The kernel may kill the daemon too, so the client cannot tell why.
+	withoutLimit := dockerRun()
+	_, err := withoutLimit(t.Context(), "workload", "hog")
+	require.Error(t, err, "a nested container without its own limit allocated twice the pod's memory limit")
+
+	// The OOM killer may kill the daemon too, so the client's error does not show why the container failed. Check the
+	// pod's peak memory usage instead.
+	assert.InEpsilon(t, daemonMemoryLimit, peakMemoryUsage(t, podUID), 0.25, "the pod's peak memory usage")
+}
+
+// peakMemoryUsage returns the highest memory usage that the pod's cgroup has recorded, in bytes.
+func peakMemoryUsage(t *testing.T, podUID string) int {
+	t.Helper()
 	dirs := podCgroups(podUID)
 	peakFile := dirs[0] + "/memory.peak"
 	if !cgroup.Unified() {
-		peakFile = dirs[slices.IndexFunc(dirs, func(dir string) bool { return strings.Contains(dir, "/memory/") })] + "/memory.max_usage_in_bytes"
+		i := slices.IndexFunc(dirs, func(dir string) bool { return strings.Contains(dir, "/memory/") })
+		peakFile = dirs[i] + "/memory.max_usage_in_bytes"
 	}
-	text, err := os.ReadFile(peakFile)
+
+	content, err := os.ReadFile(peakFile)
 	require.NoError(t, err)
-	peak, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	peak, err := strconv.Atoi(strings.TrimSpace(string(content)))
 	require.NoError(t, err)
-	assert.InEpsilon(t, daemonMemory, peak, 0.25, "the most memory that the pod has used")
+	return peak
 }
 
 // podCgroups lists the pod's cgroups in all hierarchies, parents first.
 func podCgroups(uid string) (dirs []string) {
 	_ = filepath.WalkDir(cgroup.Mountpoint, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() && strings.Contains(strings.ReplaceAll(path, "_", "-"), "pod"+uid) {
+		// The systemd cgroup driver replaces the dashes in the UID with underscores.
+		belongsToPod := strings.Contains(strings.ReplaceAll(path, "_", "-"), "pod"+uid)
+		if err == nil && entry.IsDir() && belongsToPod {
 			dirs = append(dirs, path)
 		}
 		return nil
@@ -222,12 +212,18 @@ func podCgroups(uid string) (dirs []string) {
 	return dirs
 }
 
+// requireNoCgroups waits until the cgroups of a deleted pod are removed. It also checks that the pod's Docker daemon
+// left no cgroup at the root of the hierarchy.
 func requireNoCgroups(t *testing.T, podUID string, hasKubelet bool) {
 	t.Helper()
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the pod's cgroups to go", func() error {
-		// The pod's own cgroup is kubelet's to remove.
-		if left := podCgroups(podUID); len(left) > 1 || len(left) == 1 && hasKubelet {
-			return errors.New(strings.Join(left, "\n"))
+	// Kubelet removes the pod-level cgroup, so that cgroup may remain on a node without a kubelet.
+	maxRemaining := 1
+	if hasKubelet {
+		maxRemaining = 0
+	}
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the pod's cgroups to be removed", func() error {
+		if remaining := podCgroups(podUID); len(remaining) > maxRemaining {
+			return errors.New(strings.Join(remaining, "\n"))
 		}
 		return nil
 	}))
