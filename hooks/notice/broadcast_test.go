@@ -31,7 +31,7 @@ func serveShim(t *testing.T, socket, method string, reply any, onCall func(*ttrp
 	t.Cleanup(func() { _ = server.Close() })
 }
 
-func TestAwaitJobsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
+func TestWaitForWorkloadsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
 	// A socket's path must be short.
 	t.Chdir(t.TempDir())
 	var called atomic.Bool
@@ -45,7 +45,7 @@ func TestAwaitJobsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
 }
 
 // The others answer only once the last has been asked.
-func TestStuckShimsKeepNoOtherFromANotice(t *testing.T) {
+func TestBroadcastIsNotBlockedByStuckShims(t *testing.T) {
 	t.Chdir(t.TempDir())
 	lastAsked := make(chan struct{})
 	stuck := runtime.NumCPU() + 2

@@ -21,13 +21,13 @@ const (
 	// MaxReasonLength is the most bytes that a reason may have.
 	MaxReasonLength = 512
 
-	// overdue is how long past its deadline a notice stands: deadlines are
+	// deadlineGrace is how long past its deadline a notice stands: deadlines are
 	// approximate, but a node that is still up by then has been spared.
-	overdue = 2 * time.Minute
-	// lastingOverdue is the longest that an EC2 lifecycle hook can keep an instance.
-	lastingOverdue = 48 * time.Hour
-	// warningLife is how long a warning stands.
-	warningLife = 10 * time.Minute
+	deadlineGrace = 2 * time.Minute
+	// lastingDeadlineGrace is the longest that an EC2 lifecycle hook can keep an instance.
+	lastingDeadlineGrace = 48 * time.Hour
+	// warningLifetime is how long a warning stands.
+	warningLifetime = 10 * time.Minute
 )
 
 // Notice announces that the node will go away. Without a deadline it is a
@@ -53,11 +53,11 @@ func (n Notice) IsWarning() bool { return n.Deadline.IsZero() }
 func (n Notice) ExpiresAt() time.Time {
 	switch {
 	case n.IsWarning():
-		return n.Raised.Add(warningLife)
+		return n.Raised.Add(warningLifetime)
 	case n.Lasting:
-		return n.Deadline.Add(lastingOverdue)
+		return n.Deadline.Add(lastingDeadlineGrace)
 	default:
-		return n.Deadline.Add(overdue)
+		return n.Deadline.Add(deadlineGrace)
 	}
 }
 

@@ -11,13 +11,13 @@ import (
 
 func TestImminent(t *testing.T) {
 	now := time.Now()
-	for left, want := range map[time.Duration]bool{time.Hour: false, Lead: true, time.Minute: true, -time.Minute: true, -overdue: false} {
+	for left, want := range map[time.Duration]bool{time.Hour: false, Lead: true, time.Minute: true, -time.Minute: true, -deadlineGrace: false} {
 		assert.Equal(t, want, Notice{Deadline: now.Add(left)}.Imminent(now), left)
 	}
 	assert.False(t, Notice{Raised: now}.Imminent(now), "a warning")
 }
 
-func TestVersion1OpensBesideADamagedFile(t *testing.T) {
+func TestListReadsVersion1AndReportsADamagedFile(t *testing.T) {
 	board := Store(t.TempDir())
 	const stored = `{"version":1,"data":{"source":"notify","reason":"spot","raised":"2026-01-02T03:04:05Z","deadline":"2026-01-02T03:05:05Z"}}`
 	require.NoError(t, os.WriteFile(board.path("notify"), []byte(stored), 0o600))

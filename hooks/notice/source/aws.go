@@ -18,47 +18,47 @@ import (
 )
 
 const (
-	awsPeriod = 500 * time.Millisecond
-	// awsSchedulePeriod is for events that are announced days ahead.
-	awsSchedulePeriod = 5 * time.Second
-	awsTimeout        = 2 * time.Second
-	awsTokenLife      = 6 * time.Hour
+	awsPollInterval = 500 * time.Millisecond
+	// awsMaintenancePollInterval is for events that are announced days ahead.
+	awsMaintenancePollInterval = 5 * time.Second
+	awsTimeout                 = 2 * time.Second
+	awsTokenTTL                = 6 * time.Hour
 	// awsTimeLayout is that of scheduled events alone.
 	awsTimeLayout = "2 Jan 2006 15:04:05 GMT"
 )
 
-func awsFeeds(service metadata, settings config.Notices) []feed {
-	imds := &imds{service: service}
+func awsFeeds(service metadataClient, settings config.Notices) []feed {
+	imds := &imdsClient{service: service}
 	return []feed{
-		{"aws-spot", awsPeriod, imds.key("spot/instance-action", spotAction)},
-		{"aws-rebalance", awsPeriod, imds.key("events/recommendations/rebalance", rebalanceAdvice)},
-		{"aws-maintenance", awsSchedulePeriod, imds.key("events/maintenance/scheduled", func(body string) (*event, error) {
+		{"aws-spot", awsPollInterval, imds.keyReader("spot/instance-action", parseSpotAction)},
+		{"aws-rebalance", awsPollInterval, imds.keyReader("events/recommendations/rebalance", parseRebalanceRecommendation)},
+		{"aws-maintenance", awsMaintenancePollInterval, imds.keyReader("events/maintenance/scheduled", func(body string) (*event, error) {
 			now := time.Now()
-			return scheduledEvent(body, now.Add(-clock.Uptime()), now)
+			return parseAWSScheduledEvents(body, now.Add(-clock.Uptime()), now)
 		})},
-		{"aws-autoscaling", awsPeriod, imds.key("autoscaling/target-lifecycle-state", func(state string) (*event, error) {
-			return scaleIn(state, settings.AWSScaleInTime.Duration), nil
+		{"aws-autoscaling", awsPollInterval, imds.keyReader("autoscaling/target-lifecycle-state", func(state string) (*event, error) {
+			return scaleInEvent(state, settings.AWSScaleInTime.Duration), nil
 		})},
 	}
 }
 
-// imds speaks version 2 of EC2's protocol, which every instance serves.
-type imds struct {
-	service metadata
+// imdsClient speaks version 2 of EC2's protocol, which every instance serves.
+type imdsClient struct {
+	service metadataClient
 
 	mu      sync.Mutex
 	token   string
 	renewAt time.Time
 }
 
-// key reads a key that is missing while there is nothing to announce.
-func (i *imds) key(path string, parse func(string) (*event, error)) func(context.Context) (*event, error) {
+// keyReader reads a key that is missing while there is nothing to announce.
+func (i *imdsClient) keyReader(path string, parse func(string) (*event, error)) func(context.Context) (*event, error) {
 	return func(ctx context.Context) (*event, error) {
-		var got reply
+		var got response
 		refused := ""
 		// A token dies early when the instance is stopped or hibernated.
 		for range 2 {
-			token, err := i.tokenOtherThan(ctx, refused)
+			token, err := i.sessionToken(ctx, refused)
 			if err != nil {
 				return nil, err
 			}
@@ -78,21 +78,21 @@ func (i *imds) key(path string, parse func(string) (*event, error)) func(context
 	}
 }
 
-func (i *imds) tokenOtherThan(ctx context.Context, refused string) (string, error) {
+func (i *imdsClient) sessionToken(ctx context.Context, refused string) (string, error) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if i.token != refused && time.Now().Before(i.renewAt) {
 		return i.token, nil
 	}
-	got, err := i.service.do(ctx, request{http.MethodPut, "/latest/api/token", "X-aws-ec2-metadata-token-ttl-seconds", fmt.Sprint(awsTokenLife.Seconds()), awsTimeout})
+	got, err := i.service.do(ctx, request{http.MethodPut, "/latest/api/token", "X-aws-ec2-metadata-token-ttl-seconds", fmt.Sprint(awsTokenTTL.Seconds()), awsTimeout})
 	if err != nil {
 		return "", err
 	}
-	i.token, i.renewAt = got.body, time.Now().Add(awsTokenLife-time.Minute)
+	i.token, i.renewAt = got.body, time.Now().Add(awsTokenTTL-time.Minute)
 	return i.token, nil
 }
 
-func spotAction(body string) (*event, error) {
+func parseSpotAction(body string) (*event, error) {
 	var spot struct {
 		Action string
 		Time   time.Time
@@ -108,7 +108,7 @@ func spotAction(body string) (*event, error) {
 	}, nil
 }
 
-func rebalanceAdvice(body string) (*event, error) {
+func parseRebalanceRecommendation(body string) (*event, error) {
 	var advice struct{ NoticeTime string }
 	if err := json.Unmarshal([]byte(body), &advice); err != nil {
 		return nil, fmt.Errorf("read the rebalance recommendation: %w", err)
@@ -116,8 +116,8 @@ func rebalanceAdvice(body string) (*event, error) {
 	return &event{id: advice.NoticeTime, reason: "EC2 says that the spot instance is at a higher risk of interruption", detail: journal.DetailCloudPreemption}, nil
 }
 
-// scheduledEvent returns the earliest. Every code can take the instance down.
-func scheduledEvent(body string, booted, now time.Time) (earliest *event, err error) {
+// parseAWSScheduledEvents returns the earliest. Every code can take the instance down.
+func parseAWSScheduledEvents(body string, booted, now time.Time) (earliest *event, err error) {
 	var scheduled []struct{ Code, Description, EventID, NotBefore, State string }
 	if err := json.Unmarshal([]byte(body), &scheduled); err != nil {
 		return nil, fmt.Errorf("read the scheduled events: %w", err)
@@ -145,9 +145,9 @@ func scheduledEvent(body string, booted, now time.Time) (earliest *event, err er
 	return nil, err
 }
 
-func scaleIn(state string, left time.Duration) *event {
+func scaleInEvent(state string, left time.Duration) *event {
 	if !slices.Contains([]string{"Terminated", "Warmed:Terminated", "Warmed:Stopped", "Warmed:Hibernated"}, state) {
 		return nil
 	}
-	return &event{id: "scale-in", reason: "EC2 Auto Scaling is taking the instance to the state " + state, detail: journal.DetailCloudScaleIn, left: left, lasting: true}
+	return &event{id: "scale-in", reason: "EC2 Auto Scaling is taking the instance to the state " + state, detail: journal.DetailCloudScaleIn, timeLeft: left, lasting: true}
 }

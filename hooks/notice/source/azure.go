@@ -16,11 +16,11 @@ import (
 )
 
 const (
-	azurePeriod  = time.Second
-	azureTimeout = 5 * time.Second
+	azurePollInterval = time.Second
+	azureTimeout      = 5 * time.Second
 	// azureFirstTimeout allows for the first request, which turns the service on and can take 2 minutes.
-	azureFirstTimeout = 150 * time.Second
-	azureAftermath    = 15 * time.Minute
+	azureFirstTimeout     = 150 * time.Second
+	azureStaleEventWindow = 15 * time.Minute
 	// azureTimeLayout is RFC 1123, with days of one digit too.
 	azureTimeLayout = "Mon, 2 Jan 2006 15:04:05 GMT"
 )
@@ -28,14 +28,14 @@ const (
 var azureDetails = map[string]journal.Detail{"Preempt": journal.DetailCloudPreemption, "Terminate": journal.DetailCloudScaleIn}
 
 // azureFeeds only ever reads. Approving an event would cut the notice short, for every machine that it lists.
-func azureFeeds(service metadata) []feed {
+func azureFeeds(service metadataClient) []feed {
 	var machine string
 	timeout, announced := azureFirstTimeout, ""
 	get := func(ctx context.Context, path string, timeout time.Duration) (string, error) {
 		got, err := service.do(ctx, request{http.MethodGet, "/metadata/" + path, "Metadata", "true", timeout})
 		return got.body, err
 	}
-	return []feed{{"azure", azurePeriod, func(ctx context.Context) (_ *event, err error) {
+	return []feed{{"azure", azurePollInterval, func(ctx context.Context) (_ *event, err error) {
 		// In a scale set, this is not the host's name.
 		if machine == "" {
 			if machine, err = get(ctx, "instance/compute/name?api-version=2021-02-01&format=text", azureTimeout); machine == "" {
@@ -47,7 +47,7 @@ func azureFeeds(service metadata) []feed {
 			return nil, err
 		}
 		timeout = azureTimeout
-		e, err := azureEvent(body, machine, announced, clock.Uptime())
+		e, err := parseAzureEvents(body, machine, announced, clock.Uptime())
 		if e != nil {
 			announced = e.id
 		}
@@ -55,9 +55,9 @@ func azureFeeds(service metadata) []feed {
 	}}}
 }
 
-// azureEvent returns the earliest event that ends this machine's processes. The
+// parseAzureEvents returns the earliest event that ends this machine's processes. The
 // document has those of its siblings too.
-func azureEvent(body, machine, announced string, uptime time.Duration) (earliest *event, err error) {
+func parseAzureEvents(body, machine, announced string, uptime time.Duration) (earliest *event, err error) {
 	var document struct {
 		Events []struct {
 			EventID, EventType, NotBefore, Description string
@@ -73,7 +73,7 @@ func azureEvent(body, machine, announced string, uptime time.Duration) (earliest
 			continue
 		}
 		// The event that has caused this boot stays listed for a while.
-		if s.NotBefore == "" && azureDetails[s.EventType] == "" && uptime < azureAftermath && s.EventID != announced {
+		if s.NotBefore == "" && azureDetails[s.EventType] == "" && uptime < azureStaleEventWindow && s.EventID != announced {
 			continue
 		}
 		e := &event{
@@ -82,7 +82,7 @@ func azureEvent(body, machine, announced string, uptime time.Duration) (earliest
 		}
 		// An event that has started has no time.
 		if e.deadline, err = time.Parse(azureTimeLayout, s.NotBefore); err != nil || e.deadline.IsZero() {
-			e.left = lateTime
+			e.timeLeft = overdueTimeLeft
 		}
 		earliest = earlierEvent(earliest, e)
 	}

@@ -14,9 +14,9 @@ const (
 	azureAssetTag = "7783-7084-3265-9085-8269-3286-77"
 )
 
-// recognise tells the cloud from the firmware's tables. It never probes: off a
+// detectCloud tells the cloud from the firmware's tables. It never probes: off a
 // cloud, the metadata address may be anybody's.
-func recognise(dmi string) config.Cloud {
+func detectCloud(dmi string) config.Cloud {
 	field := func(name string) string {
 		text, _ := os.ReadFile(filepath.Join(dmi, name))
 		return strings.TrimSpace(string(text))
@@ -36,7 +36,7 @@ func recognise(dmi string) config.Cloud {
 }
 
 func cloudFeeds(cloud config.Cloud, settings config.Notices) []feed {
-	service := newMetadata(settings.Endpoint)
+	service := newMetadataClient(settings.Endpoint)
 	switch cloud {
 	case config.CloudGCP:
 		return gcpFeeds(service, settings)

@@ -15,19 +15,19 @@ import (
 )
 
 const (
-	// faultPause is the wait after a failed read. Only throttling lengthens it.
-	faultPause    = time.Second
-	maxFaultPause = 8 * time.Second
+	// retryInterval is the wait after a failed read. Only throttling lengthens it.
+	retryInterval    = time.Second
+	maxRetryInterval = 8 * time.Second
 )
 
-// errNoNews leaves a notice as it is.
-var errNoNews = errors.New("no news")
+// errUnchanged leaves a notice as it is.
+var errUnchanged = errors.New("no news")
 
 // feed is one thing that is asked again and again.
 type feed struct {
 	// name is that of its notice on the board.
-	name   string
-	period time.Duration
+	name     string
+	interval time.Duration
 	// read returns nil if nothing is announced.
 	read func(context.Context) (*event, error)
 }
@@ -41,7 +41,7 @@ func (h Publisher) Watch(ctx context.Context, settings config.Notices, facts fun
 	}
 	cloud := settings.Cloud
 	if cloud == config.CloudAuto {
-		cloud = recognise(dmiDir)
+		cloud = detectCloud(dmiDir)
 	}
 	log.G(ctx).WithField("cloud", cloud).Info("listening for notices")
 	feeds = append(feeds, cloudFeeds(cloud, settings)...)
@@ -53,26 +53,26 @@ func (h Publisher) Watch(ctx context.Context, settings config.Notices, facts fun
 	var followers sync.WaitGroup
 	for _, known := range all {
 		if i := slices.IndexFunc(feeds, func(f feed) bool { return f.name == known.name }); i >= 0 {
-			followers.Go(func() { h.follow(ctx, feeds[i]) })
-		} else if err := h.announce(ctx, known.name, nil); err != nil {
+			followers.Go(func() { h.poll(ctx, feeds[i]) })
+		} else if err := h.publish(ctx, known.name, nil); err != nil {
 			log.G(ctx).WithError(err).Error("cannot withdraw a notice")
 		}
 	}
 	followers.Wait()
 }
 
-// follow keeps a notice standing through any fault: silence is no withdrawal.
-func (h Publisher) follow(ctx context.Context, f feed) {
+// poll keeps a notice standing through any fault: silence is no withdrawal.
+func (h Publisher) poll(ctx context.Context, f feed) {
 	logger := log.G(ctx).WithField("source", f.name)
 	// The usual answer, the same as the last, costs no I/O.
 	var (
 		heard                     *event
 		posted, unposted, failing bool
-		pause                     = faultPause
+		pause                     = retryInterval
 	)
 	for ctx.Err() == nil {
 		// Feeds with one period wake together.
-		next := time.Now().Truncate(f.period).Add(f.period)
+		next := time.Now().Truncate(f.interval).Add(f.interval)
 		var err error
 		// A feed need not say a thing twice.
 		if !unposted {
@@ -82,28 +82,28 @@ func (h Publisher) follow(ctx context.Context, f feed) {
 			}
 		}
 		if unposted {
-			err = h.announce(ctx, f.name, heard)
+			err = h.publish(ctx, f.name, heard)
 			posted, unposted = err == nil, err != nil
 		}
 		switch {
 		case ctx.Err() != nil:
 			return
-		case err == nil || errors.Is(err, errNoNews):
+		case err == nil || errors.Is(err, errUnchanged):
 			if failing {
 				logger.Info("the source answers again")
 			}
-			failing, pause = false, faultPause
+			failing, pause = false, retryInterval
 		default:
 			if !failing {
 				logger.WithError(err).Warn("cannot hear from a source of notices; trying on")
 			}
 			failing, next = true, time.Now().Add(pause)
 			if errors.Is(err, errThrottled) {
-				pause = min(2*pause, maxFaultPause)
+				pause = min(2*pause, maxRetryInterval)
 			}
 		}
 		// The bound is for a step of the clock.
-		clock.Sleep(ctx, min(time.Until(next), maxFaultPause))
+		clock.Sleep(ctx, min(time.Until(next), maxRetryInterval))
 	}
 }
 

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// assertPostable matters because a feed is not read again until its event is on the board.
-func assertPostable(t *testing.T, e *event) {
+// assertStorable matters because a feed is not read again until its event is on the board.
+func assertStorable(t *testing.T, e *event) {
 	t.Helper()
 	_, err := json.Marshal(e.deadline)
 	assert.NoError(t, err)
@@ -19,29 +19,29 @@ func assertPostable(t *testing.T, e *event) {
 	assert.NotEmpty(t, e.detail)
 }
 
-func FuzzSpotReplies(f *testing.F) {
+func FuzzParseAWSSpotResponses(f *testing.F) {
 	f.Add(`{"action": "terminate", "time": "2026-06-20T09:00:00Z"}`)
 	f.Add(`{"noticeTime": "2026-06-20T09:00:00Z"}`)
 	f.Add(`{"action": "stop", "time": "9999-12-31T23:59:59-01:00"}`)
 	f.Add(`{"action": "stop", "time": "0000-01-01T00:00:00+01:00"}`)
 	f.Add("<html>Bad Gateway</html>")
 	f.Fuzz(func(t *testing.T, body string) {
-		if e, err := spotAction(body); err != nil {
+		if e, err := parseSpotAction(body); err != nil {
 			assert.ErrorContains(t, err, "the spot notice")
 		} else {
-			assertPostable(t, e)
+			assertStorable(t, e)
 			assert.False(t, e.deadline.IsZero(), "it would be a mere warning")
 		}
-		if e, err := rebalanceAdvice(body); err != nil {
+		if e, err := parseRebalanceRecommendation(body); err != nil {
 			assert.ErrorContains(t, err, "the rebalance recommendation")
 		} else {
-			assertPostable(t, e)
-			assert.True(t, e.deadline.IsZero() && e.left == 0, "it is only a warning")
+			assertStorable(t, e)
+			assert.True(t, e.deadline.IsZero() && e.timeLeft == 0, "it is only a warning")
 		}
 	})
 }
 
-func FuzzNoEventOfEC2HidesAnother(f *testing.F) {
+func FuzzParseAWSScheduledEvents(f *testing.F) {
 	const known = `{"EventId": "known", "Code": "instance-stop", "State": "active", "NotBefore": "20 Jun 2026 09:00:00 GMT"}`
 	now, deadline := time.Date(2026, 6, 10, 0, 0, 0, 0, time.UTC), time.Date(2026, 6, 20, 9, 0, 0, 0, time.UTC)
 	f.Add("system-reboot", "active", "9 Jun 2026 09:00:00 GMT")
@@ -52,31 +52,31 @@ func FuzzNoEventOfEC2HidesAnother(f *testing.F) {
 		other, err := json.Marshal(map[string]string{"Code": code, "State": state, "NotBefore": notBefore})
 		require.NoError(t, err)
 		for _, events := range []string{known + "," + string(other), string(other) + "," + known} {
-			e, err := scheduledEvent("["+events+"]", now, now)
+			e, err := parseAWSScheduledEvents("["+events+"]", now, now)
 			require.NoError(t, err)
 			require.NotNil(t, e)
-			assertPostable(t, e)
+			assertStorable(t, e)
 			assert.WithinRange(t, e.deadline, now.Add(-48*time.Hour), deadline)
 		}
 	})
 }
 
-func FuzzAzureEvent(f *testing.F) {
+func FuzzParseAzureEvents(f *testing.F) {
 	for _, notBefore := range []string{"Sat, 20 Jun 2026 09:00:00 GMT", "", "Mon, 01 Jan 0001 00:00:00 GMT"} {
 		f.Add(`{"Events": [{"EventId": "a", "EventType": "Freeze", "Resources": ["vm_0", "vm_1"]},
 			{"EventId": "b", "EventType": "Preempt", "Resources": ["VM_0"], "NotBefore": "` + notBefore + `"}]}`)
 	}
 	f.Fuzz(func(t *testing.T, body string) {
-		e, err := azureEvent(body, "vm_0", "", time.Hour)
+		e, err := parseAzureEvents(body, "vm_0", "", time.Hour)
 		if err != nil {
 			assert.ErrorContains(t, err, "the scheduled events")
 		}
 		if e != nil {
-			assertPostable(t, e)
-			assert.NotEqual(t, e.deadline.IsZero(), e.left == 0, "it has either a deadline or a time left")
+			assertStorable(t, e)
+			assert.NotEqual(t, e.deadline.IsZero(), e.timeLeft == 0, "it has either a deadline or a time left")
 		}
 		// No name in the document is as long as this one.
-		sibling, _ := azureEvent(body, "vm_0"+strings.Repeat("0", len(body)), "", time.Hour)
+		sibling, _ := parseAzureEvents(body, "vm_0"+strings.Repeat("0", len(body)), "", time.Hour)
 		assert.Nil(t, sibling)
 	})
 }

@@ -13,21 +13,21 @@ import (
 )
 
 const (
-	// gcpWait is how long the server keeps a request whose answer has not changed.
-	gcpWait = time.Minute
-	// gcpPeriod only bounds the rate: it is the server that waits.
-	gcpPeriod = 10 * time.Millisecond
+	// gcpLongPollTimeout is how long the server keeps a request whose answer has not changed.
+	gcpLongPollTimeout = time.Minute
+	// gcpPollInterval only bounds the rate: it is the server that waits.
+	gcpPollInterval = 10 * time.Millisecond
 )
 
-func gcpFeeds(service metadata, settings config.Notices) []feed {
-	preempted := &event{id: "preempted", reason: "Google Cloud is preempting the machine", detail: journal.DetailCloudPreemption, left: settings.GCPPreemptionTime.Duration}
+func gcpFeeds(service metadataClient, settings config.Notices) []feed {
+	preempted := &event{id: "preempted", reason: "Google Cloud is preempting the machine", detail: journal.DetailCloudPreemption, timeLeft: settings.GCPPreemptionTime.Duration}
 	maintenance := &event{
 		id: "maintenance", reason: "Google Cloud will stop the machine for host maintenance", detail: journal.DetailCloudMaintenance,
-		left: settings.GCPMaintenanceTime.Duration, lasting: true,
+		timeLeft: settings.GCPMaintenanceTime.Duration, lasting: true,
 	}
 	return []feed{
-		{"gcp-preemption", gcpPeriod, gcpKey(service, "preempted", map[string]*event{"FALSE": nil, "TRUE": preempted})},
-		{"gcp-maintenance", gcpPeriod, gcpKey(service, "maintenance-event", map[string]*event{
+		{"gcp-preemption", gcpPollInterval, gcpKeyReader(service, "preempted", map[string]*event{"FALSE": nil, "TRUE": preempted})},
+		{"gcp-maintenance", gcpPollInterval, gcpKeyReader(service, "maintenance-event", map[string]*event{
 			"NONE": nil,
 			// The machine runs on through a live migration.
 			"MIGRATE_ON_HOST_MAINTENANCE":   nil,
@@ -37,16 +37,16 @@ func gcpFeeds(service metadata, settings config.Notices) []feed {
 	}
 }
 
-// gcpKey long-polls a key. With the last ETag, a change between two requests is not missed.
-func gcpKey(service metadata, key string, meanings map[string]*event) func(context.Context) (*event, error) {
+// gcpKeyReader long-polls a key. With the last ETag, a change between two requests is not missed.
+func gcpKeyReader(service metadataClient, key string, meanings map[string]*event) func(context.Context) (*event, error) {
 	// This matches no value, so the first answer comes at once.
-	last := reply{etag: "0"}
+	last := response{etag: "0"}
 	return func(ctx context.Context) (*event, error) {
-		query := url.Values{"wait_for_change": {"true"}, "last_etag": {last.etag}, "timeout_sec": {fmt.Sprint(gcpWait.Seconds())}}
+		query := url.Values{"wait_for_change": {"true"}, "last_etag": {last.etag}, "timeout_sec": {fmt.Sprint(gcpLongPollTimeout.Seconds())}}
 		asked := time.Now()
 		got, err := service.do(ctx, request{
 			method: http.MethodGet, path: "/computeMetadata/v1/instance/" + key + "?" + query.Encode(),
-			header: "Metadata-Flavor", value: "Google", timeout: gcpWait + 10*time.Second,
+			headerName: "Metadata-Flavor", headerValue: "Google", timeout: gcpLongPollTimeout + 10*time.Second,
 		})
 		if err != nil {
 			return nil, err
@@ -56,9 +56,9 @@ func gcpKey(service metadata, key string, meanings map[string]*event) func(conte
 			return nil, fmt.Errorf("%s has the unknown value %.100q", key, got.body)
 		}
 		unchanged := got.body == last.body
-		if last = got; unchanged && time.Since(asked) < faultPause {
+		if last = got; unchanged && time.Since(asked) < retryInterval {
 			// A server that does not wait, such as a proxy, is asked once a second.
-			clock.Sleep(ctx, faultPause)
+			clock.Sleep(ctx, retryInterval)
 		}
 		return e, nil
 	}

@@ -20,15 +20,15 @@ const (
 	// shutdownSource is the name of the shutdown's notice.
 	shutdownSource = "logind"
 
-	lockHolder = "gpuguard"
+	inhibitorName = "gpuguard"
 
 	logindName    = "org.freedesktop.login1"
 	logindPath    = "/org/freedesktop/login1"
 	logindManager = logindName + ".Manager"
 
 	busTimeout = 5 * time.Second
-	// maxBusPause paces the attempts on a node that has no logind.
-	maxBusPause = 30 * time.Second
+	// maxBusRetryInterval paces the attempts on a node that has no logind.
+	maxBusRetryInterval = 30 * time.Second
 	// MaxDelay stands for InhibitDelayMaxSec=infinity.
 	MaxDelay = 24 * time.Hour
 )
@@ -37,11 +37,11 @@ const (
 // stopTime is how long the agent can keep systemd from the containers in any case.
 func (h Publisher) WatchLogind(ctx context.Context, stopTime time.Duration) {
 	reported := false
-	for pause := faultPause; ctx.Err() == nil; pause = min(2*pause, maxBusPause) {
+	for pause := retryInterval; ctx.Err() == nil; pause = min(2*pause, maxBusRetryInterval) {
 		began := time.Now()
-		err := h.followBus(ctx, stopTime)
-		if time.Since(began) > maxBusPause {
-			pause, reported = faultPause, false
+		err := h.watchBus(ctx, stopTime)
+		if time.Since(began) > maxBusRetryInterval {
+			pause, reported = retryInterval, false
 		}
 		if ctx.Err() == nil && !reported {
 			reported = true
@@ -51,8 +51,8 @@ func (h Publisher) WatchLogind(ctx context.Context, stopTime time.Duration) {
 	}
 }
 
-// followBus returns when the connection has failed.
-func (h Publisher) followBus(ctx context.Context, stopTime time.Duration) error {
+// watchBus returns when the connection has failed.
+func (h Publisher) watchBus(ctx context.Context, stopTime time.Duration) error {
 	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
 	if err != nil {
 		return fmt.Errorf("connect to the system bus: %w", err)
@@ -69,16 +69,16 @@ func (h Publisher) followBus(ctx context.Context, stopTime time.Duration) error 
 	defer func() { _ = lock.Close() }()
 	for {
 		// Any user can send the signal to one connection, so only the property counts.
-		preparing, err := property[bool](ctx, manager, logindManager, "PreparingForShutdown")
+		preparing, err := readProperty[bool](ctx, manager, logindManager, "PreparingForShutdown")
 		if err != nil {
 			return err
 		}
 		if preparing {
-			delay, _ := delayOf(ctx, manager)
+			delay, _ := readMaxDelay(ctx, manager)
 			err = h.WaitForShutdown(ctx, max(delay, stopTime, time.Millisecond))
 			_, lock = lock.Close(), nil
-		} else if err = h.callOff(ctx); err == nil && lock == nil {
-			lock, err = inhibit(ctx, manager)
+		} else if err = h.withdrawShutdownNotice(ctx); err == nil && lock == nil {
+			lock, err = takeDelayLock(ctx, manager)
 		}
 		if err != nil {
 			return err
@@ -89,21 +89,21 @@ func (h Publisher) followBus(ctx context.Context, stopTime time.Duration) error 
 	}
 }
 
-// callOff withdraws the notice, unless systemd is shutting down without logind.
-func (h Publisher) callOff(ctx context.Context) error {
+// withdrawShutdownNotice withdraws the notice, unless systemd is shutting down without logind.
+func (h Publisher) withdrawShutdownNotice(ctx context.Context) error {
 	if _, standing := h.Store.Get(shutdownSource); !standing || SystemStopping(ctx) {
 		return nil
 	}
-	return h.announce(ctx, shutdownSource, nil)
+	return h.publish(ctx, shutdownSource, nil)
 }
 
-// inhibit takes a delay lock. One that blocks would make logind ignore the power
+// takeDelayLock takes a delay lock. One that blocks would make logind ignore the power
 // button, and a cloud then cuts the power.
-func inhibit(ctx context.Context, manager dbus.BusObject) (*os.File, error) {
+func takeDelayLock(ctx context.Context, manager dbus.BusObject) (*os.File, error) {
 	ctx, cancel := context.WithTimeout(ctx, busTimeout)
 	defer cancel()
 	var fd dbus.UnixFD
-	if err := manager.CallWithContext(ctx, logindManager+".Inhibit", 0, "shutdown", lockHolder, "Jobs are given time to save", "delay").Store(&fd); err != nil {
+	if err := manager.CallWithContext(ctx, logindManager+".Inhibit", 0, "shutdown", inhibitorName, "Jobs are given time to save", "delay").Store(&fd); err != nil {
 		return nil, fmt.Errorf("take logind's delay lock: %w", err)
 	}
 	// A child that inherited it, such as a scan of a hung driver, would keep the lock.
@@ -111,8 +111,8 @@ func inhibit(ctx context.Context, manager dbus.BusObject) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "logind's delay lock"), nil
 }
 
-func delayOf(ctx context.Context, manager dbus.BusObject) (time.Duration, error) {
-	delay, err := property[uint64](ctx, manager, logindManager, "InhibitDelayMaxUSec")
+func readMaxDelay(ctx context.Context, manager dbus.BusObject) (time.Duration, error) {
+	delay, err := readProperty[uint64](ctx, manager, logindManager, "InhibitDelayMaxUSec")
 	return time.Duration(min(delay, uint64(MaxDelay.Microseconds()))) * time.Microsecond, err
 }
 
@@ -133,7 +133,7 @@ func QueryLogind(ctx context.Context) (l LogindStatus, err error) {
 	}
 	defer conn.Close()
 	manager := conn.Object(logindName, logindPath)
-	if l.Delay, err = delayOf(ctx, manager); err != nil {
+	if l.Delay, err = readMaxDelay(ctx, manager); err != nil {
 		return l, err
 	}
 	var locks []struct {
@@ -142,12 +142,12 @@ func QueryLogind(ctx context.Context) (l LogindStatus, err error) {
 	}
 	err = manager.CallWithContext(ctx, logindManager+".ListInhibitors", 0).Store(&locks)
 	for _, lock := range locks {
-		l.Locked = l.Locked || lock.Who == lockHolder
+		l.Locked = l.Locked || lock.Who == inhibitorName
 	}
 	return l, err
 }
 
-func property[T any](ctx context.Context, object dbus.BusObject, iface, name string) (value T, err error) {
+func readProperty[T any](ctx context.Context, object dbus.BusObject, iface, name string) (value T, err error) {
 	ctx, cancel := context.WithTimeout(ctx, busTimeout)
 	defer cancel()
 	if err := object.CallWithContext(ctx, "org.freedesktop.DBus.Properties.Get", 0, iface, name).Store(&value); err != nil {
@@ -166,13 +166,13 @@ func SystemStopping(ctx context.Context) bool {
 		return false
 	}
 	defer conn.Close()
-	state, _ := property[string](ctx, conn.Object("org.freedesktop.systemd1", "/org/freedesktop/systemd1"), "org.freedesktop.systemd1.Manager", "SystemState")
+	state, _ := readProperty[string](ctx, conn.Object("org.freedesktop.systemd1", "/org/freedesktop/systemd1"), "org.freedesktop.systemd1.Manager", "SystemState")
 	return state == "stopping"
 }
 
 // WaitForShutdown announces a shutdown, unless it is known, and returns once every job is done or its time is up.
 func (h Publisher) WaitForShutdown(ctx context.Context, left time.Duration) error {
-	n, told, err := h.post(ctx, shutdownSource, &event{id: "shutdown", reason: "the node is shutting down", detail: journal.DetailNodeShutdown, left: left})
+	n, told, err := h.raise(ctx, shutdownSource, &event{id: "shutdown", reason: "the node is shutting down", detail: journal.DetailNodeShutdown, timeLeft: left})
 	if err != nil {
 		return err
 	}

@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	// linkLocal is where all three clouds serve their metadata.
-	linkLocal    = "http://169.254.169.254"
-	maxReplySize = 1 << 20
-	dialTimeout  = 2 * time.Second
+	// defaultEndpoint is where all three clouds serve their metadata.
+	defaultEndpoint = "http://169.254.169.254"
+	maxReplySize    = 1 << 20
+	dialTimeout     = 2 * time.Second
 	// idleConnections is one for each feed of a cloud.
 	idleConnections = 4
 )
@@ -29,16 +29,16 @@ var (
 	statusErrors = map[int]error{http.StatusTooManyRequests: errThrottled, http.StatusNotFound: errNotFound, http.StatusUnauthorized: errUnauthorized}
 )
 
-// metadata is a cloud's metadata service.
-type metadata struct {
-	base string
+// metadataClient is a cloud's metadata service.
+type metadataClient struct {
+	baseURL string
 	// transport, unlike a client, follows no redirect. It heeds no proxy variable either.
 	transport *http.Transport
 }
 
-func newMetadata(endpoint string) metadata {
-	return metadata{
-		base: strings.TrimSuffix(cmp.Or(endpoint, linkLocal), "/"),
+func newMetadataClient(endpoint string) metadataClient {
+	return metadataClient{
+		baseURL: strings.TrimSuffix(cmp.Or(endpoint, defaultEndpoint), "/"),
 		transport: &http.Transport{
 			DialContext:         (&net.Dialer{Timeout: dialTimeout}).DialContext,
 			MaxIdleConnsPerHost: idleConnections,
@@ -48,34 +48,34 @@ func newMetadata(endpoint string) metadata {
 }
 
 type request struct {
-	method, path  string
-	header, value string
-	timeout       time.Duration
+	method, path            string
+	headerName, headerValue string
+	timeout                 time.Duration
 }
 
-type reply struct{ body, etag string }
+type response struct{ body, etag string }
 
 // do returns an error for any status but 200.
-func (m metadata) do(ctx context.Context, r request) (reply, error) {
+func (m metadataClient) do(ctx context.Context, r request) (response, error) {
 	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	outgoing, err := http.NewRequestWithContext(ctx, r.method, m.base+r.path, nil)
+	outgoing, err := http.NewRequestWithContext(ctx, r.method, m.baseURL+r.path, nil)
 	if err != nil {
-		return reply{}, err
+		return response{}, err
 	}
-	outgoing.Header.Set(r.header, r.value)
-	named := func(err error) error { return fmt.Errorf("%s %s%s: %w", r.method, m.base, outgoing.URL.Path, err) }
-	response, err := m.transport.RoundTrip(outgoing)
+	outgoing.Header.Set(r.headerName, r.headerValue)
+	named := func(err error) error { return fmt.Errorf("%s %s%s: %w", r.method, m.baseURL, outgoing.URL.Path, err) }
+	httpResponse, err := m.transport.RoundTrip(outgoing)
 	if err != nil {
-		return reply{}, named(err)
+		return response{}, named(err)
 	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(http.MaxBytesReader(nil, response.Body, maxReplySize))
+	defer httpResponse.Body.Close()
+	body, err := io.ReadAll(http.MaxBytesReader(nil, httpResponse.Body, maxReplySize))
 	if err != nil {
-		return reply{}, named(err)
+		return response{}, named(err)
 	}
-	if response.StatusCode != http.StatusOK {
-		return reply{}, named(cmp.Or(statusErrors[response.StatusCode], fmt.Errorf("status %d", response.StatusCode)))
+	if httpResponse.StatusCode != http.StatusOK {
+		return response{}, named(cmp.Or(statusErrors[httpResponse.StatusCode], fmt.Errorf("status %d", httpResponse.StatusCode)))
 	}
-	return reply{body: strings.TrimSpace(string(body)), etag: response.Header.Get("ETag")}, nil
+	return response{body: strings.TrimSpace(string(body)), etag: httpResponse.Header.Get("ETag")}, nil
 }

@@ -11,26 +11,26 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-func TestTheShellRecipeResumes(t *testing.T) {
+func TestShellRecipeResumesAfterPreemption(t *testing.T) {
 	incident.PreemptAndResume(t, suite.Node(t), "shell", func(name string, args ...string) *corev1.Pod {
 		return incident.WithRecipes(incident.TrainerPod(name, node.Guarded, node.Container("main", append([]string{"/recipes/shell.sh"}, args...)...)))
 	})
 }
 
 // As in a runner, a step's output goes to the job's log and not to the container's.
-func TestTheActionsRecipePrintsTheCause(t *testing.T) {
+func TestActionsRecipePrintsTheStopCause(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	job := incident.Trainer("actions")
-	container := node.Container("runner", "sh", "-c", "echo 'exit 7' >/fails; /recipes/actions-step.sh /fails; echo status $? >"+job.Path()+".log;"+
-		"echo 'echo 0 ready >"+job.Path()+"; sleep 1000' >/step; /recipes/actions-step.sh /step >>"+job.Path()+".log;"+
-		"/recipes/actions-step.sh /fails >>"+job.Path()+".log; echo status $? >>"+job.Path()+".log")
+	trainer := incident.Trainer("actions")
+	container := node.Container("runner", "sh", "-c", "echo 'exit 7' >/fails; /recipes/actions-step.sh /fails; echo status $? >"+trainer.Path()+".log;"+
+		"echo 'echo 0 ready >"+trainer.Path()+"; sleep 1000' >/step; /recipes/actions-step.sh /step >>"+trainer.Path()+".log;"+
+		"/recipes/actions-step.sh /fails >>"+trainer.Path()+".log; echo status $? >>"+trainer.Path()+".log")
 	container.Image = n.BashImage(t)
-	pod := incident.WithRecipes(incident.TrainerPod(string(job), node.Guarded, container))
-	incident.RunTrainers(t, n, pod, job)
+	pod := incident.WithRecipes(incident.TrainerPod(string(trainer), node.Guarded, container))
+	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
 
 	assert.Regexp(t, `^status 7\n::error title=Stopped by the node::\{.*"evicted: the node ran low on disk; .*imagefs.available<15%.*the pod had written.*\}\n::warning .*disk-pressure.*\nstatus 7\n$`,
-		node.Must(t, node.Run, "cat", job.Path()+".log"))
+		node.Must(t, node.Run, "cat", trainer.Path()+".log"))
 }

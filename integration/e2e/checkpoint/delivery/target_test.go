@@ -16,12 +16,12 @@ import (
 
 func script(command []string) string { return strings.Join(command, " ") }
 
-func TestEveryRankAndNoWorkerGetsTheSignal(t *testing.T) {
+func TestSignalReachesEveryRankButNoWorker(t *testing.T) {
 	n := suite.Node(t)
 	image := n.InitImage(t)
 	for name, c := range map[string]struct {
-		wrapper          []string
-		signal, inTraces string
+		wrapper           []string
+		signal, traceName string
 	}{
 		"tini":      {[]string{"tini", "-g", "--"}, "usr1", incident.USR1},
 		"dumb-init": {[]string{"dumb-init", "sh", "-c", `"$@"; exit $?`, "sh"}, "usr1", incident.USR1},
@@ -45,7 +45,7 @@ func TestEveryRankAndNoWorkerGetsTheSignal(t *testing.T) {
 			require.NoError(t, n.Delete(t.Context(), pod))
 
 			for i, rank := range ranks {
-				require.Equal(t, []string{c.inTraces}, rank.Signals())
+				require.Equal(t, []string{c.traceName}, rank.Signals())
 				require.True(t, rank.Saved())
 				// The stop signal may reach it, once the save is over.
 				for _, got := range workers[i].Marks("signal") {
@@ -57,22 +57,22 @@ func TestEveryRankAndNoWorkerGetsTheSignal(t *testing.T) {
 	}
 }
 
-func TestTheSignalReachesIntoNestedDocker(t *testing.T) {
+func TestSignalReachesAWorkloadInNestedDocker(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	job := incident.Trainer("nested")
+	trainer := incident.Trainer("nested")
 	daemon := node.Privileged(node.Container("runner", incident.Dockerd...))
 	var err error
 	daemon.Image, err = n.DockerImage()
 	require.NoError(t, err)
-	pod := incident.TrainerPod(string(job), node.Guarded, daemon)
+	pod := incident.TrainerPod(string(trainer), node.Guarded, daemon)
 	incident.RunTrainers(t, n, pod)
 	run := fencetest.Docker(t, node.In(pod, "runner"))
-	node.Must(t, run("--detach", "--volume="+incident.TraceDir+":"+incident.TraceDir), "sh", "-c", script(job.Command(2*time.Second))+"; exit $?")
-	require.NoError(t, job.Wait(t.Context(), "ready"))
+	node.Must(t, run("--detach", "--volume="+incident.TraceDir+":"+incident.TraceDir), "sh", "-c", script(trainer.Command(2*time.Second))+"; exit $?")
+	require.NoError(t, trainer.Wait(t.Context(), "ready"))
 	require.NoError(t, n.Delete(t.Context(), pod))
 
-	assert.Equal(t, []string{incident.USR1}, job.Signals())
-	assert.True(t, job.Saved())
+	assert.Equal(t, []string{incident.USR1}, trainer.Signals())
+	assert.True(t, trainer.Saved())
 	assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindDone, journal.KindExit)), journal.KindTimeout)
 }

@@ -15,12 +15,12 @@ import (
 )
 
 // logind would wait for an hour, so only the agent's release lets the test end.
-func TestAShutdownWaitsForTheJobsAndNoLonger(t *testing.T) {
+func TestShutdownIsDelayedOnlyUntilWorkloadsFinish(t *testing.T) {
 	n := suite.Node(t)
 	logind := n.StartLogind(t, time.Hour)
-	w, idle := incident.NewSpotWorker("button", 2*time.Second, true), incident.Trainer("idle")
-	w.Pod.Spec.RestartPolicy = corev1.RestartPolicyAlways
-	incident.RunTrainers(t, n, w.Pod, w.Trainer, w.Uploader)
+	worker, idle := incident.NewSpotWorker("button", 2*time.Second, true), incident.Trainer("idle")
+	worker.Pod.Spec.RestartPolicy = corev1.RestartPolicyAlways
+	incident.RunTrainers(t, n, worker.Pod, worker.Trainer, worker.Uploader)
 	bystander := incident.TrainerPod(string(idle), node.Guarded, node.Container("main", idle.Command(0)...))
 	bystander.Annotations = nil
 	incident.RunTrainers(t, n, bystander, idle)
@@ -28,24 +28,24 @@ func TestAShutdownWaitsForTheJobsAndNoLonger(t *testing.T) {
 	require.NoError(t, logind.Forge(t.Context()))
 	// Nothing is to happen, and this gives it time to.
 	time.Sleep(time.Second)
-	require.Empty(t, w.Trainer.Signals(), "a signal that is not logind's")
+	require.Empty(t, worker.Trainer.Signals(), "a signal that is not logind's")
 
 	require.NoError(t, logind.PowerOff(t.Context()))
 	_, err := logind.WaitOff(t.Context())
 	require.NoError(t, err)
-	assert.True(t, w.Uploaded())
-	require.NoError(t, n.Refresh(t.Context(), w.Pod))
-	assert.True(t, slices.ContainsFunc(w.Pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }))
-	assert.Equal(t, []string{incident.USR1}, w.Trainer.Signals())
-	assert.Equal(t, []string{incident.TERM}, w.Uploader.Signals())
+	assert.True(t, worker.Uploaded())
+	require.NoError(t, n.Refresh(t.Context(), worker.Pod))
+	assert.True(t, slices.ContainsFunc(worker.Pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }))
+	assert.Equal(t, []string{incident.USR1}, worker.Trainer.Signals())
+	assert.Equal(t, []string{incident.TERM}, worker.Uploader.Signals())
 	assert.Empty(t, idle.Signals(), "a pod that has not opted in is left to systemd")
-	for _, pod := range []*corev1.Pod{w.Pod, bystander} {
+	for _, pod := range []*corev1.Pod{worker.Pod, bystander} {
 		assert.Equal(t, journal.DetailNodeShutdown, incident.Why(t, pod, journal.KindNotice).Detail)
 	}
-	_, err = n.WaitEvent(t.Context(), w.Pod, "not starting on a node that goes away")
+	_, err = n.WaitEvent(t.Context(), worker.Pod, "not starting on a node that goes away")
 	require.NoError(t, err)
-	assert.Len(t, w.Uploader.Marks("ready"), 1)
+	assert.Len(t, worker.Uploader.Marks("ready"), 1)
 
 	require.NoError(t, logind.CancelShutdown(t.Context()))
-	require.Eventually(t, func() bool { return len(w.Trainer.Marks("ready")) == 2 }, node.Timeout(), 100*time.Millisecond)
+	require.Eventually(t, func() bool { return len(worker.Trainer.Marks("ready")) == 2 }, node.Timeout(), 100*time.Millisecond)
 }

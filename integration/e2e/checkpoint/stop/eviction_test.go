@@ -22,12 +22,12 @@ import (
 const (
 	usr1, term = incident.USR1, incident.TERM
 	// pastGrace is a save that an eviction's 2 s cut short.
-	pastGrace = 4 * time.Second
+	longerThanGrace = 4 * time.Second
 	// forever is a save that no test waits for.
 	forever = time.Hour
 )
 
-func TestEvictionIncident(t *testing.T) {
+func TestDiskEvictionIsHeldUntilTheWorkloadSaves(t *testing.T) {
 	n := suite.Node(t)
 	stock, err := incident.Eviction(t.Context(), n, node.Stock)
 	require.NoError(t, err)
@@ -59,13 +59,13 @@ func TestEvictionIncident(t *testing.T) {
 }
 
 // The node's own evidence is enough for the hold, and the uploader outlives the save.
-func TestEvictionWithTheAgentDown(t *testing.T) {
+func TestDiskEvictionIsHeldWithTheAgentDown(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	n.Agent.KillFor(t)
 	trainer, uploader := incident.Trainer("alone-trainer"), incident.Trainer("alone-uploader")
 	pod := incident.TrainerPod("alone", node.Guarded,
-		node.Container("uploader", uploader.Command(pastGrace)...), node.Container("trainer", trainer.Command(pastGrace)...))
+		node.Container("uploader", uploader.Command(longerThanGrace)...), node.Container("trainer", trainer.Command(longerThanGrace)...))
 	pod.Annotations["gpuguard.io/checkpoint-containers"] = "trainer"
 	incident.RunTrainers(t, n, pod, trainer, uploader)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
@@ -82,23 +82,23 @@ func TestEvictionWithTheAgentDown(t *testing.T) {
 }
 
 // The pods' share of the memory runs out, and the machine's does not.
-func TestAMemoryEvictionIsHeldLessLong(t *testing.T) {
+func TestMemoryEvictionHasAShorterHold(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	var machine unix.Sysinfo_t
 	require.NoError(t, unix.Sysinfo(&machine))
 	n.ReconfigureKubelet(t, fmt.Sprintf("systemReserved: {memory: '%d'}", machine.Totalram*uint64(machine.Unit)-400<<20))
-	job := incident.Trainer("hungry")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(pastGrace)...))
+	trainer := incident.Trainer("hungry")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(longerThanGrace)...))
 	// Kubelet makes no one volume large enough to cross its threshold.
 	for _, path := range []string{"/a", "/b"} {
 		node.Mount(pod, path, corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}})
 	}
-	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, trainer)
 	node.Must(t, node.In(pod, "trainer"), "sh", "-c", "fallocate -l 160M /a/fill && fallocate -l 160M /b/fill")
 
 	report := incident.Why(t, pod, journal.KindHold, journal.KindExit, journal.KindCause)
-	assert.True(t, job.Saved())
+	assert.True(t, trainer.Saved())
 	assert.Equal(t, journal.CauseMemoryPressure, report.Cause)
 	assert.Contains(t, report.Timeline[0].Message, "free of the memory for pods")
 	assert.Regexp(t, `evicted: the node ran low on memory; .* the pod was using 3\d\d(\.\d+)? MB of memory`, node.Must(t, node.Run, "gpuguard", "why", pod.Name))
@@ -108,27 +108,27 @@ func TestAMemoryEvictionIsHeldLessLong(t *testing.T) {
 }
 
 // overLimit returns a pod that kubelet evicts once its emptyDir is written to.
-func overLimit(job incident.Trainer, save time.Duration) *corev1.Pod {
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(save)...))
+func podWithEmptyDirLimit(trainer incident.Trainer, save time.Duration) *corev1.Pod {
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(save)...))
 	node.Mount(pod, "/scratch", corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse("1Mi"))}})
 	return pod
 }
 
-func overflow(t *testing.T, pod *corev1.Pod) {
+func exceedEmptyDirLimit(t *testing.T, pod *corev1.Pod) {
 	t.Helper()
 	node.Must(t, node.In(pod, "trainer"), "dd", "if=/dev/zero", "of=/scratch/fill", "bs=1M", "count=2")
 }
 
 // Only the agent can tell these from a forced deletion.
-func TestStorageLimitEvictionIsHeldUpToTheCap(t *testing.T) {
+func TestStorageLimitEvictionIsHeldUpToMaxHold(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[checkpoint]\nmax_hold = 10")
 	quick, stuck := incident.Trainer("limit-quick"), incident.Trainer("limit-stuck")
-	quickPod, stuckPod := overLimit(quick, pastGrace), overLimit(stuck, forever)
+	quickPod, stuckPod := podWithEmptyDirLimit(quick, longerThanGrace), podWithEmptyDirLimit(stuck, forever)
 	incident.RunTrainers(t, n, quickPod, quick)
 	incident.RunTrainers(t, n, stuckPod, stuck)
-	overflow(t, quickPod)
-	overflow(t, stuckPod)
+	exceedEmptyDirLimit(t, quickPod)
+	exceedEmptyDirLimit(t, stuckPod)
 
 	assert.Equal(t, journal.CauseStorageLimit, incident.Why(t, quickPod, journal.KindHold, journal.KindExit, journal.KindCause).Cause)
 	assert.True(t, quick.Saved())
@@ -138,13 +138,13 @@ func TestStorageLimitEvictionIsHeldUpToTheCap(t *testing.T) {
 	assert.Equal(t, []string{usr1, term}, stuck.Signals())
 }
 
-func TestAHoldEndsWhenTheDiskIsAboutToFill(t *testing.T) {
+func TestHoldEndsWhenTheDiskIsAboutToFill(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	job := incident.Trainer("filling")
-	pod := overLimit(job, forever)
-	incident.RunTrainers(t, n, pod, job)
-	overflow(t, pod)
+	trainer := incident.Trainer("filling")
+	pod := podWithEmptyDirLimit(trainer, forever)
+	incident.RunTrainers(t, n, pod, trainer)
+	exceedEmptyDirLimit(t, pod)
 	incident.Why(t, pod, journal.KindHold)
 	require.NoError(t, n.LeaveFree(0.005))
 

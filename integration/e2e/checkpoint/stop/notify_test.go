@@ -14,26 +14,26 @@ import (
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
 )
 
-func TestAnInterruptedJobDoesNotSucceed(t *testing.T) {
+func TestExitCodeOfAnInterruptedWorkload(t *testing.T) {
 	n := suite.Node(t)
 	cases := []struct {
-		job      incident.Trainer
+		trainer  incident.Trainer
 		flags    []string
 		exitCode string
 		want     int32
 	}{
-		{job: "interrupted", want: 143},
-		{job: "own-code", exitCode: "75", want: 75},
-		{job: "kept", exitCode: "keep", want: 0},
-		{job: "finished", flags: []string{"-answer", "finished"}, want: 0},
+		{trainer: "interrupted", want: 143},
+		{trainer: "own-code", exitCode: "75", want: 75},
+		{trainer: "kept", exitCode: "keep", want: 0},
+		{trainer: "finished", flags: []string{"-answer", "finished"}, want: 0},
 	}
 	var pods []*corev1.Pod
 	for _, c := range cases {
-		pod := incident.TrainerPod(string(c.job), node.Guarded, node.Container("trainer", c.job.Command(0, c.flags...)...))
+		pod := incident.TrainerPod(string(c.trainer), node.Guarded, node.Container("trainer", c.trainer.Command(0, c.flags...)...))
 		if c.exitCode != "" {
 			pod.Annotations["gpuguard.io/interrupted-exit-code"] = c.exitCode
 		}
-		incident.RunTrainers(t, n, pod, c.job)
+		incident.RunTrainers(t, n, pod, c.trainer)
 		pods = append(pods, pod)
 	}
 	assert.Contains(t, node.Notify(t, "--reason", "spot reclaim\n\x1b[2J", "--in", "60s"), "Containers signalled: 4")
@@ -44,17 +44,17 @@ func TestAnInterruptedJobDoesNotSucceed(t *testing.T) {
 		assert.Equal(t, cases[i].want == 0, pod.Status.Phase == corev1.PodSucceeded, pod.Name)
 	}
 	assert.Regexp(t, `^gpuguard: notice: "spot reclaim\\n\\x1b\[2J"; sending SIGUSR1 with [\d.]+ s to save\n$`, node.Must(t, node.Run, "kubectl", "logs", "interrupted"))
-	assert.Contains(t, cases[0].job.Marks("notice")[0].Detail, `"source":"notify"`)
+	assert.Contains(t, cases[0].trainer.Marks("notice")[0].Detail, `"source":"notify"`)
 	assert.Equal(t, journal.CauseNotice, incident.Why(t, pods[0], journal.KindExit).Cause)
 	_, err := n.WaitEvent(t.Context(), pods[0], "spot reclaim")
 	require.NoError(t, err)
 }
 
-func TestAnInterruptedJobDoesNotSucceedThoughItsShimDies(t *testing.T) {
+func TestInterruptedWorkloadFailsEvenIfItsShimDies(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("unheard")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
-	incident.RunTrainers(t, n, pod, job)
+	trainer := incident.Trainer("unheard")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0)...))
+	incident.RunTrainers(t, n, pod, trainer)
 	shims := node.Processes(node.ShimPath())
 	require.Len(t, shims, 1)
 	n.Containerd.KillFor(t)
@@ -65,17 +65,17 @@ func TestAnInterruptedJobDoesNotSucceedThoughItsShimDies(t *testing.T) {
 	require.NoError(t, n.Containerd.Start(t.Context()))
 
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
-	assert.True(t, job.Saved())
+	assert.True(t, trainer.Saved())
 	assert.Equal(t, corev1.PodFailed, pod.Status.Phase)
 }
 
-func TestANoticeSignalsOnceUntilItIsWithdrawn(t *testing.T) {
+func TestNotifySignalsOnceUntilTheNoticeIsWithdrawn(t *testing.T) {
 	n := suite.Node(t)
-	job, bystander := incident.Trainer("rearmed"), incident.Trainer("bystander")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-answer", "ok")...))
+	trainer, bystander := incident.Trainer("rearmed"), incident.Trainer("bystander")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0, "-stay", "-answer", "ok")...))
 	other := incident.TrainerPod(string(bystander), node.Guarded, node.Container("trainer", bystander.Command(0)...))
 	other.Annotations["gpuguard.io/checkpoint-on"] = "stop"
-	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, trainer)
 	incident.RunTrainers(t, n, other, bystander)
 
 	assert.Contains(t, node.Notify(t, "--reason", "advice", "--warning"), "signalled: 0")
@@ -93,11 +93,11 @@ func TestANoticeSignalsOnceUntilItIsWithdrawn(t *testing.T) {
 	node.Must(t, node.In(pod, "trainer"), "test", "!", "-e", "/run/gpuguard/notice.json")
 	assert.Contains(t, node.Notify(t, "--reason", "for real", "--in", "60s"), "signalled: 1")
 	require.NoError(t, n.Delete(t.Context(), pod))
-	assert.Equal(t, []string{usr1, usr1, term}, job.Signals(), "the stop after a notice brings no third checkpoint signal")
+	assert.Equal(t, []string{usr1, usr1, term}, trainer.Signals(), "the stop after a notice brings no third checkpoint signal")
 	assert.Empty(t, bystander.Signals())
 }
 
-func TestTheAgentLiftsOnlyItsOwnCordon(t *testing.T) {
+func TestAgentRemovesOnlyItsOwnCordon(t *testing.T) {
 	n := suite.Node(t)
 	n.WaitCordon(t, false)
 	client, err := kubeapi.New(node.KubeletKubeconfig, node.Name)
@@ -120,15 +120,15 @@ func TestTheAgentLiftsOnlyItsOwnCordon(t *testing.T) {
 	n.WaitCordon(t, false)
 }
 
-func TestANoticeNeedsNoAgent(t *testing.T) {
+func TestNotifyWorksWithTheAgentDown(t *testing.T) {
 	n := suite.Node(t)
 	n.Agent.KillFor(t)
 	node.Configure(t, "[checkpoint.defaults]\ncheckpoint-signal = 10\ncheckpoint-on = 'warning'")
-	job := incident.Trainer("by-default")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
+	trainer := incident.Trainer("by-default")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0)...))
 	pod.Annotations = nil
-	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, trainer)
 
 	assert.Contains(t, node.Notify(t, "--reason", "rebalance", "--warning"), "signalled: 1")
-	require.NoError(t, job.Wait(t.Context(), "saved"))
+	require.NoError(t, trainer.Wait(t.Context(), "saved"))
 }

@@ -15,18 +15,18 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-func TestDeletionSavesAndThenStops(t *testing.T) {
+func TestDeletionSendsTheStopSignalAfterTheSave(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("deleted")
-	container := node.Container("trainer", job.Command(time.Second, "-stay", "-answer", "ok")...)
+	trainer := incident.Trainer("deleted")
+	container := node.Container("trainer", trainer.Command(time.Second, "-stay", "-answer", "ok")...)
 	container.SecurityContext = &corev1.SecurityContext{RunAsUser: new(int64(1000)), ReadOnlyRootFilesystem: new(true)}
-	pod := incident.TrainerPod(string(job), node.Guarded, container)
-	incident.RunTrainers(t, n, pod, job)
+	pod := incident.TrainerPod(string(trainer), node.Guarded, container)
+	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
-	require.Equal(t, []string{usr1, term}, job.Signals())
-	assert.True(t, job.Marks("signal")[1].Time.After(job.Marks("saved")[0].Time))
-	assert.Contains(t, job.Marks("notice")[0].Detail, `"kind":"stop"`)
+	require.Equal(t, []string{usr1, term}, trainer.Signals())
+	assert.True(t, trainer.Marks("signal")[1].Time.After(trainer.Marks("saved")[0].Time))
+	assert.Contains(t, trainer.Marks("notice")[0].Detail, `"kind":"stop"`)
 	report := incident.Why(t, pod, journal.KindDone, journal.KindExit, journal.KindCause)
 	assert.Equal(t, journal.CauseDeletion, report.Cause)
 	assert.NotContains(t, incident.Kinds(report), journal.KindKill)
@@ -34,51 +34,51 @@ func TestDeletionSavesAndThenStops(t *testing.T) {
 	n.RequireNoLeftovers(t)
 }
 
-func TestAForcedDeletionIsNotHeld(t *testing.T) {
+func TestForcedDeletionIsNotHeld(t *testing.T) {
 	n := suite.Node(t)
 	for name, flags := range map[string][]string{"short": {"--grace-period=2"}, "forced": {"--grace-period=0", "--force"}} {
 		t.Run(name, func(t *testing.T) {
-			job := incident.Trainer(name)
-			pod := incident.TrainerPod(name, node.Guarded, node.Container("trainer", job.Command(forever)...))
-			incident.RunTrainers(t, n, pod, job)
+			trainer := incident.Trainer(name)
+			pod := incident.TrainerPod(name, node.Guarded, node.Container("trainer", trainer.Command(forever)...))
+			incident.RunTrainers(t, n, pod, trainer)
 			node.Must(t, node.Run, append([]string{"kubectl", "delete", "pod", name, "--wait=false"}, flags...)...)
 
 			report := incident.Why(t, pod, journal.KindKill, journal.KindExit, journal.KindCause)
 			assert.NotContains(t, incident.Kinds(report), journal.KindHold)
 			assert.Equal(t, journal.CauseDeletion, report.Cause)
-			assert.Equal(t, usr1, job.Signals()[0])
+			assert.Equal(t, usr1, trainer.Signals()[0])
 		})
 	}
 }
 
-func TestTheSignalFindsAJobUnderAShell(t *testing.T) {
+func TestSignalReachesAWorkloadUnderAShell(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("wrapped")
+	trainer := incident.Trainer("wrapped")
 	// SIGUSR1 would kill the sleep, and the shell would never pass it on.
-	script := "sleep 1000 & " + strings.Join(job.Command(0), " ") + "; exit $?"
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", "sh", "-c", script))
-	incident.RunTrainers(t, n, pod, job)
+	script := "sleep 1000 & " + strings.Join(trainer.Command(0), " ") + "; exit $?"
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", "sh", "-c", script))
+	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
-	assert.Equal(t, []string{usr1}, job.Signals())
-	assert.True(t, job.Saved())
+	assert.Equal(t, []string{usr1}, trainer.Signals())
+	assert.True(t, trainer.Saved())
 	assert.Regexp(t, `sent SIGUSR1 to "workload" \(PID \d+\)\n`, node.Must(t, node.Run, "gpuguard", "why", pod.Name))
 }
 
-func TestTheStopFollowsTheExitOfTheSignalledProcess(t *testing.T) {
+func TestStopContinuesWhenTheSignalledProcessExits(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("outlived")
-	script := "trap 'exit 0' TERM; " + strings.Join(job.Command(0), " ") + " & sleep 1000 & wait"
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("runner", "sh", "-c", script))
+	trainer := incident.Trainer("outlived")
+	script := "trap 'exit 0' TERM; " + strings.Join(trainer.Command(0), " ") + " & sleep 1000 & wait"
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("runner", "sh", "-c", script))
 	pod.Annotations["gpuguard.io/checkpoint-target"] = "name:tra?n"
-	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
-	assert.True(t, job.Saved())
+	assert.True(t, trainer.Saved())
 	assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindDone, journal.KindExit)), journal.KindTimeout)
 }
 
-func TestAJobWithNoHandlerIsNotWaitedFor(t *testing.T) {
+func TestStopDoesNotWaitForAWorkloadWithoutAHandler(t *testing.T) {
 	n := suite.Node(t)
 	pod := incident.TrainerPod("deaf", node.Guarded, node.Container("main", "sh", "-c", "trap 'exit 0' TERM; touch /tmp/up; sleep 1000 & wait"))
 	incident.RunTrainers(t, n, pod)
@@ -92,42 +92,42 @@ func TestAJobWithNoHandlerIsNotWaitedFor(t *testing.T) {
 	assert.NotContains(t, text, "reported as")
 }
 
-func TestSIGTERMAsTheCheckpointSignalComesOnce(t *testing.T) {
+func TestSIGTERMAsTheCheckpointSignalIsSentOnce(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("once")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(forever)...))
+	trainer := incident.Trainer("once")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(forever)...))
 	pod.Annotations["gpuguard.io/checkpoint-signal"], pod.Annotations["gpuguard.io/checkpoint-timeout"] = "term", "1"
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(3))
-	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	incident.Why(t, pod, journal.KindTimeout, journal.KindKill)
-	assert.Equal(t, []string{term}, job.Signals())
+	assert.Equal(t, []string{term}, trainer.Signals())
 }
 
-func TestASaveOutlivesContainerd(t *testing.T) {
+func TestSaveSurvivesContainerdRestart(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("restart")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(8*time.Second)...))
-	incident.RunTrainers(t, n, pod, job)
+	trainer := incident.Trainer("restart")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(8*time.Second)...))
+	incident.RunTrainers(t, n, pod, trainer)
 	node.Must(t, node.Run, "kubectl", "delete", "pod", pod.Name, "--wait=false")
-	require.NoError(t, job.Wait(t.Context(), "signal"))
+	require.NoError(t, trainer.Wait(t.Context(), "signal"))
 	n.Containerd.Stop(syscall.SIGKILL)
 	require.NoError(t, n.Containerd.Start(t.Context()))
 	require.NoError(t, n.Delete(t.Context(), pod))
 
-	assert.True(t, job.Saved())
-	assert.Equal(t, []string{usr1}, job.Signals())
+	assert.True(t, trainer.Saved())
+	assert.Equal(t, []string{usr1}, trainer.Signals())
 }
 
 func TestAuditModeOnlyRecords(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[checkpoint]\nmode = 'audit'")
-	job := incident.Trainer("audited")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0)...))
-	incident.RunTrainers(t, n, pod, job)
+	trainer := incident.Trainer("audited")
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0)...))
+	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
 
-	assert.Equal(t, []string{term}, job.Signals())
+	assert.Equal(t, []string{term}, trainer.Signals())
 	incident.Why(t, pod, journal.KindAudit)
 }

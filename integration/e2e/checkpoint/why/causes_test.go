@@ -14,7 +14,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-func TestCausesAreToldApart(t *testing.T) {
+func TestWhyDistinguishesStopCauses(t *testing.T) {
 	n := suite.Node(t)
 	failingProbe := func(policy corev1.RestartPolicy) func(*corev1.Pod) {
 		return func(pod *corev1.Pod) {
@@ -24,7 +24,7 @@ func TestCausesAreToldApart(t *testing.T) {
 			}
 		}
 	}
-	sicken := []string{"exec", "POD", "--", "touch", "/tmp/sick"}
+	triggerFailure := []string{"exec", "POD", "--", "touch", "/tmp/sick"}
 	for name, c := range map[string]struct {
 		edit    func(*corev1.Pod)
 		kubectl []string
@@ -33,8 +33,8 @@ func TestCausesAreToldApart(t *testing.T) {
 		detail  journal.Detail
 	}{
 		"deleted":   {failingProbe(corev1.RestartPolicyNever), []string{"delete", "pod", "POD"}, journal.KindCause, journal.CauseDeletion, ""},
-		"probed":    {failingProbe(corev1.RestartPolicyNever), sicken, journal.KindCause, journal.CauseProbeFailure, ""},
-		"restarted": {failingProbe(corev1.RestartPolicyAlways), sicken, journal.KindCause, journal.CauseProbeFailure, ""},
+		"probed":    {failingProbe(corev1.RestartPolicyNever), triggerFailure, journal.KindCause, journal.CauseProbeFailure, ""},
+		"restarted": {failingProbe(corev1.RestartPolicyAlways), triggerFailure, journal.KindCause, journal.CauseProbeFailure, ""},
 		"overdue": {
 			failingProbe(corev1.RestartPolicyNever),
 			[]string{"patch", "pod", "POD", "--patch", `{"spec": {"activeDeadlineSeconds": 1}}`},
@@ -43,10 +43,10 @@ func TestCausesAreToldApart(t *testing.T) {
 		"hungry": {func(pod *corev1.Pod) {
 			pod.Spec.Containers[0].Command = []string{"sh", "-c", "until [ -e /tmp/sick ]; do sleep 0.1; done; exec workload hog"}
 			pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("64Mi")}
-		}, sicken, journal.KindOOM, journal.CauseOOM, ""},
+		}, triggerFailure, journal.KindOOM, journal.CauseOOM, ""},
 		"failed": {func(pod *corev1.Pod) {
 			pod.Spec.Containers[0].Command = []string{"sh", "-c", "until [ -e /tmp/sick ]; do sleep 0.1; done; sleep 1; exit 3"}
-		}, sicken, journal.KindExit, journal.CauseOwnExit, ""},
+		}, triggerFailure, journal.KindExit, journal.CauseOwnExit, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -66,7 +66,7 @@ func TestCausesAreToldApart(t *testing.T) {
 	}
 }
 
-func TestADrainIsNamed(t *testing.T) {
+func TestWhyReportsADrain(t *testing.T) {
 	n := suite.Node(t)
 	pod := node.Pod("drained", node.Guarded, node.Container("main"))
 	pod.Labels = map[string]string{"drained": "yes"}
@@ -79,24 +79,24 @@ func TestADrainIsNamed(t *testing.T) {
 	assert.Contains(t, log(), "gpuguard: stopped: the pod was evicted through the API")
 }
 
-func TestTheSchedulersPreemptionIsNamed(t *testing.T) {
+func TestWhyReportsSchedulerPreemption(t *testing.T) {
 	n := suite.Node(t)
 	n.RunController(t, "kube-scheduler")
 	node.Must(t, node.Run, "kubectl", "create", "priorityclass", "urgent", "--value=1000")
-	job := incident.Trainer("victim")
-	victim := incident.TrainerPod(string(job), node.Guarded, node.WithGPUs(node.Container("trainer", job.Command(0)...), len(node.GPUs)))
-	incident.RunTrainers(t, n, victim, job)
+	trainer := incident.Trainer("victim")
+	victim := incident.TrainerPod(string(trainer), node.Guarded, node.WithGPUs(node.Container("trainer", trainer.Command(0)...), len(node.GPUs)))
+	incident.RunTrainers(t, n, victim, trainer)
 	urgent := node.Pod("urgent", node.Guarded, node.WithGPUs(node.Container("main"), 1))
 	urgent.Spec.NodeName, urgent.Spec.PriorityClassName = "", "urgent"
 	n.RunPods(t, urgent)
 
 	assert.Equal(t, journal.DetailSchedulerPreemption, incident.Why(t, victim, journal.KindCause).Detail)
-	assert.True(t, job.Saved())
+	assert.True(t, trainer.Saved())
 	_, err := n.WaitEvent(t.Context(), victim, "the scheduler preempted the pod")
 	require.NoError(t, err)
 }
 
-func TestAJobKeepsItsOwnLastWords(t *testing.T) {
+func TestWorkloadKeepsItsOwnTerminationMessage(t *testing.T) {
 	n := suite.Node(t)
 	container := func(name, onSignal string, policy corev1.TerminationMessagePolicy) corev1.Container {
 		c := node.Container(name, "sh", "-c", "trap '"+onSignal+"; exit 0' USR1; echo 0 ready >"+incident.Trainer(name).Path()+"; sleep 1000 & wait")

@@ -20,7 +20,7 @@ import (
 )
 
 // runner is a CI job with no annotation, which ends at once when it is stopped.
-func runner(name string, runtime node.Runtime, step string) *corev1.Pod {
+func runnerPod(name string, runtime node.Runtime, step string) *corev1.Pod {
 	pod := node.Pod(name, runtime, node.Container("runner", "sh", "-c",
 		"trap 'echo Operation cancelled by user; exit 1' TERM; until [ -e /tmp/go ]; do sleep 0.1; done; "+step+" & sleep 1000 & wait"))
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(30))
@@ -28,7 +28,7 @@ func runner(name string, runtime node.Runtime, step string) *corev1.Pod {
 }
 
 // runToItsEnd returns the pod's log, as one who followed it would have it.
-func runToItsEnd(t *testing.T, n *node.Node, pod *corev1.Pod) string {
+func runUntilEvicted(t *testing.T, n *node.Node, pod *corev1.Pod) string {
 	t.Helper()
 	n.RunPods(t, pod)
 	log := node.FollowLog(t, pod, "runner")
@@ -38,19 +38,19 @@ func runToItsEnd(t *testing.T, n *node.Node, pod *corev1.Pod) string {
 	return log()
 }
 
-func TestPipInstallIncident(t *testing.T) {
+func TestWhyExplainsADiskEvictionCausedByThePod(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	const install = "mkdir /site-packages; for i in $(seq 200); do fallocate -l 1000000 /site-packages/$i; done"
 	require.NoError(t, n.LeaveFree(0.3))
-	stockPod := runner("ci-stock", node.Stock, install)
-	stock := runToItsEnd(t, n, stockPod)
+	stockPod := runnerPod("ci-stock", node.Stock, install)
+	stock := runUntilEvicted(t, n, stockPod)
 	require.Regexp(t, `^\S+ stdout F Operation cancelled by user\n$`, stock, "the fault, on the stock runtime")
 
 	// The Node's condition lags behind kubelet's own idea of pressure, which a restart ends.
 	require.NoError(t, errors.Join(n.Delete(t.Context(), stockPod), n.ClearDiskPressure(t.Context()), n.StartKubelet(t.Context(), node.Guarded), n.LeaveFree(0.3)))
-	pod := runner("ci", node.Guarded, install)
-	log := runToItsEnd(t, n, pod)
+	pod := runnerPod("ci", node.Guarded, install)
+	log := runUntilEvicted(t, n, pod)
 	incident.Why(t, pod, journal.KindExplained, journal.KindCause)
 	require.NoError(t, n.Delete(t.Context(), pod))
 	event, err := n.WaitEvent(t.Context(), pod, "the pod had written")
@@ -63,15 +63,15 @@ func TestPipInstallIncident(t *testing.T) {
 	}
 }
 
-func TestAStorageLimitIsNamed(t *testing.T) {
+func TestWhyReportsAStorageLimit(t *testing.T) {
 	n := suite.Node(t)
-	pod := runner("limited", node.Guarded, "fallocate -l 5000000 /cache")
+	pod := runnerPod("limited", node.Guarded, "fallocate -l 5000000 /cache")
 	pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceEphemeralStorage: resource.MustParse("1Mi")}
-	assert.Regexp(t, `as on an eviction; container runner has an ephemeral-storage limit of 1Mi; the pod had written 5\.\d+ MB`, runToItsEnd(t, n, pod))
+	assert.Regexp(t, `as on an eviction; container runner has an ephemeral-storage limit of 1Mi; the pod had written 5\.\d+ MB`, runUntilEvicted(t, n, pod))
 	assert.Equal(t, journal.CauseStorageLimit, incident.Why(t, pod, journal.KindCause).Cause)
 }
 
-func TestALackOfInodesIsNamed(t *testing.T) {
+func TestWhyReportsInodePressure(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	pod := node.Pod("inodes", node.Guarded, node.Container("main"))
@@ -88,7 +88,7 @@ func TestALackOfInodesIsNamed(t *testing.T) {
 	assert.Equal(t, journal.DetailInodes, report.Detail)
 }
 
-func TestAFullDiskLosesNoEntry(t *testing.T) {
+func TestJournalLosesNoEntryOnAFullDisk(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	require.NoError(t, n.LeaveFree(0.002))

@@ -15,35 +15,35 @@ import (
 
 var epoch = time.Unix(1_000_000, 0).UTC()
 
-func TestNoticeOf(t *testing.T) {
+func TestNewNotice(t *testing.T) {
 	at := func(seconds time.Duration) time.Time { return epoch.Add(seconds * time.Second) }
 	standing := notice.Notice{Source: "s", ID: "old", Raised: at(-10), Deadline: at(20)}
 	for name, c := range map[string]struct {
 		event            event
 		raised, deadline time.Time
 	}{
-		"a repeat":          {event{id: "old", left: time.Minute}, at(-10), at(20)},
-		"another event":     {event{id: "new", left: time.Minute}, epoch, at(60)},
+		"a repeat":          {event{id: "old", timeLeft: time.Minute}, at(-10), at(20)},
+		"another event":     {event{id: "new", timeLeft: time.Minute}, epoch, at(60)},
 		"rescheduled":       {event{id: "old", deadline: at(3600)}, at(-10), at(3600)},
 		"just overdue":      {event{id: "new", deadline: at(-1)}, epoch, at(30)},
 		"overdue, repeated": {event{id: "old", deadline: at(-1)}, at(-10), at(20)},
 		"long stale":        {event{id: "new", deadline: at(-3600)}, epoch, at(-3600)},
 		"a warning":         {event{id: "new"}, epoch, time.Time{}},
 	} {
-		n := noticeOf("s", c.event, standing, epoch)
+		n := newNotice("s", c.event, standing, epoch)
 		assert.Equal(t, c.raised, n.Raised, name)
 		assert.Equal(t, c.deadline, n.Deadline, name)
 	}
 }
 
-func TestACloudsTextStaysTextAndFits(t *testing.T) {
-	n := noticeOf("s", event{reason: "a\n\x1b[2J" + strings.Repeat("€", 1000)}, notice.Notice{}, epoch)
+func TestNewNoticeSanitizesTheReason(t *testing.T) {
+	n := newNotice("s", event{reason: "a\n\x1b[2J" + strings.Repeat("€", 1000)}, notice.Notice{}, epoch)
 	assert.True(t, strings.HasPrefix(n.Reason, "a  [2J€"))
 	assert.True(t, utf8.ValidString(n.Reason))
 	assert.NoError(t, notice.Store(t.TempDir()).Put(n))
 }
 
-func TestTrend(t *testing.T) {
+func TestTrendObserve(t *testing.T) {
 	steady := func(left int64, samples int) (all []int64) {
 		for range samples {
 			all = append(all, left)
@@ -63,11 +63,11 @@ func TestTrend(t *testing.T) {
 		"a save is no relief": {[]int64{99, 500, 99}, "W.."},
 		"calm, and again":     {append(append([]int64{99}, steady(5000, 30)...), 99), "W" + strings.Repeat(".", 29) + "cW"},
 	} {
-		tr, got := &trend{alarmed: epoch}, ""
+		tr, got := &trend{lastPressure: epoch}, ""
 		for i, left := range c.left {
-			e, err := tr.observe([]eviction.Observation{{Available: left, Capacity: 10_000, Level: 100}}, epoch.Add(time.Duration(i)*pressurePeriod))
+			e, err := tr.observe([]eviction.Observation{{Available: left, Capacity: 10_000, Level: 100}}, epoch.Add(time.Duration(i)*pressurePollInterval))
 			switch {
-			case errors.Is(err, errNoNews):
+			case errors.Is(err, errUnchanged):
 				got += "."
 			case e != nil:
 				got += "W"

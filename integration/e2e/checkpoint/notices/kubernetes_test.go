@@ -21,11 +21,11 @@ import (
 )
 
 // With no retries allowed, the Job lives on only if its policy matches. The trainer exits 0 at once.
-func TestAJobsFailurePolicyMatchesAnInterruption(t *testing.T) {
+func TestJobPodFailurePolicyMatchesAnInterruption(t *testing.T) {
 	n := suite.Node(t)
 	n.RunController(t, "kube-controller-manager", "--controllers=job")
-	job := incident.Trainer("batch")
-	template := incident.TrainerPod("", node.Guarded, node.Container("trainer", job.Command(0)...))
+	trainer := incident.Trainer("batch")
+	template := incident.TrainerPod("", node.Guarded, node.Container("trainer", trainer.Command(0)...))
 	manifest, err := json.Marshal(batchv1.Job{
 		TypeMeta: metav1.TypeMeta{APIVersion: "batch/v1", Kind: "Job"}, ObjectMeta: metav1.ObjectMeta{Name: "batch"},
 		Spec: batchv1.JobSpec{
@@ -46,7 +46,7 @@ func TestAJobsFailurePolicyMatchesAnInterruption(t *testing.T) {
 			assert.NoError(t, err)
 		}
 	})
-	require.NoError(t, job.Wait(t.Context(), "ready"))
+	require.NoError(t, trainer.Wait(t.Context(), "ready"))
 	node.Notify(t, "--reason", "reclaim", "--in", "2m")
 
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the Job to replace its pod", func() error {
@@ -59,12 +59,12 @@ func TestAJobsFailurePolicyMatchesAnInterruption(t *testing.T) {
 	assert.Empty(t, node.Must(t, node.Run, "kubectl", "get", "job", "batch", "--output=jsonpath={.status.failed}{.status.succeeded}"))
 }
 
-func TestNoSignalWaitsForTheAPIServerAndNoEventIsLost(t *testing.T) {
+func TestAPIServerOutageBlocksNoSignalAndLosesNoEvent(t *testing.T) {
 	n := suite.Node(t)
-	noticed, stopped := incident.Trainer("cut-off"), incident.Trainer("stopped-unasked")
-	pod, other := stayer(noticed), incident.TrainerPod(string(stopped), node.Guarded, node.Container("trainer", stopped.Command(0)...))
+	notified, stopped := incident.Trainer("cut-off"), incident.Trainer("stopped-unasked")
+	pod, other := longRunningTrainerPod(notified), incident.TrainerPod(string(stopped), node.Guarded, node.Container("trainer", stopped.Command(0)...))
 	other.Annotations["gpuguard.io/checkpoint-on"] = "stop"
-	incident.RunTrainers(t, n, pod, noticed)
+	incident.RunTrainers(t, n, pod, notified)
 	incident.RunTrainers(t, n, other, stopped)
 	thaw := n.APIServer.FreezeFor(t)
 

@@ -24,108 +24,108 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// patience bounds a failure, and is no target.
-const patience = time.Minute
+// testTimeout bounds a failure, and is no target.
+const testTimeout = time.Minute
 
-// listener is a herald that follows a simulated cloud.
-type listener struct {
+// testWatcher is a herald that follows a simulated cloud.
+type testWatcher struct {
 	Publisher
 
-	t        *testing.T
-	server   *cloud.Server
-	settings config.Notices
-	stop     func()
+	t      *testing.T
+	server *cloud.Server
+	config config.Notices
+	stop   func()
 }
 
-func listen(t *testing.T, kind config.Cloud, server *cloud.Server) *listener {
+func startWatcher(t *testing.T, kind config.Cloud, server *cloud.Server) *testWatcher {
 	t.Helper()
-	l := &listener{Publisher: Publisher{Store: notice.Store(t.TempDir()), ShimSockets: t.TempDir()}, t: t, server: server, settings: config.Default().Notices}
-	l.settings.Cloud, l.settings.Endpoint, l.settings.Pressure = kind, server.URL+"/", false
+	l := &testWatcher{Publisher: Publisher{Store: notice.Store(t.TempDir()), ShimSockets: t.TempDir()}, t: t, server: server, config: config.Default().Notices}
+	l.config.Cloud, l.config.Endpoint, l.config.Pressure = kind, server.URL+"/", false
 	l.start()
 	t.Cleanup(func() { l.stop() })
 	return l
 }
 
-func (l *listener) start() {
+func (l *testWatcher) start() {
 	ctx, cancel := context.WithCancel(l.t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { l.Watch(ctx, l.settings, eviction.DefaultNodeConfig) })
+	running.Go(func() { l.Watch(ctx, l.config, eviction.DefaultNodeConfig) })
 	l.stop = func() { cancel(); running.Wait() }
 }
 
-func (l *listener) raised(source string) (n notice.Notice) {
+func (l *testWatcher) waitRaised(source string) (n notice.Notice) {
 	l.t.Helper()
-	require.Eventually(l.t, func() (found bool) { n, found = l.Store.Get(source); return found }, patience, time.Millisecond, source)
+	require.Eventually(l.t, func() (found bool) { n, found = l.Store.Get(source); return found }, testTimeout, time.Millisecond, source)
 	return n
 }
 
-func (l *listener) withdrawn(source string) {
+func (l *testWatcher) waitWithdrawn(source string) {
 	l.t.Helper()
-	require.Eventually(l.t, func() bool { _, found := l.Store.Get(source); return !found }, patience, time.Millisecond, source)
+	require.Eventually(l.t, func() bool { _, found := l.Store.Get(source); return !found }, testTimeout, time.Millisecond, source)
 }
 
-// asks waits for two more requests of a key, so that the first has been dealt with.
-func (l *listener) asks(key string) {
+// waitPolled waits for two more requests of a key, so that the first has been dealt with.
+func (l *testWatcher) waitPolled(key string) {
 	l.t.Helper()
-	before := count(l.server, key)
-	require.Eventually(l.t, func() bool { return count(l.server, key) >= before+2 }, patience, time.Millisecond, key)
+	before := countRequests(l.server, key)
+	require.Eventually(l.t, func() bool { return countRequests(l.server, key) >= before+2 }, testTimeout, time.Millisecond, key)
 }
 
-func count(server *cloud.Server, key string) int {
+func countRequests(server *cloud.Server, key string) int {
 	return len(slices.DeleteFunc(server.Requests(), func(request string) bool { return !strings.HasSuffix(request, key) }))
 }
 
-func (l *listener) assertSilent() {
+func (l *testWatcher) assertNoNotices() {
 	l.t.Helper()
 	notices, err := l.Store.List()
 	require.NoError(l.t, err)
 	assert.Empty(l.t, notices)
 }
 
-func TestGCP(t *testing.T) {
+func TestWatchGCP(t *testing.T) {
 	t.Parallel()
 	server := cloud.GCP(t)
 	server.Set(cloud.GCPMaintenance, "MIGRATE_ON_HOST_MAINTENANCE")
-	l := listen(t, config.CloudGCP, server)
-	require.Eventually(t, func() bool { return len(server.Requests()) >= 4 }, patience, time.Millisecond)
-	l.assertSilent()
+	l := startWatcher(t, config.CloudGCP, server)
+	require.Eventually(t, func() bool { return len(server.Requests()) >= 4 }, testTimeout, time.Millisecond)
+	l.assertNoNotices()
 
 	server.Set(cloud.GCPMaintenance, "TERMINATE_ON_HOST_MAINTENANCE")
-	maintenance := l.raised("gcp-maintenance")
+	maintenance := l.waitRaised("gcp-maintenance")
 	assert.Equal(t, time.Hour, maintenance.Deadline.Sub(maintenance.Raised))
 	server.Set(cloud.GCPMaintenance, "NONE")
-	l.withdrawn("gcp-maintenance")
-	assert.Equal(t, 2, count(server, cloud.GCPPreempted), "one request for the value, and one that waits")
+	l.waitWithdrawn("gcp-maintenance")
+	assert.Equal(t, 2, countRequests(server, cloud.GCPPreempted), "one request for the value, and one that waits")
 
 	// The value changes while the server is away.
 	server.Fail(http.StatusServiceUnavailable)
 	server.Set(cloud.GCPPreempted, "TRUE")
-	l.asks(cloud.GCPPreempted)
+	l.waitPolled(cloud.GCPPreempted)
 	server.Fail(0)
-	first := l.raised("gcp-preemption")
+	first := l.waitRaised("gcp-preemption")
 	assert.Equal(t, journal.DetailCloudPreemption, first.Detail)
 	assert.Equal(t, 30*time.Second, first.Deadline.Sub(first.Raised))
 
 	l.stop()
-	before := count(server, cloud.GCPPreempted)
+	before := countRequests(server, cloud.GCPPreempted)
 	l.start()
-	require.Eventually(t, func() bool { return count(server, cloud.GCPPreempted) >= before+2 }, patience, time.Millisecond)
-	assert.Equal(t, first, l.raised("gcp-preemption"), "a restart neither repeats the notice nor renews its time")
+	require.Eventually(t, func() bool { return countRequests(server, cloud.GCPPreempted) >= before+2 }, testTimeout, time.Millisecond)
+	assert.Equal(t, first, l.waitRaised("gcp-preemption"), "a restart neither repeats the notice nor renews its time")
 
 	l.stop()
-	l.settings.Cloud = config.CloudNone
+	l.config.Cloud = config.CloudNone
 	l.start()
-	l.withdrawn("gcp-preemption")
+	l.waitWithdrawn("gcp-preemption")
 }
 
-func TestAWS(t *testing.T) {
+func TestWatchAWS(t *testing.T) {
 	t.Parallel()
 	server := cloud.AWS(t)
 	server.Set(cloud.AWSAutoscaling, "InService")
-	l := listen(t, config.CloudAWS, server)
-	l.asks(cloud.AWSSpot)
-	l.assertSilent()
-	assert.Equal(t, 1, count(server, "api/token"))
+	l := startWatcher(t, config.CloudAWS, server)
+	l.waitPolled(cloud.AWSSpot)
+	l.assertNoNotices()
+	assert.Equal(t, 1, countRequests(server, "api/token"))
 
 	deadline := time.Now().Add(2 * time.Minute).Truncate(time.Second).UTC()
 	server.Set(cloud.AWSToken, "the old one has expired")
@@ -133,53 +133,53 @@ func TestAWS(t *testing.T) {
 	server.Set(cloud.AWSRebalance, `{"noticeTime": "2026-10-27T08:22:00Z"}`)
 	server.Set(cloud.AWSAutoscaling, "Terminated\n")
 	server.Set(cloud.AWSScheduled, `[{"Code": "instance-stop", "EventId": "e", "NotBefore": "2 Jan 2099 09:00:43 GMT", "State": "active"}]`)
-	spot := l.raised("aws-spot")
+	spot := l.waitRaised("aws-spot")
 	assert.Equal(t, deadline, spot.Deadline)
-	assert.True(t, l.raised("aws-rebalance").IsWarning())
-	assert.True(t, l.raised("aws-autoscaling").Imminent(time.Now().Add(time.Hour)), "a lifecycle hook may keep the instance")
-	assert.False(t, l.raised("aws-maintenance").Imminent(time.Now()))
-	assert.Equal(t, 2, count(server, "api/token"))
+	assert.True(t, l.waitRaised("aws-rebalance").IsWarning())
+	assert.True(t, l.waitRaised("aws-autoscaling").Imminent(time.Now().Add(time.Hour)), "a lifecycle hook may keep the instance")
+	assert.False(t, l.waitRaised("aws-maintenance").Imminent(time.Now()))
+	assert.Equal(t, 2, countRequests(server, "api/token"))
 
 	for _, trouble := range []func(){func() { server.Set(cloud.AWSSpot, "<html>") }, func() { server.Fail(http.StatusTooManyRequests) }} {
 		trouble()
-		l.asks(cloud.AWSSpot)
+		l.waitPolled(cloud.AWSSpot)
 		standing, _ := l.Store.Get("aws-spot")
 		assert.Equal(t, spot, standing, "a fault withdraws nothing")
 	}
 	server.Fail(0)
 	server.Set(cloud.AWSSpot, "")
-	l.withdrawn("aws-spot")
+	l.waitWithdrawn("aws-spot")
 }
 
-func TestAzure(t *testing.T) {
+func TestWatchAzure(t *testing.T) {
 	t.Parallel()
 	server, soon := cloud.Azure(t), time.Now().Add(time.Minute).Truncate(time.Second).UTC()
 	others := []string{cloud.AzureEvent("Preempt", "gpus_2", soon), cloud.AzureEvent("Freeze", cloud.AzureMachine, soon)}
 	server.Set(cloud.AzureEvents, cloud.AzureDocument(others...))
-	l := listen(t, config.CloudAzure, server)
-	l.asks(cloud.AzureEvents)
-	l.assertSilent()
+	l := startWatcher(t, config.CloudAzure, server)
+	l.waitPolled(cloud.AzureEvents)
+	l.assertNoNotices()
 
 	server.Set(cloud.AzureEvents, cloud.AzureDocument(append(others,
 		cloud.AzureEvent("Redeploy", cloud.AzureMachine, soon.Add(time.Hour)), cloud.AzureEvent("Preempt", "GPUS_25", soon))...))
-	scheduled := l.raised("azure")
+	scheduled := l.waitRaised("azure")
 	assert.Equal(t, soon, scheduled.Deadline)
 	assert.Equal(t, journal.DetailCloudPreemption, scheduled.Detail)
 
 	server.Set(cloud.AzureEvents, cloud.AzureDocument(cloud.AzureEvent("Preempt", cloud.AzureMachine, time.Time{})))
-	l.asks(cloud.AzureEvents)
-	started := l.raised("azure")
+	l.waitPolled(cloud.AzureEvents)
+	started := l.waitRaised("azure")
 	assert.Equal(t, scheduled.Raised, started.Raised, "its start is no second notice")
 	assert.True(t, started.Deadline.Before(soon))
 
 	server.Set(cloud.AzureEvents, cloud.AzureDocument())
-	l.withdrawn("azure")
+	l.waitWithdrawn("azure")
 	for _, request := range server.Requests() {
 		assert.True(t, strings.HasPrefix(request, "GET "), "%s could approve an event", request)
 	}
 }
 
-func TestScheduledEventsOfAWS(t *testing.T) {
+func TestParseAWSScheduledEvents(t *testing.T) {
 	booted := time.Date(2026, 6, 10, 0, 0, 0, 0, time.UTC)
 	scheduled := func(id, code, state, day string) string {
 		return fmt.Sprintf(`{"EventId": %q, "Code": %q, "State": %q, "NotBefore": "%s Jun 2026 09:00:00 GMT"}`, id, code, state, day)
@@ -190,7 +190,7 @@ func TestScheduledEventsOfAWS(t *testing.T) {
 		"overdue":  {scheduled("lapsed", "instance-stop", "active", "1"), scheduled("overdue", "instance-retirement", "active", "09")},
 		"readable": {scheduled("a", "instance-stop", "active", "soon"), scheduled("readable", "system-maintenance", "active", "20")},
 	} {
-		e, err := scheduledEvent("["+strings.Join(events, ",")+"]", booted, booted)
+		e, err := parseAWSScheduledEvents("["+strings.Join(events, ",")+"]", booted, booted)
 		require.NoError(t, err)
 		if assert.Equal(t, want != "", e != nil, want) && e != nil {
 			assert.Equal(t, want, e.id)
@@ -198,40 +198,40 @@ func TestScheduledEventsOfAWS(t *testing.T) {
 	}
 }
 
-func TestAzuresRebootIsNoNoticeAfterIt(t *testing.T) {
+func TestParseAzureEventsIgnoresTheRebootThatCausedThisBoot(t *testing.T) {
 	document := cloud.AzureDocument(cloud.AzureEvent("Reboot", cloud.AzureMachine, time.Time{}))
 	for uptime, want := range map[time.Duration]bool{time.Minute: false, time.Hour: true} {
-		e, err := azureEvent(document, cloud.AzureMachine, "", uptime)
+		e, err := parseAzureEvents(document, cloud.AzureMachine, "", uptime)
 		require.NoError(t, err)
 		assert.Equal(t, want, e != nil, uptime)
 	}
-	e, err := azureEvent(document, cloud.AzureMachine, "id-Reboot", time.Minute)
+	e, err := parseAzureEvents(document, cloud.AzureMachine, "id-Reboot", time.Minute)
 	require.NoError(t, err)
 	assert.NotNil(t, e, "one that was announced in this boot")
 }
 
 // The long poll would not return again for a minute.
-func TestANoticeThatCannotBePostedIsTriedAgain(t *testing.T) {
+func TestPollRetriesANoticeThatCouldNotBeStored(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		board := filepath.Join(t.TempDir(), "board")
 		require.NoError(t, os.WriteFile(board, nil, 0o600))
 		h, heard := Publisher{Store: notice.Store(board), ShimSockets: t.TempDir()}, false
-		go h.follow(t.Context(), feed{"once", gcpPeriod, func(ctx context.Context) (*event, error) {
+		go h.poll(t.Context(), feed{"once", gcpPollInterval, func(ctx context.Context) (*event, error) {
 			if heard {
 				<-ctx.Done()
 			}
 			heard = true
-			return &event{id: "once", left: time.Minute}, nil
+			return &event{id: "once", timeLeft: time.Minute}, nil
 		}})
 		synctest.Wait()
 		require.NoError(t, os.Remove(board))
-		time.Sleep(2 * faultPause)
+		time.Sleep(2 * retryInterval)
 		_, posted := h.Store.Get("once")
 		assert.True(t, posted)
 	})
 }
 
-func TestAReplyIsBoundedAndARedirectIsNotFollowed(t *testing.T) {
+func TestMetadataClientRejectsRedirectsAndLargeResponses(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/moved" {
 			http.Redirect(w, r, "/large", http.StatusFound)
@@ -241,12 +241,12 @@ func TestAReplyIsBoundedAndARedirectIsNotFollowed(t *testing.T) {
 	}))
 	defer server.Close()
 	for path, want := range map[string]string{"/moved": "status 302", "/large": "too large"} {
-		_, err := newMetadata(server.URL).do(t.Context(), request{http.MethodGet, path, "Metadata", "true", patience})
+		_, err := newMetadataClient(server.URL).do(t.Context(), request{http.MethodGet, path, "Metadata", "true", testTimeout})
 		assert.ErrorContains(t, err, want)
 	}
 }
 
-func TestRecognise(t *testing.T) {
+func TestDetectCloud(t *testing.T) {
 	for line, want := range map[string]config.Cloud{
 		"product_name=Google Compute Engine": config.CloudGCP,
 		"product_serial=GoogleCloud-5F3A":    config.CloudGCP,
@@ -260,6 +260,6 @@ func TestRecognise(t *testing.T) {
 		dmi := t.TempDir()
 		name, value, _ := strings.Cut(line, "=")
 		require.NoError(t, os.WriteFile(filepath.Join(dmi, name), []byte(value+"\n"), 0o600))
-		assert.Equal(t, want, recognise(dmi), line)
+		assert.Equal(t, want, detectCloud(dmi), line)
 	}
 }

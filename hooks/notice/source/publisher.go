@@ -14,8 +14,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-// lateTime is what jobs are given when a deadline has passed and the node is still up.
-const lateTime = 30 * time.Second
+// overdueTimeLeft is what jobs are given when a deadline has passed and the node is still up.
+const overdueTimeLeft = 30 * time.Second
 
 // event is what a source announces. With neither deadline nor left it is a warning.
 type event struct {
@@ -25,7 +25,7 @@ type event struct {
 	detail journal.Detail
 	// left stands for the deadline where the source names none. It counts from the first hearing.
 	deadline time.Time
-	left     time.Duration
+	timeLeft time.Duration
 	lasting  bool
 }
 
@@ -37,11 +37,11 @@ func earlierEvent(a, b *event) *event {
 	return a
 }
 
-// noticeOf returns the notice for an event. A repeat, as after the agent's
+// newNotice returns the notice for an event. A repeat, as after the agent's
 // restart, keeps the identity of the one that stands, and so signals nobody again.
-func noticeOf(name string, e event, standing notice.Notice, now time.Time) notice.Notice {
+func newNotice(name string, e event, standing notice.Notice, now time.Time) notice.Notice {
 	n := notice.Notice{
-		Source: name, ID: clip(e.id), Reason: clip(e.reason), Detail: e.detail,
+		Source: name, ID: sanitize(e.id), Reason: sanitize(e.reason), Detail: e.detail,
 		Raised: now.UTC(), Deadline: e.deadline.UTC(), Lasting: e.lasting,
 	}
 	repeat := standing.Source == name && standing.ID == n.ID
@@ -49,18 +49,18 @@ func noticeOf(name string, e event, standing notice.Notice, now time.Time) notic
 		n.Raised = standing.Raised
 	}
 	if !n.IsWarning() && n.Deadline.Before(now) && now.Before(n.ExpiresAt()) {
-		e.left = lateTime
+		e.timeLeft = overdueTimeLeft
 	}
-	if e.left > 0 {
-		if n.Deadline = now.UTC().Add(e.left); repeat && !standing.IsWarning() && standing.Deadline.Before(n.Deadline) {
+	if e.timeLeft > 0 {
+		if n.Deadline = now.UTC().Add(e.timeLeft); repeat && !standing.IsWarning() && standing.Deadline.Before(n.Deadline) {
 			n.Deadline = standing.Deadline
 		}
 	}
 	return n
 }
 
-// clip makes a cloud's text fit a notice.
-func clip(text string) string {
+// sanitize makes a cloud's text fit a notice.
+func sanitize(text string) string {
 	text = printable.String(text)
 	return strings.ToValidUTF8(text[:min(len(text), notice.MaxReasonLength)], "")
 }
@@ -71,10 +71,10 @@ type Publisher struct {
 	ShimSockets string
 }
 
-// announce makes the event the named source's notice, or withdraws that for nil.
-func (h Publisher) announce(ctx context.Context, name string, e *event) error {
+// publish makes the event the named source's notice, or withdraws that for nil.
+func (h Publisher) publish(ctx context.Context, name string, e *event) error {
 	if e != nil {
-		_, _, err := h.post(ctx, name, e)
+		_, _, err := h.raise(ctx, name, e)
 		return err
 	}
 	withdrawn, err := h.Store.Withdraw(name)
@@ -85,9 +85,9 @@ func (h Publisher) announce(ctx context.Context, name string, e *event) error {
 	return err
 }
 
-func (h Publisher) post(ctx context.Context, name string, e *event) (n notice.Notice, told <-chan struct{}, err error) {
+func (h Publisher) raise(ctx context.Context, name string, e *event) (n notice.Notice, told <-chan struct{}, err error) {
 	standing, _ := h.Store.Get(name)
-	if n = noticeOf(name, *e, standing, time.Now()); n != standing {
+	if n = newNotice(name, *e, standing, time.Now()); n != standing {
 		if err := h.Store.Put(n); err != nil {
 			return n, nil, err
 		}
