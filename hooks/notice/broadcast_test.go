@@ -15,7 +15,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/api/v1"
 )
 
-// serveShim serves one method of the shim's control protocol.
+// serveShim starts a fake shim that serves one method of the control protocol.
+// The method calls onCall and then returns reply.
 func serveShim(t *testing.T, socket, method string, reply any, onCall func(*ttrpc.Server)) {
 	t.Helper()
 	server, err := ttrpc.NewServer()
@@ -32,7 +33,7 @@ func serveShim(t *testing.T, socket, method string, reply any, onCall func(*ttrp
 }
 
 func TestWaitForWorkloadsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
-	// A socket's path must be short.
+	// Use relative paths, because the path of a Unix socket must be short.
 	t.Chdir(t.TempDir())
 	var called atomic.Bool
 	serveShim(t, "shim.sock", "AwaitJobs", &api.AwaitJobsResponse{}, func(server *ttrpc.Server) {
@@ -44,16 +45,16 @@ func TestWaitForWorkloadsSucceedsWhenAShimExitsDuringTheCall(t *testing.T) {
 	assert.True(t, called.Load())
 }
 
-// The others answer only once the last has been asked.
+// The stuck shims reply only after the last shim has been called.
 func TestBroadcastIsNotBlockedByStuckShims(t *testing.T) {
 	t.Chdir(t.TempDir())
-	lastAsked := make(chan struct{})
+	lastCalled := make(chan struct{})
 	stuck := runtime.NumCPU() + 2
 	reply := &api.ReadNoticesResponse{Signalled: 1}
 	for i := range stuck {
-		serveShim(t, fmt.Sprint(i, ".sock"), "ReadNotices", reply, func(*ttrpc.Server) { <-lastAsked })
+		serveShim(t, fmt.Sprint(i, ".sock"), "ReadNotices", reply, func(*ttrpc.Server) { <-lastCalled })
 	}
-	serveShim(t, "last.sock", "ReadNotices", reply, func(*ttrpc.Server) { close(lastAsked) })
+	serveShim(t, "last.sock", "ReadNotices", reply, func(*ttrpc.Server) { close(lastCalled) })
 	signalled, err := Broadcast(t.Context(), ".")
 	require.NoError(t, err)
 	assert.Equal(t, stuck+1, signalled)

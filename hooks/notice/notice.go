@@ -1,4 +1,5 @@
-// Package notice keeps the announcements that the node is going away.
+// Package notice stores notices and notifies the shims of them. A notice is an
+// announcement that the node is going away, such as a spot preemption or a shutdown.
 package notice
 
 import (
@@ -15,41 +16,44 @@ import (
 )
 
 const (
-	// Lead is how near its deadline a notice becomes imminent. Acting on a
-	// farther one would waste time that jobs can still work in.
+	// Lead is how long before its deadline a notice becomes imminent. Acting
+	// earlier would waste time in which workloads can still run.
 	Lead = 5 * time.Minute
-	// MaxReasonLength is the most bytes that a reason may have.
+	// MaxReasonLength is the maximum length of [Notice.Reason], in bytes.
 	MaxReasonLength = 512
 
-	// deadlineGrace is how long past its deadline a notice stands: deadlines are
-	// approximate, but a node that is still up by then has been spared.
+	// deadlineGrace is how long a notice stays active after its deadline.
+	// Deadlines are approximate, but a node that is still up after this time is
+	// not going away.
 	deadlineGrace = 2 * time.Minute
-	// lastingDeadlineGrace is the longest that an EC2 lifecycle hook can keep an instance.
+	// lastingDeadlineGrace replaces deadlineGrace for a lasting notice. It is the
+	// longest time that an EC2 lifecycle hook can keep an instance running.
 	lastingDeadlineGrace = 48 * time.Hour
-	// warningLifetime is how long a warning stands.
+	// warningLifetime is how long a warning stays active.
 	warningLifetime = 10 * time.Minute
 )
 
-// Notice announces that the node will go away. Without a deadline it is a
-// warning: advice that it may.
+// Notice announces that the node will go away. A notice without a deadline is
+// a warning: it says only that the node may go away.
 type Notice struct {
-	// Source has at most one notice at a time.
+	// Source names what raised the notice. A source has at most one notice at a time.
 	Source   string    `json:"source"`
 	Reason   string    `json:"reason"`
 	Raised   time.Time `json:"raised"`
 	Deadline time.Time `json:"deadline,omitzero"`
-	// ID is the source's name for the event, by which a repeat is known.
+	// ID is the source's identifier for the event. It distinguishes a repeat of
+	// the same event from a new event.
 	ID     string         `json:"id,omitempty"`
 	Detail journal.Detail `json:"detail,omitempty"`
-	// Lasting is set where the deadline is only the earliest time, and the
-	// source will withdraw the notice.
+	// Lasting means that Deadline is only the earliest time at which the node can
+	// go away. The source withdraws such a notice when the event is over.
 	Lasting bool `json:"lasting,omitempty"`
 }
 
 // IsWarning reports whether the notice has no deadline.
 func (n Notice) IsWarning() bool { return n.Deadline.IsZero() }
 
-// ExpiresAt returns the time at which the notice lapses unless it is withdrawn first.
+// ExpiresAt returns the time at which the notice expires, unless it is withdrawn first.
 func (n Notice) ExpiresAt() time.Time {
 	switch {
 	case n.IsWarning():
@@ -61,13 +65,16 @@ func (n Notice) ExpiresAt() time.Time {
 	}
 }
 
-// IsShutdown reports whether the node has begun to shut down, and waits only for its jobs.
+// IsShutdown reports whether the notice says that the node has begun to shut
+// down and is waiting only for its workloads.
 func (n Notice) IsShutdown() bool { return n.Detail == journal.DetailNodeShutdown }
 
-// ActAt returns when those who need the given lead should act.
+// ActAt returns the time at which to act on the notice, for a caller that needs
+// the given lead time before the deadline. A shutdown is due at once, so the
+// result for a shutdown is the zero time.
 func (n Notice) ActAt(lead time.Duration) time.Time {
 	if n.IsShutdown() {
-		// Not the time of raising, which a step of the clock could put ahead.
+		// n.Raised would not do: it is in the future if the clock has been set back.
 		return time.Time{}
 	}
 	return n.Deadline.Add(-lead)
@@ -78,40 +85,42 @@ func (n Notice) Imminent(now time.Time) bool {
 	return !n.IsWarning() && !now.Before(n.ActAt(Lead)) && now.Before(n.ExpiresAt())
 }
 
-// Store is the directory of notices. Files rather than a service hold them, so
-// that they reach the shims whether or not the agent is running.
+// Store is the directory that holds the notices, one file for each source.
+// Notices are kept in files rather than in a service, so that shims can read
+// them whether or not the agent is running.
 type Store string
 
-// Put puts up a notice in place of its source's last one.
-func (b Store) Put(n Notice) error {
+// Put stores a notice. It replaces the previous notice of the same source.
+func (s Store) Put(n Notice) error {
 	if len(n.Reason) > MaxReasonLength {
 		return fmt.Errorf("the reason is longer than %d bytes", MaxReasonLength)
 	}
-	return statefile.Save(b.path(n.Source), n)
+	return statefile.Save(s.path(n.Source), n)
 }
 
-// Get returns a source's notice, if it has one that can be read.
-func (b Store) Get(source string) (Notice, bool) {
-	n, err := statefile.Load[Notice](b.path(source))
+// Get returns a source's notice, even if it has expired. It returns false if
+// the source has no notice or if the file cannot be read.
+func (s Store) Get(source string) (Notice, bool) {
+	n, err := statefile.Load[Notice](s.path(source))
 	return n, err == nil
 }
 
-// Withdraw takes down a source's notice, and reports whether there was one.
-func (b Store) Withdraw(source string) (bool, error) {
-	err := os.Remove(b.path(source))
+// Withdraw removes a source's notice, and reports whether the notice existed.
+func (s Store) Withdraw(source string) (bool, error) {
+	err := os.Remove(s.path(source))
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
 	}
 	return err == nil, err
 }
 
-// List returns the notices that can be read, lapsed ones too, beside the
-// faults of those that cannot.
-func (b Store) List() ([]Notice, error) {
-	names, err := filepath.Glob(b.path("*"))
+// List returns all readable notices, including expired notices. If some files
+// cannot be read, it returns their errors together with the other notices.
+func (s Store) List() ([]Notice, error) {
+	files, err := filepath.Glob(s.path("*"))
 	var notices []Notice
-	for _, name := range names {
-		n, loadErr := statefile.Load[Notice](name)
+	for _, file := range files {
+		n, loadErr := statefile.Load[Notice](file)
 		if loadErr == nil {
 			notices = append(notices, n)
 		} else if !errors.Is(loadErr, fs.ErrNotExist) {
@@ -121,10 +130,13 @@ func (b Store) List() ([]Notice, error) {
 	return notices, err
 }
 
-// ListActive is [Store.List] without those that have lapsed.
-func (b Store) ListActive(now time.Time) ([]Notice, error) {
-	notices, err := b.List()
-	return slices.DeleteFunc(notices, func(n Notice) bool { return !now.Before(n.ExpiresAt()) }), err
+// ListActive is like [Store.List], but leaves out expired notices.
+func (s Store) ListActive(now time.Time) ([]Notice, error) {
+	notices, err := s.List()
+	expired := func(n Notice) bool { return !now.Before(n.ExpiresAt()) }
+	return slices.DeleteFunc(notices, expired), err
 }
 
-func (b Store) path(source string) string { return filepath.Join(string(b), source+".json") }
+func (s Store) path(source string) string {
+	return filepath.Join(string(s), source+".json")
+}

@@ -1,7 +1,6 @@
 package source
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -18,73 +17,128 @@ import (
 const (
 	azurePollInterval = time.Second
 	azureTimeout      = 5 * time.Second
-	// azureFirstTimeout allows for the first request, which turns the service on and can take 2 minutes.
-	azureFirstTimeout     = 150 * time.Second
+	// azureFirstTimeout is the timeout until a request for scheduled events has
+	// succeeded. The first request enables the service, which can take 2 minutes.
+	azureFirstTimeout = 150 * time.Second
+	// azureStaleEventWindow is the time after boot during which a started
+	// maintenance event is assumed to be the event that caused the boot.
 	azureStaleEventWindow = 15 * time.Minute
-	// azureTimeLayout is RFC 1123, with days of one digit too.
+	// azureTimeLayout is RFC 1123, but also accepts a day with one digit.
 	azureTimeLayout = "Mon, 2 Jan 2006 15:04:05 GMT"
 )
 
-var azureDetails = map[string]journal.Detail{"Preempt": journal.DetailCloudPreemption, "Terminate": journal.DetailCloudScaleIn}
+func azureFeeds(metadata metadataClient) []feed {
+	reader := &azureReader{metadata: metadata, eventsTimeout: azureFirstTimeout}
+	return []feed{{name: "azure", interval: azurePollInterval, read: reader.read}}
+}
 
-// azureFeeds only ever reads. Approving an event would cut the notice short, for every machine that it lists.
-func azureFeeds(service metadataClient) []feed {
-	var machine string
-	timeout, announced := azureFirstTimeout, ""
-	get := func(ctx context.Context, path string, timeout time.Duration) (string, error) {
-		got, err := service.do(ctx, request{http.MethodGet, "/metadata/" + path, "Metadata", "true", timeout})
-		return got.body, err
-	}
-	return []feed{{"azure", azurePollInterval, func(ctx context.Context) (_ *event, err error) {
-		// In a scale set, this is not the host's name.
-		if machine == "" {
-			if machine, err = get(ctx, "instance/compute/name?api-version=2021-02-01&format=text", azureTimeout); machine == "" {
-				return nil, cmp.Or(err, errors.New("the metadata service gives the machine no name"))
-			}
-		}
-		body, err := get(ctx, "scheduledevents?api-version=2020-07-01", timeout)
+// azureReader reads Azure's Scheduled Events. It never approves an event,
+// because approval shortens the notice for every VM that the event lists.
+type azureReader struct {
+	metadata      metadataClient
+	eventsTimeout time.Duration
+	// vmName is the name that events use for this VM. In a scale set, it differs from the hostname.
+	vmName string
+	// lastEventID is the ID of the last event that read returned.
+	lastEventID string
+}
+
+func (r *azureReader) read(ctx context.Context) (*event, error) {
+	if r.vmName == "" {
+		name, err := r.get(ctx, "instance/compute/name?api-version=2021-02-01&format=text", azureTimeout)
 		if err != nil {
 			return nil, err
 		}
-		timeout = azureTimeout
-		e, err := parseAzureEvents(body, machine, announced, clock.Uptime())
-		if e != nil {
-			announced = e.id
+		if name == "" {
+			return nil, errors.New("the metadata service returned an empty VM name")
 		}
-		return e, err
-	}}}
+		r.vmName = name
+	}
+
+	body, err := r.get(ctx, "scheduledevents?api-version=2020-07-01", r.eventsTimeout)
+	if err != nil {
+		return nil, err
+	}
+	r.eventsTimeout = azureTimeout
+
+	e, err := parseAzureEvents(body, r.vmName, r.lastEventID, clock.Uptime())
+	if e != nil {
+		r.lastEventID = e.id
+	}
+	return e, err
 }
 
-// parseAzureEvents returns the earliest event that ends this machine's processes. The
-// document has those of its siblings too.
-func parseAzureEvents(body, machine, announced string, uptime time.Duration) (earliest *event, err error) {
+func (r *azureReader) get(ctx context.Context, path string, timeout time.Duration) (string, error) {
+	resp, err := r.metadata.do(ctx, request{
+		method:      http.MethodGet,
+		path:        "/metadata/" + path,
+		headerName:  "Metadata",
+		headerValue: "true",
+		timeout:     timeout,
+	})
+	return resp.body, err
+}
+
+// parseAzureEvents returns the earliest event that ends the processes of the
+// named VM, or nil. The document also lists events for other VMs of the same
+// group. lastEventID is the event that this agent reported last, which
+// therefore cannot have caused the current boot.
+func parseAzureEvents(body, vmName, lastEventID string, uptime time.Duration) (*event, error) {
 	var document struct {
 		Events []struct {
-			EventID, EventType, NotBefore, Description string
-			Resources                                  []string
+			EventID     string
+			EventType   string
+			NotBefore   string
+			Description string
+			Resources   []string
 		}
 	}
 	if err := json.Unmarshal([]byte(body), &document); err != nil {
 		return nil, fmt.Errorf("read the scheduled events: %w", err)
 	}
-	for _, s := range document.Events {
-		// A freeze of a few seconds keeps memory and open files.
-		if s.EventType == "Freeze" || !slices.ContainsFunc(s.Resources, func(name string) bool { return strings.EqualFold(name, machine) }) {
+
+	isThisVM := func(name string) bool { return strings.EqualFold(name, vmName) }
+	var earliest *event
+	for _, scheduled := range document.Events {
+		// A freeze lasts a few seconds, and preserves memory and open files.
+		if scheduled.EventType == "Freeze" || !slices.ContainsFunc(scheduled.Resources, isThisVM) {
 			continue
 		}
-		// The event that has caused this boot stays listed for a while.
-		if s.NotBefore == "" && azureDetails[s.EventType] == "" && uptime < azureStaleEventWindow && s.EventID != announced {
+
+		// An event that has started has an empty NotBefore. The event that caused
+		// the current boot stays listed in that state for a while.
+		detail := azureDetail(scheduled.EventType)
+		startedMaintenance := scheduled.NotBefore == "" && detail == journal.DetailCloudMaintenance
+		causedThisBoot := startedMaintenance && uptime < azureStaleEventWindow && scheduled.EventID != lastEventID
+		if causedThisBoot {
 			continue
 		}
+
 		e := &event{
-			id: s.EventID, reason: strings.TrimSuffix("Azure has scheduled "+s.EventType+": "+s.Description, ": "),
-			detail: cmp.Or(azureDetails[s.EventType], journal.DetailCloudMaintenance), lasting: true,
+			id:      scheduled.EventID,
+			reason:  strings.TrimSuffix("Azure has scheduled "+scheduled.EventType+": "+scheduled.Description, ": "),
+			detail:  detail,
+			lasting: true,
 		}
-		// An event that has started has no time.
-		if e.deadline, err = time.Parse(azureTimeLayout, s.NotBefore); err != nil || e.deadline.IsZero() {
+		deadline, err := time.Parse(azureTimeLayout, scheduled.NotBefore)
+		e.deadline = deadline
+		// Treat an event without a valid time as an event that has started.
+		if err != nil || deadline.IsZero() {
 			e.timeLeft = overdueTimeLeft
 		}
 		earliest = earlierEvent(earliest, e)
 	}
 	return earliest, nil
+}
+
+// azureDetail returns the journal detail for an Azure event type.
+func azureDetail(eventType string) journal.Detail {
+	switch eventType {
+	case "Preempt":
+		return journal.DetailCloudPreemption
+	case "Terminate":
+		return journal.DetailCloudScaleIn
+	default:
+		return journal.DetailCloudMaintenance
+	}
 }

@@ -10,22 +10,22 @@ import (
 
 const (
 	dmiDir = "/sys/class/dmi/id"
-	// azureAssetTag is the same on every Azure machine.
+	// azureAssetTag is the DMI chassis asset tag of every Azure VM.
 	azureAssetTag = "7783-7084-3265-9085-8269-3286-77"
 )
 
-// detectCloud tells the cloud from the firmware's tables. It never probes: off a
-// cloud, the metadata address may be anybody's.
-func detectCloud(dmi string) config.Cloud {
+// detectCloud identifies the cloud from the DMI files in dir. It never probes the
+// metadata address, because outside a cloud any host could answer at that address.
+func detectCloud(dir string) config.Cloud {
 	field := func(name string) string {
-		text, _ := os.ReadFile(filepath.Join(dmi, name))
+		text, _ := os.ReadFile(filepath.Join(dir, name))
 		return strings.TrimSpace(string(text))
 	}
 	switch {
-	// The product name is not guaranteed.
+	// The product name is not guaranteed, so check the serial number too.
 	case field("product_name") == "Google Compute Engine", strings.HasPrefix(field("product_serial"), "GoogleCloud-"):
 		return config.CloudGCP
-	// The older instances, on Xen, have Amazon's name only in their version.
+	// Older instance types, which run on Xen, name Amazon only in the product version.
 	case field("sys_vendor") == "Amazon EC2", strings.HasSuffix(field("product_version"), ".amazon"):
 		return config.CloudAWS
 	case field("chassis_asset_tag") == azureAssetTag:
@@ -35,15 +35,15 @@ func detectCloud(dmi string) config.Cloud {
 	}
 }
 
-func cloudFeeds(cloud config.Cloud, settings config.Notices) []feed {
-	service := newMetadataClient(settings.Endpoint)
+func cloudFeeds(cloud config.Cloud, cfg config.Notices) []feed {
+	metadata := newMetadataClient(cfg.Endpoint)
 	switch cloud {
 	case config.CloudGCP:
-		return gcpFeeds(service, settings)
+		return gcpFeeds(metadata, cfg)
 	case config.CloudAWS:
-		return awsFeeds(service, settings)
+		return awsFeeds(metadata, cfg)
 	case config.CloudAzure:
-		return azureFeeds(service)
+		return azureFeeds(metadata)
 	default:
 		return nil
 	}

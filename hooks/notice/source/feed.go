@@ -15,96 +15,129 @@ import (
 )
 
 const (
-	// retryInterval is the wait after a failed read. Only throttling lengthens it.
+	// retryInterval is the wait after a failed poll. It doubles, up to
+	// maxRetryInterval, only when the service throttles the requests.
 	retryInterval    = time.Second
 	maxRetryInterval = 8 * time.Second
 )
 
-// errUnchanged leaves a notice as it is.
-var errUnchanged = errors.New("no news")
+// errUnchanged is returned by a feed to leave its notice as it is. It is not a failure.
+var errUnchanged = errors.New("unchanged")
 
-// feed is one thing that is asked again and again.
+// feed is a source of notices that is polled, such as one key of a metadata service.
 type feed struct {
-	// name is that of its notice on the board.
+	// name is the Source of the feed's notice.
 	name     string
 	interval time.Duration
-	// read returns nil if nothing is announced.
-	read func(context.Context) (*event, error)
+	read     readFunc
 }
 
-// Watch listens to the cloud and to the node's own gauges until ctx ends. It
-// first withdraws the notices of the sources that the settings leave out.
-func (h Publisher) Watch(ctx context.Context, settings config.Notices, facts func() eviction.NodeConfig) {
-	var feeds []feed
-	if settings.Pressure {
-		feeds = pressureFeeds(facts)
+// readFunc returns a feed's current event, or nil if the feed has no event.
+type readFunc func(context.Context) (*event, error)
+
+// Watch polls the cloud's metadata service and the node's free disk space and
+// memory until ctx is done. At the start, it withdraws the notices of the feeds
+// that cfg does not enable.
+func (p Publisher) Watch(ctx context.Context, cfg config.Notices, nodeConfig func() eviction.NodeConfig) {
+	var enabled []feed
+	if cfg.Pressure {
+		enabled = pressureFeeds(nodeConfig)
 	}
-	cloud := settings.Cloud
+	cloud := cfg.Cloud
 	if cloud == config.CloudAuto {
 		cloud = detectCloud(dmiDir)
 	}
 	log.G(ctx).WithField("cloud", cloud).Info("listening for notices")
-	feeds = append(feeds, cloudFeeds(cloud, settings)...)
+	enabled = append(enabled, cloudFeeds(cloud, cfg)...)
 
-	all := pressureFeeds(facts)
-	for _, other := range []config.Cloud{config.CloudGCP, config.CloudAWS, config.CloudAzure} {
-		all = append(all, cloudFeeds(other, settings)...)
-	}
-	var followers sync.WaitGroup
-	for _, known := range all {
-		if i := slices.IndexFunc(feeds, func(f feed) bool { return f.name == known.name }); i >= 0 {
-			followers.Go(func() { h.poll(ctx, feeds[i]) })
-		} else if err := h.publish(ctx, known.name, nil); err != nil {
+	var pollers sync.WaitGroup
+	for _, known := range allFeeds(cfg, nodeConfig) {
+		i := slices.IndexFunc(enabled, func(f feed) bool { return f.name == known.name })
+		if i >= 0 {
+			pollers.Go(func() { p.poll(ctx, enabled[i]) })
+			continue
+		}
+		if err := p.publish(ctx, known.name, nil); err != nil {
 			log.G(ctx).WithError(err).Error("cannot withdraw a notice")
 		}
 	}
-	followers.Wait()
+	pollers.Wait()
 }
 
-// poll keeps a notice standing through any fault: silence is no withdrawal.
-func (h Publisher) poll(ctx context.Context, f feed) {
+// allFeeds returns every feed, enabled or not. Creating a feed sends no request.
+func allFeeds(cfg config.Notices, nodeConfig func() eviction.NodeConfig) []feed {
+	feeds := pressureFeeds(nodeConfig)
+	for _, cloud := range []config.Cloud{config.CloudGCP, config.CloudAWS, config.CloudAzure} {
+		feeds = append(feeds, cloudFeeds(cloud, cfg)...)
+	}
+	return feeds
+}
+
+// poll reads a feed and publishes its events until ctx is done. An error never
+// withdraws the feed's notice: a failed read does not mean that the event is over.
+func (p Publisher) poll(ctx context.Context, f feed) {
 	logger := log.G(ctx).WithField("source", f.name)
-	// The usual answer, the same as the last, costs no I/O.
-	var (
-		heard                     *event
-		posted, unposted, failing bool
-		pause                     = retryInterval
-	)
+	var state pollState
+	failing := false
+	backoff := retryInterval
 	for ctx.Err() == nil {
-		// Feeds with one period wake together.
+		// Align the time, so that feeds with the same interval wake up together.
 		next := time.Now().Truncate(f.interval).Add(f.interval)
-		var err error
-		// A feed need not say a thing twice.
-		if !unposted {
-			var e *event
-			if e, err = f.read(ctx); err == nil {
-				heard, unposted = e, !posted || !sameEvent(e, heard)
-			}
-		}
-		if unposted {
-			err = h.publish(ctx, f.name, heard)
-			posted, unposted = err == nil, err != nil
-		}
+		err := p.pollOnce(ctx, f, &state)
 		switch {
 		case ctx.Err() != nil:
 			return
 		case err == nil || errors.Is(err, errUnchanged):
 			if failing {
-				logger.Info("the source answers again")
+				logger.Info("polling the notice source works again")
 			}
-			failing, pause = false, retryInterval
+			failing = false
+			backoff = retryInterval
 		default:
 			if !failing {
-				logger.WithError(err).Warn("cannot hear from a source of notices; trying on")
+				logger.WithError(err).Warn("cannot poll the notice source; retrying")
 			}
-			failing, next = true, time.Now().Add(pause)
+			failing = true
+			next = time.Now().Add(backoff)
 			if errors.Is(err, errThrottled) {
-				pause = min(2*pause, maxRetryInterval)
+				backoff = min(2*backoff, maxRetryInterval)
 			}
 		}
-		// The bound is for a step of the clock.
+		// Limit the sleep in case the system clock has been set back.
 		clock.Sleep(ctx, min(time.Until(next), maxRetryInterval))
 	}
 }
 
-func sameEvent(a, b *event) bool { return a == b || a != nil && b != nil && *a == *b }
+// pollState is what is remembered about a feed from one poll to the next.
+type pollState struct {
+	// latest is the result of the last successful read.
+	latest *event
+	// published is true if latest has been written to the store.
+	published bool
+	// publishFailed is true if writing latest to the store has failed and must be retried.
+	publishFailed bool
+}
+
+// pollOnce reads the feed and publishes the result if it has changed. The usual
+// case, an unchanged result, does not touch the store.
+//
+// If the previous call could not publish its result, pollOnce retries that
+// instead of reading, because a feed may report an event only once.
+func (p Publisher) pollOnce(ctx context.Context, f feed, state *pollState) error {
+	if !state.publishFailed {
+		e, err := f.read(ctx)
+		if err != nil {
+			return err
+		}
+		upToDate := state.published && sameEvent(e, state.latest)
+		state.latest = e
+		if upToDate {
+			return nil
+		}
+	}
+
+	err := p.publish(ctx, f.name, state.latest)
+	state.published = err == nil
+	state.publishFailed = err != nil
+	return err
+}

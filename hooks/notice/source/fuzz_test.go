@@ -10,7 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// assertStorable matters because a feed is not read again until its event is on the board.
+// assertStorable checks that the event can be stored as a notice. An event that
+// cannot be stored would block its feed, which is not read again until the write succeeds.
 func assertStorable(t *testing.T, e *event) {
 	t.Helper()
 	_, err := json.Marshal(e.deadline)
@@ -26,24 +27,29 @@ func FuzzParseAWSSpotResponses(f *testing.F) {
 	f.Add(`{"action": "stop", "time": "0000-01-01T00:00:00+01:00"}`)
 	f.Add("<html>Bad Gateway</html>")
 	f.Fuzz(func(t *testing.T, body string) {
-		if e, err := parseSpotAction(body); err != nil {
+		e, err := parseSpotAction(body)
+		if err != nil {
 			assert.ErrorContains(t, err, "the spot notice")
 		} else {
 			assertStorable(t, e)
-			assert.False(t, e.deadline.IsZero(), "it would be a mere warning")
+			assert.False(t, e.deadline.IsZero(), "a spot action must have a deadline")
 		}
-		if e, err := parseRebalanceRecommendation(body); err != nil {
+
+		e, err = parseRebalanceRecommendation(body)
+		if err != nil {
 			assert.ErrorContains(t, err, "the rebalance recommendation")
 		} else {
 			assertStorable(t, e)
-			assert.True(t, e.deadline.IsZero() && e.timeLeft == 0, "it is only a warning")
+			assert.True(t, e.deadline.IsZero() && e.timeLeft == 0, "a rebalance recommendation must be a warning")
 		}
 	})
 }
 
+// No other event, valid or not, may hide the known event unless it is earlier.
 func FuzzParseAWSScheduledEvents(f *testing.F) {
 	const known = `{"EventId": "known", "Code": "instance-stop", "State": "active", "NotBefore": "20 Jun 2026 09:00:00 GMT"}`
-	now, deadline := time.Date(2026, 6, 10, 0, 0, 0, 0, time.UTC), time.Date(2026, 6, 20, 9, 0, 0, 0, time.UTC)
+	now := time.Date(2026, 6, 10, 0, 0, 0, 0, time.UTC)
+	deadline := time.Date(2026, 6, 20, 9, 0, 0, 0, time.UTC)
 	f.Add("system-reboot", "active", "9 Jun 2026 09:00:00 GMT")
 	f.Add("instance-retirement", "active", "12 Jun 2026 09:00:00 GMT")
 	f.Add("instance-stop", "canceled", "11 Jun 2026 09:00:00 GMT")
@@ -73,10 +79,10 @@ func FuzzParseAzureEvents(f *testing.F) {
 		}
 		if e != nil {
 			assertStorable(t, e)
-			assert.NotEqual(t, e.deadline.IsZero(), e.timeLeft == 0, "it has either a deadline or a time left")
+			assert.NotEqual(t, e.deadline.IsZero(), e.timeLeft == 0, "exactly one of deadline and timeLeft must be set")
 		}
-		// No name in the document is as long as this one.
-		sibling, _ := parseAzureEvents(body, "vm_0"+strings.Repeat("0", len(body)), "", time.Hour)
-		assert.Nil(t, sibling)
+		// This VM name is longer than the document, so no event can list it.
+		otherVMEvent, _ := parseAzureEvents(body, "vm_0"+strings.Repeat("0", len(body)), "", time.Hour)
+		assert.Nil(t, otherVMEvent)
 	})
 }

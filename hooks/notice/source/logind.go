@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"syscall"
 	"time"
 
 	"github.com/containerd/log"
@@ -17,176 +16,141 @@ import (
 )
 
 const (
-	// shutdownSource is the name of the shutdown's notice.
+	// shutdownSource is the Source of the notice for a shutdown.
 	shutdownSource = "logind"
 
-	inhibitorName = "gpuguard"
-
-	logindName    = "org.freedesktop.login1"
-	logindPath    = "/org/freedesktop/login1"
-	logindManager = logindName + ".Manager"
-
-	busTimeout = 5 * time.Second
-	// maxBusRetryInterval paces the attempts on a node that has no logind.
+	// maxBusRetryInterval is the longest wait between attempts to reach logind.
+	// It sets the retry rate on a node that has no logind.
 	maxBusRetryInterval = 30 * time.Second
-	// MaxDelay stands for InhibitDelayMaxSec=infinity.
-	MaxDelay = 24 * time.Hour
+	// signalBufferSize is the capacity of the channel that receives D-Bus signals.
+	signalBufferSize = 16
+	// shutdownBroadcastWait is the longest that WaitForShutdown waits for its
+	// broadcast before it starts to wait for the workloads.
+	shutdownBroadcastWait = time.Second
 )
 
-// WatchLogind delays each shutdown until every job is done, until ctx ends.
-// stopTime is how long the agent can keep systemd from the containers in any case.
-func (h Publisher) WatchLogind(ctx context.Context, stopTime time.Duration) {
-	reported := false
-	for pause := retryInterval; ctx.Err() == nil; pause = min(2*pause, maxBusRetryInterval) {
-		began := time.Now()
-		err := h.watchBus(ctx, stopTime)
-		if time.Since(began) > maxBusRetryInterval {
-			pause, reported = retryInterval, false
+// WatchLogind delays every shutdown until the workloads have finished. It runs
+// until ctx is done, and reconnects to logind after an error.
+//
+// stopTime is how long the agent can keep systemd from stopping the containers,
+// whatever logind's own delay is.
+func (p Publisher) WatchLogind(ctx context.Context, stopTime time.Duration) {
+	logged := false
+	backoff := retryInterval
+	for ctx.Err() == nil {
+		start := time.Now()
+		err := p.watchBus(ctx, stopTime)
+		// If the connection worked for a while, this is a new outage.
+		if time.Since(start) > maxBusRetryInterval {
+			backoff = retryInterval
+			logged = false
 		}
-		if ctx.Err() == nil && !reported {
-			reported = true
-			log.G(ctx).WithError(err).Warn("logind will not announce a shutdown; trying on")
+		if ctx.Err() == nil && !logged {
+			logged = true
+			log.G(ctx).WithError(err).Warn("cannot watch logind for shutdowns; retrying")
 		}
-		clock.Sleep(ctx, pause)
+		clock.Sleep(ctx, backoff)
+		backoff = min(2*backoff, maxBusRetryInterval)
 	}
 }
 
-// watchBus returns when the connection has failed.
-func (h Publisher) watchBus(ctx context.Context, stopTime time.Duration) error {
+// watchBus connects to the system bus and handles shutdowns until an error
+// occurs or the connection closes. It never returns nil.
+func (p Publisher) watchBus(ctx context.Context, stopTime time.Duration) error {
 	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
 	if err != nil {
 		return fmt.Errorf("connect to the system bus: %w", err)
 	}
 	defer conn.Close()
-	changed := make(chan *dbus.Signal, 16)
-	conn.Signal(changed)
-	err = conn.AddMatchSignalContext(ctx, dbus.WithMatchSender(logindName), dbus.WithMatchInterface(logindManager), dbus.WithMatchMember("PrepareForShutdown"))
+
+	signals := make(chan *dbus.Signal, signalBufferSize)
+	conn.Signal(signals)
+	err = conn.AddMatchSignalContext(ctx,
+		dbus.WithMatchSender(logindName),
+		dbus.WithMatchInterface(logindManager),
+		dbus.WithMatchMember("PrepareForShutdown"),
+	)
 	if err != nil {
 		return err
 	}
+
 	manager := conn.Object(logindName, logindPath)
-	var lock *os.File
-	defer func() { _ = lock.Close() }()
+	// delayLock is logind's inhibitor lock, or nil while the agent does not hold
+	// it. It guards no data. Closing a nil file is harmless.
+	var delayLock *os.File
+	defer func() { _ = delayLock.Close() }()
 	for {
-		// Any user can send the signal to one connection, so only the property counts.
-		preparing, err := readProperty[bool](ctx, manager, logindManager, "PreparingForShutdown")
+		// Any user can send a forged signal directly to this connection. So a
+		// signal only triggers a read of the property, and the property decides.
+		shuttingDown, err := readProperty[bool](ctx, manager, logindManager, "PreparingForShutdown")
 		if err != nil {
 			return err
 		}
-		if preparing {
+
+		if shuttingDown {
 			delay, _ := readMaxDelay(ctx, manager)
-			err = h.WaitForShutdown(ctx, max(delay, stopTime, time.Millisecond))
-			_, lock = lock.Close(), nil
-		} else if err = h.withdrawShutdownNotice(ctx); err == nil && lock == nil {
-			lock, err = takeDelayLock(ctx, manager)
+			// The time must be positive, or the notice would be only a warning.
+			if err := p.WaitForShutdown(ctx, max(delay, stopTime, time.Millisecond)); err != nil {
+				return err
+			}
+			// Releasing the lock lets the shutdown continue.
+			_ = delayLock.Close()
+			delayLock = nil
+		} else {
+			if err := p.withdrawShutdownNotice(ctx); err != nil {
+				return err
+			}
+			if delayLock == nil {
+				delayLock, err = takeDelayLock(ctx, manager)
+				if err != nil {
+					return err
+				}
+			}
 		}
-		if err != nil {
-			return err
-		}
-		if _, open := <-changed; !open {
-			return errors.New("the system bus has closed")
+
+		if _, open := <-signals; !open {
+			return errors.New("the connection to the system bus has closed")
 		}
 	}
 }
 
-// withdrawShutdownNotice withdraws the notice, unless systemd is shutting down without logind.
-func (h Publisher) withdrawShutdownNotice(ctx context.Context) error {
-	if _, standing := h.Store.Get(shutdownSource); !standing || SystemStopping(ctx) {
+// withdrawShutdownNotice withdraws the shutdown notice, unless systemd is
+// shutting the node down without logind.
+func (p Publisher) withdrawShutdownNotice(ctx context.Context) error {
+	_, exists := p.Store.Get(shutdownSource)
+	if !exists || SystemStopping(ctx) {
 		return nil
 	}
-	return h.publish(ctx, shutdownSource, nil)
+	return p.publish(ctx, shutdownSource, nil)
 }
 
-// takeDelayLock takes a delay lock. One that blocks would make logind ignore the power
-// button, and a cloud then cuts the power.
-func takeDelayLock(ctx context.Context, manager dbus.BusObject) (*os.File, error) {
-	ctx, cancel := context.WithTimeout(ctx, busTimeout)
-	defer cancel()
-	var fd dbus.UnixFD
-	if err := manager.CallWithContext(ctx, logindManager+".Inhibit", 0, "shutdown", inhibitorName, "Jobs are given time to save", "delay").Store(&fd); err != nil {
-		return nil, fmt.Errorf("take logind's delay lock: %w", err)
-	}
-	// A child that inherited it, such as a scan of a hung driver, would keep the lock.
-	syscall.CloseOnExec(int(fd))
-	return os.NewFile(uintptr(fd), "logind's delay lock"), nil
-}
-
-func readMaxDelay(ctx context.Context, manager dbus.BusObject) (time.Duration, error) {
-	delay, err := readProperty[uint64](ctx, manager, logindManager, "InhibitDelayMaxUSec")
-	return time.Duration(min(delay, uint64(MaxDelay.Microseconds()))) * time.Microsecond, err
-}
-
-// LogindStatus is what the running one would do in a shutdown.
-type LogindStatus struct {
-	// Delay is the longest that it waits, and Locked whether it waits for the agent.
-	Delay  time.Duration
-	Locked bool
-}
-
-// QueryLogind asks over the system bus.
-func QueryLogind(ctx context.Context) (l LogindStatus, err error) {
-	ctx, cancel := context.WithTimeout(ctx, busTimeout)
-	defer cancel()
-	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
-	if err != nil {
-		return l, fmt.Errorf("connect to the system bus: %w", err)
-	}
-	defer conn.Close()
-	manager := conn.Object(logindName, logindPath)
-	if l.Delay, err = readMaxDelay(ctx, manager); err != nil {
-		return l, err
-	}
-	var locks []struct {
-		What, Who, Why, Mode string
-		UID, PID             uint32
-	}
-	err = manager.CallWithContext(ctx, logindManager+".ListInhibitors", 0).Store(&locks)
-	for _, lock := range locks {
-		l.Locked = l.Locked || lock.Who == inhibitorName
-	}
-	return l, err
-}
-
-func readProperty[T any](ctx context.Context, object dbus.BusObject, iface, name string) (value T, err error) {
-	ctx, cancel := context.WithTimeout(ctx, busTimeout)
-	defer cancel()
-	if err := object.CallWithContext(ctx, "org.freedesktop.DBus.Properties.Get", 0, iface, name).Store(&value); err != nil {
-		return value, fmt.Errorf("read %s: %w", name, err)
-	}
-	return value, nil
-}
-
-// SystemStopping reports whether systemd is shutting the machine down, which it
-// can be asked to do without logind.
-func SystemStopping(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, busTimeout)
-	defer cancel()
-	conn, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
-	if err != nil {
-		return false
-	}
-	defer conn.Close()
-	state, _ := readProperty[string](ctx, conn.Object("org.freedesktop.systemd1", "/org/freedesktop/systemd1"), "org.freedesktop.systemd1.Manager", "SystemState")
-	return state == "stopping"
-}
-
-// WaitForShutdown announces a shutdown, unless it is known, and returns once every job is done or its time is up.
-func (h Publisher) WaitForShutdown(ctx context.Context, left time.Duration) error {
-	n, told, err := h.raise(ctx, shutdownSource, &event{id: "shutdown", reason: "the node is shutting down", detail: journal.DetailNodeShutdown, timeLeft: left})
+// WaitForShutdown raises the shutdown notice, and blocks until all workloads
+// have finished or the notice's deadline has passed. The deadline is timeLeft
+// from now, unless the notice already exists with an earlier deadline.
+func (p Publisher) WaitForShutdown(ctx context.Context, timeLeft time.Duration) error {
+	n, broadcastDone, err := p.raise(ctx, shutdownSource, &event{
+		id:       "shutdown",
+		reason:   "the node is shutting down",
+		detail:   journal.DetailNodeShutdown,
+		timeLeft: timeLeft,
+	})
 	if err != nil {
 		return err
 	}
 	ctx, cancel := context.WithDeadline(ctx, n.Deadline)
 	defer cancel()
-	// These calls would otherwise compete with those that bring the signals.
+
+	// Let the broadcast finish first. Otherwise the calls of WaitForWorkloads
+	// would compete with the calls that make the shims signal the workloads.
 	select {
-	case <-told:
-	case <-time.After(time.Second):
+	case <-broadcastDone:
+	case <-time.After(shutdownBroadcastWait):
 	}
-	if err := notice.WaitForWorkloads(ctx, h.ShimSockets); err != nil {
-		log.G(ctx).WithError(err).Warn("not every job was done in the shutdown's time")
+
+	if err := notice.WaitForWorkloads(ctx, p.ShimSockets); err != nil {
+		log.G(ctx).WithError(err).Warn("not every workload finished before the shutdown deadline")
 	} else {
-		log.G(ctx).Info("no job delays the shutdown any longer")
+		log.G(ctx).Info("no workload delays the shutdown any longer")
 	}
 	return nil
 }

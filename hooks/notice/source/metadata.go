@@ -13,26 +13,25 @@ import (
 )
 
 const (
-	// defaultEndpoint is where all three clouds serve their metadata.
+	// defaultEndpoint is the link-local address at which all three clouds serve their metadata.
 	defaultEndpoint = "http://169.254.169.254"
-	maxReplySize    = 1 << 20
+	maxResponseSize = 1 << 20
 	dialTimeout     = 2 * time.Second
-	// idleConnections is one for each feed of a cloud.
-	idleConnections = 4
+	// maxIdleConns allows one connection for each feed of the cloud with the most feeds.
+	maxIdleConns = 4
 )
 
 var (
 	errThrottled    = errors.New("too many requests")
 	errNotFound     = errors.New("not found")
 	errUnauthorized = errors.New("unauthorized")
-
-	statusErrors = map[int]error{http.StatusTooManyRequests: errThrottled, http.StatusNotFound: errNotFound, http.StatusUnauthorized: errUnauthorized}
 )
 
-// metadataClient is a cloud's metadata service.
+// metadataClient sends requests to a cloud's metadata service.
 type metadataClient struct {
 	baseURL string
-	// transport, unlike a client, follows no redirect. It heeds no proxy variable either.
+	// transport is used directly because, unlike an [http.Client], it does not
+	// follow redirects. It also ignores the proxy environment variables.
 	transport *http.Transport
 }
 
@@ -41,41 +40,65 @@ func newMetadataClient(endpoint string) metadataClient {
 		baseURL: strings.TrimSuffix(cmp.Or(endpoint, defaultEndpoint), "/"),
 		transport: &http.Transport{
 			DialContext:         (&net.Dialer{Timeout: dialTimeout}).DialContext,
-			MaxIdleConnsPerHost: idleConnections,
+			MaxIdleConnsPerHost: maxIdleConns,
 			IdleConnTimeout:     time.Minute,
 		},
 	}
 }
 
+// request is a request to a metadata service. Each cloud requires one header.
 type request struct {
-	method, path            string
-	headerName, headerValue string
-	timeout                 time.Duration
+	method      string
+	path        string
+	headerName  string
+	headerValue string
+	timeout     time.Duration
 }
 
-type response struct{ body, etag string }
+type response struct {
+	// body has no leading or trailing white space.
+	body string
+	etag string
+}
 
-// do returns an error for any status but 200.
-func (m metadataClient) do(ctx context.Context, r request) (response, error) {
+// do sends a request. It returns an error for any status other than 200.
+func (c metadataClient) do(ctx context.Context, r request) (response, error) {
 	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	outgoing, err := http.NewRequestWithContext(ctx, r.method, m.baseURL+r.path, nil)
+	req, err := http.NewRequestWithContext(ctx, r.method, c.baseURL+r.path, nil)
 	if err != nil {
 		return response{}, err
 	}
-	outgoing.Header.Set(r.headerName, r.headerValue)
-	named := func(err error) error { return fmt.Errorf("%s %s%s: %w", r.method, m.baseURL, outgoing.URL.Path, err) }
-	httpResponse, err := m.transport.RoundTrip(outgoing)
+	req.Header.Set(r.headerName, r.headerValue)
+	wrap := func(err error) error {
+		return fmt.Errorf("%s %s%s: %w", r.method, c.baseURL, req.URL.Path, err)
+	}
+
+	resp, err := c.transport.RoundTrip(req)
 	if err != nil {
-		return response{}, named(err)
+		return response{}, wrap(err)
 	}
-	defer httpResponse.Body.Close()
-	body, err := io.ReadAll(http.MaxBytesReader(nil, httpResponse.Body, maxReplySize))
+	defer resp.Body.Close()
+	body, err := io.ReadAll(http.MaxBytesReader(nil, resp.Body, maxResponseSize))
 	if err != nil {
-		return response{}, named(err)
+		return response{}, wrap(err)
 	}
-	if httpResponse.StatusCode != http.StatusOK {
-		return response{}, named(cmp.Or(statusErrors[httpResponse.StatusCode], fmt.Errorf("status %d", httpResponse.StatusCode)))
+	if resp.StatusCode != http.StatusOK {
+		return response{}, wrap(statusError(resp.StatusCode))
 	}
-	return response{body: strings.TrimSpace(string(body)), etag: httpResponse.Header.Get("ETag")}, nil
+	return response{body: strings.TrimSpace(string(body)), etag: resp.Header.Get("ETag")}, nil
+}
+
+// statusError returns the error for an HTTP status other than 200.
+func statusError(status int) error {
+	switch status {
+	case http.StatusTooManyRequests:
+		return errThrottled
+	case http.StatusNotFound:
+		return errNotFound
+	case http.StatusUnauthorized:
+		return errUnauthorized
+	default:
+		return fmt.Errorf("status %d", status)
+	}
 }

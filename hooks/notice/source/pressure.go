@@ -10,19 +10,29 @@ import (
 
 const (
 	pressurePollInterval = 2 * time.Second
-	// trendWindow is the past that a speed is taken from, and horizon the future that it is trusted for.
-	trendWindow     = 10 * time.Second
+	// trendWindow is the period over which the rate of consumption is measured.
+	trendWindow = 10 * time.Second
+	// forecastHorizon is how far ahead that rate is extrapolated. A resource
+	// causes a warning if it would reach its eviction threshold within this time.
 	forecastHorizon = 30 * time.Second
-	// warningCooldown is how long a warning outlasts its ground, so that a job's own save does not bring the next.
+	// warningCooldown is how long a warning stays after the pressure has ended,
+	// so that the checkpoint that a workload then writes does not cause a second warning.
 	warningCooldown = time.Minute
+	// maxForecastWindows caps a forecast, as a multiple of the measured period,
+	// so that it cannot overflow a [time.Duration].
+	maxForecastWindows = 1000
 )
 
-func pressureFeeds(facts func() eviction.NodeConfig) []feed {
-	watch := func(name string, measure func(eviction.NodeConfig) []eviction.Observation) feed {
+// pressureFeeds returns the feeds that warn before kubelet evicts pods for disk or memory pressure.
+func pressureFeeds(nodeConfig func() eviction.NodeConfig) []feed {
+	newFeed := func(name string, measure func(eviction.NodeConfig) []eviction.Observation) feed {
 		t := &trend{lastPressure: time.Now()}
-		return feed{name, pressurePollInterval, func(context.Context) (*event, error) { return t.observe(measure(facts()), time.Now()) }}
+		read := func(context.Context) (*event, error) {
+			return t.observe(measure(nodeConfig()), time.Now())
+		}
+		return feed{name: name, interval: pressurePollInterval, read: read}
 	}
-	return []feed{watch("disk", eviction.ObserveDisks), watch("memory", eviction.ObserveMemory)}
+	return []feed{newFeed("disk", eviction.ObserveDisks), newFeed("memory", eviction.ObserveMemory)}
 }
 
 type sample struct {
@@ -30,34 +40,30 @@ type sample struct {
 	observations []eviction.Observation
 }
 
-// trend warns of gauges that are heading for their threshold, or are past it.
+// trend detects resources that are below their eviction threshold or are approaching it quickly.
 type trend struct {
+	// samples covers the last trendWindow, oldest first. The observations of
+	// different samples are matched by their index.
 	samples []sample
-	// lastPressure is when there was last ground for a warning. It starts as the
-	// present, since one from before the agent's restart may stand.
+	// lastPressure is the last time at which there was a reason to warn. It starts
+	// as the current time, because a warning from before the agent restarted may
+	// still be active and must not be withdrawn at once.
 	lastPressure time.Time
-	warned       bool
+	// warned is true from the time observe returns a warning until the cooldown ends.
+	warned bool
 }
 
-func (t *trend) observe(gauges []eviction.Observation, now time.Time) (*event, error) {
-	t.samples = append(t.samples, sample{now, gauges})
-	for now.Sub(t.samples[0].at) > trendWindow+pressurePollInterval/2 || len(t.samples[0].observations) != len(gauges) {
-		t.samples = t.samples[1:]
-	}
-	for i, g := range gauges {
-		reason := ""
-		if left, falling := t.timeToThreshold(i); g.BelowThreshold() {
-			reason = g.String()
-		} else if falling && left < forecastHorizon {
-			reason = g.String() + ", which at this speed is " + units.Seconds(left.Round(time.Second)) + " away"
-		} else {
-			continue
+// observe records a sample. It returns a warning when pressure begins, nil when
+// there has been no pressure for warningCooldown, and errUnchanged otherwise.
+func (t *trend) observe(observations []eviction.Observation, now time.Time) (*event, error) {
+	t.addSample(observations, now)
+
+	if reason, ok := t.pressureReason(observations); ok {
+		t.lastPressure = now
+		if !t.warned {
+			t.warned = true
+			return &event{id: "pressure", reason: reason}, nil
 		}
-		if t.lastPressure = now; t.warned {
-			break
-		}
-		t.warned = true
-		return &event{id: "pressure", reason: reason}, nil
 	}
 	if now.Sub(t.lastPressure) < warningCooldown {
 		return nil, errUnchanged
@@ -66,18 +72,53 @@ func (t *trend) observe(gauges []eviction.Observation, now time.Time) (*event, e
 	return nil, nil
 }
 
-// timeToThreshold returns how far off a gauge's threshold is. One step down, as of a
-// large allocation, is no trend.
-func (t *trend) timeToThreshold(i int) (left time.Duration, falling bool) {
-	first, last := t.samples[0], t.samples[len(t.samples)-1]
-	fall, largest := first.observations[i].Available-last.observations[i].Available, int64(0)
-	for step := range len(t.samples) - 1 {
-		largest = max(largest, t.samples[step].observations[i].Available-t.samples[step+1].observations[i].Available)
+// addSample appends a sample. It drops the oldest samples while they are outside
+// the window or have a different number of resources.
+func (t *trend) addSample(observations []eviction.Observation, now time.Time) {
+	// Half an interval allows for polls that are slightly late.
+	const maxAge = trendWindow + pressurePollInterval/2
+
+	t.samples = append(t.samples, sample{at: now, observations: observations})
+	for now.Sub(t.samples[0].at) > maxAge || len(t.samples[0].observations) != len(observations) {
+		t.samples = t.samples[1:]
 	}
-	g := last.observations[i]
-	if g.Level == 0 || fall <= 0 || largest > fall*9/10 {
+}
+
+// pressureReason describes the first resource that is below its eviction
+// threshold or will reach it within forecastHorizon. It returns false if there
+// is no such resource.
+func (t *trend) pressureReason(observations []eviction.Observation) (string, bool) {
+	for i, observation := range observations {
+		timeLeft, falling := t.timeToThreshold(i)
+		switch {
+		case observation.BelowThreshold():
+			return observation.String(), true
+		case falling && timeLeft < forecastHorizon:
+			seconds := units.Seconds(timeLeft.Round(time.Second))
+			return observation.String() + ", which at this speed is " + seconds + " away", true
+		}
+	}
+	return "", false
+}
+
+// timeToThreshold estimates how long resource i will take to reach its eviction
+// threshold. falling is false if the resource has no threshold or no downward
+// trend. A single drop, such as one large allocation, is not a trend.
+func (t *trend) timeToThreshold(i int) (timeLeft time.Duration, falling bool) {
+	first, last := t.samples[0], t.samples[len(t.samples)-1]
+	current := last.observations[i]
+	totalDrop := first.observations[i].Available - current.Available
+
+	var largestDrop int64
+	for step := range len(t.samples) - 1 {
+		drop := t.samples[step].observations[i].Available - t.samples[step+1].observations[i].Available
+		largestDrop = max(largestDrop, drop)
+	}
+	mostlyOneDrop := largestDrop > totalDrop*9/10
+	if current.Level == 0 || totalDrop <= 0 || mostlyOneDrop {
 		return 0, false
 	}
-	windows := min(float64(g.Available-g.Level)/float64(fall), 1000)
+
+	windows := min(float64(current.Available-current.Level)/float64(totalDrop), maxForecastWindows)
 	return time.Duration(windows * float64(last.at.Sub(first.at))), true
 }

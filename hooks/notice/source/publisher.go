@@ -1,114 +1,68 @@
-// Package source listens for the end of the node, and keeps the board of
-// notices in step with what it hears. Each source has a file of its own.
 package source
 
 import (
 	"context"
-	"strings"
 	"time"
 
 	"github.com/containerd/log"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/journal"
-	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-// overdueTimeLeft is what jobs are given when a deadline has passed and the node is still up.
-const overdueTimeLeft = 30 * time.Second
-
-// event is what a source announces. With neither deadline nor left it is a warning.
-type event struct {
-	// id tells a repeat from another event.
-	id     string
-	reason string
-	detail journal.Detail
-	// left stands for the deadline where the source names none. It counts from the first hearing.
-	deadline time.Time
-	timeLeft time.Duration
-	lasting  bool
-}
-
-// earlierEvent takes nil for none, and no deadline for the earliest.
-func earlierEvent(a, b *event) *event {
-	if a == nil || b.deadline.Before(a.deadline) {
-		return b
-	}
-	return a
-}
-
-// newNotice returns the notice for an event. A repeat, as after the agent's
-// restart, keeps the identity of the one that stands, and so signals nobody again.
-func newNotice(name string, e event, standing notice.Notice, now time.Time) notice.Notice {
-	n := notice.Notice{
-		Source: name, ID: sanitize(e.id), Reason: sanitize(e.reason), Detail: e.detail,
-		Raised: now.UTC(), Deadline: e.deadline.UTC(), Lasting: e.lasting,
-	}
-	repeat := standing.Source == name && standing.ID == n.ID
-	if repeat {
-		n.Raised = standing.Raised
-	}
-	if !n.IsWarning() && n.Deadline.Before(now) && now.Before(n.ExpiresAt()) {
-		e.timeLeft = overdueTimeLeft
-	}
-	if e.timeLeft > 0 {
-		if n.Deadline = now.UTC().Add(e.timeLeft); repeat && !standing.IsWarning() && standing.Deadline.Before(n.Deadline) {
-			n.Deadline = standing.Deadline
-		}
-	}
-	return n
-}
-
-// sanitize makes a cloud's text fit a notice.
-func sanitize(text string) string {
-	text = printable.String(text)
-	return strings.ToValidUTF8(text[:min(len(text), notice.MaxReasonLength)], "")
-}
-
-// Publisher puts what the sources hear on the board, and tells the shims.
+// Publisher writes the sources' events to the notice store and notifies the shims.
 type Publisher struct {
-	Store       notice.Store
+	Store notice.Store
+	// ShimSockets is the directory that holds the shims' control sockets.
 	ShimSockets string
 }
 
-// publish makes the event the named source's notice, or withdraws that for nil.
-func (h Publisher) publish(ctx context.Context, name string, e *event) error {
+// publish raises a notice for the event, or withdraws the source's notice if e is nil.
+func (p Publisher) publish(ctx context.Context, source string, e *event) error {
 	if e != nil {
-		_, _, err := h.raise(ctx, name, e)
+		_, _, err := p.raise(ctx, source, e)
 		return err
 	}
-	withdrawn, err := h.Store.Withdraw(name)
+	withdrawn, err := p.Store.Withdraw(source)
 	if withdrawn {
-		h.Broadcast(ctx)
-		log.G(ctx).WithField("source", name).Info("the notice has been withdrawn")
+		p.Broadcast(ctx)
+		log.G(ctx).WithField("source", source).Info("the notice has been withdrawn")
 	}
 	return err
 }
 
-func (h Publisher) raise(ctx context.Context, name string, e *event) (n notice.Notice, told <-chan struct{}, err error) {
-	standing, _ := h.Store.Get(name)
-	if n = newNotice(name, *e, standing, time.Now()); n != standing {
-		if err := h.Store.Put(n); err != nil {
-			return n, nil, err
-		}
-		logger := log.G(ctx).WithFields(log.Fields{"source": name, "reason": n.Reason})
-		if !n.IsWarning() {
-			logger = logger.WithField("deadline", n.Deadline.Format(time.RFC3339))
-		}
-		defer logger.Warn("raised a notice")
+// raise stores the notice for the event, unless the same notice is already
+// stored, and starts a broadcast in either case. It returns the notice and the
+// channel from [Publisher.Broadcast].
+func (p Publisher) raise(ctx context.Context, source string, e *event) (notice.Notice, <-chan struct{}, error) {
+	stored, _ := p.Store.Get(source)
+	n := newNotice(source, *e, stored, time.Now())
+	if n == stored {
+		return n, p.Broadcast(ctx), nil
 	}
-	return n, h.Broadcast(ctx), nil
+	if err := p.Store.Put(n); err != nil {
+		return n, nil, err
+	}
+	// Start the broadcast first, so that logging does not delay it.
+	broadcastDone := p.Broadcast(ctx)
+
+	logger := log.G(ctx).WithFields(log.Fields{"source": source, "reason": n.Reason})
+	if !n.IsWarning() {
+		logger = logger.WithField("deadline", n.Deadline.Format(time.RFC3339))
+	}
+	logger.Warn("raised a notice")
+	return n, broadcastDone, nil
 }
 
-// Broadcast returns at once, so that a stuck shim keeps no source from its next
-// notice. The result is closed when every shim has answered.
-func (h Publisher) Broadcast(ctx context.Context) <-chan struct{} {
-	told := make(chan struct{})
+// Broadcast asks every shim to read the notice store again. It runs in the
+// background, so that a stuck shim cannot delay a source's next notice. The
+// returned channel is closed when every call has finished or timed out.
+func (p Publisher) Broadcast(ctx context.Context) <-chan struct{} {
+	done := make(chan struct{})
 	go func() {
-		defer close(told)
-		if _, err := notice.Broadcast(context.WithoutCancel(ctx), h.ShimSockets); err != nil {
-			log.G(ctx).WithError(err).Error("a pod may not have heard of the notices")
+		defer close(done)
+		if _, err := notice.Broadcast(context.WithoutCancel(ctx), p.ShimSockets); err != nil {
+			log.G(ctx).WithError(err).Error("cannot notify every shim; a pod may have missed a change to the notices")
 		}
 	}()
-	return told
+	return done
 }

@@ -1,0 +1,50 @@
+package source
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/gpuguard/gpuguard/internal/eviction"
+)
+
+func TestTrendObserve(t *testing.T) {
+	const threshold = 100
+	for name, tc := range map[string]struct {
+		available []int64
+		// want has one character for each sample: "W" for a warning, "." for
+		// errUnchanged, and "c" for nil, which clears the warning.
+		want string
+	}{
+		"steady just above the threshold": {available: []int64{101, 101, 101}, want: "..."},
+		"below the threshold":             {available: []int64{99, 98}, want: "W."},
+		"falling fast":                    {available: []int64{1000, 900, 800, 700}, want: "..W."},
+		"falling slowly":                  {available: []int64{1000, 990, 980, 970}, want: "...."},
+		"one large drop":                  {available: []int64{1000, 1000, 200, 200, 199}, want: "....."},
+		"brief recovery":                  {available: []int64{99, 500, 99}, want: "W.."},
+		"new pressure after the cooldown": {
+			available: slices.Concat([]int64{99}, slices.Repeat([]int64{5000}, 30), []int64{99}),
+			want:      "W" + strings.Repeat(".", 29) + "cW",
+		},
+	} {
+		tr := &trend{lastPressure: epoch}
+		got := ""
+		for i, available := range tc.available {
+			observations := []eviction.Observation{{Available: available, Capacity: 10_000, Level: threshold}}
+			e, err := tr.observe(observations, epoch.Add(time.Duration(i)*pressurePollInterval))
+			switch {
+			case errors.Is(err, errUnchanged):
+				got += "."
+			case e != nil:
+				got += "W"
+			default:
+				got += "c"
+			}
+		}
+		assert.Equal(t, tc.want, got, name)
+	}
+}
