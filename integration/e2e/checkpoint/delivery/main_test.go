@@ -1,4 +1,6 @@
-// Package delivery tests that the signal reaches the job, whatever runs it or stands in its way.
+// Package delivery tests that the checkpoint signal reaches the workload: under
+// init processes, launchers and nested Docker, next to sidecars, and when
+// containerd is down.
 package delivery
 
 import (

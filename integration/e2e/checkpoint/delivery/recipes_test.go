@@ -13,24 +13,31 @@ import (
 
 func TestShellRecipeResumesAfterPreemption(t *testing.T) {
 	incident.PreemptAndResume(t, suite.Node(t), "shell", func(name string, args ...string) *corev1.Pod {
-		return incident.WithRecipes(incident.TrainerPod(name, node.Guarded, node.Container("main", append([]string{"/recipes/shell.sh"}, args...)...)))
+		command := append([]string{"/recipes/shell.sh"}, args...)
+		return incident.WithRecipes(incident.TrainerPod(name, node.Guarded, node.Container("main", command...)))
 	})
 }
 
-// As in a runner, a step's output goes to the job's log and not to the container's.
+// As in a GitHub Actions runner, a step's output goes to a log file and not to the container's log.
 func TestActionsRecipePrintsTheStopCause(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	trainer := incident.Trainer("actions")
-	container := node.Container("runner", "sh", "-c", "echo 'exit 7' >/fails; /recipes/actions-step.sh /fails; echo status $? >"+trainer.Path()+".log;"+
-		"echo 'echo 0 ready >"+trainer.Path()+"; sleep 1000' >/step; /recipes/actions-step.sh /step >>"+trainer.Path()+".log;"+
-		"/recipes/actions-step.sh /fails >>"+trainer.Path()+".log; echo status $? >>"+trainer.Path()+".log")
+	stepLog := trainer.Path() + ".log"
+	script := "echo 'exit 7' >/fails; /recipes/actions-step.sh /fails; echo status $? >" + stepLog + ";" +
+		"echo 'echo 0 ready >" + trainer.Path() + "; sleep 1000' >/step; /recipes/actions-step.sh /step >>" + stepLog + ";" +
+		"/recipes/actions-step.sh /fails >>" + stepLog + "; echo status $? >>" + stepLog
+	container := node.Container("runner", "sh", "-c", script)
 	container.Image = n.BashImage(t)
 	pod := incident.WithRecipes(incident.TrainerPod(string(trainer), node.Guarded, container))
 	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
 
-	assert.Regexp(t, `^status 7\n::error title=Stopped by the node::\{.*"evicted: the node ran low on disk; .*imagefs.available<15%.*the pod had written.*\}\n::warning .*disk-pressure.*\nstatus 7\n$`,
-		node.Must(t, node.Run, "cat", trainer.Path()+".log"))
+	const want = `^status 7\n` +
+		`::error title=Stopped by the node::` +
+		`\{.*"evicted: the node ran low on disk; .*imagefs.available<15%.*the pod had written.*\}\n` +
+		`::warning .*disk-pressure.*\n` +
+		`status 7\n$`
+	assert.Regexp(t, want, node.Must(t, node.Run, "cat", stepLog))
 }

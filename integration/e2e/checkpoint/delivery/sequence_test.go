@@ -17,7 +17,10 @@ import (
 func TestSidecarUploadsTheCheckpointDuringEviction(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	workers := []incident.SpotWorker{incident.NewSpotWorker("ordinary", 4*time.Second, false), incident.NewSpotWorker("native", 4*time.Second, true)}
+	workers := []incident.SpotWorker{
+		incident.NewSpotWorker("ordinary", 4*time.Second, false),
+		incident.NewSpotWorker("native", 4*time.Second, true),
+	}
 	for _, worker := range workers {
 		incident.RunTrainers(t, n, worker.Pod, worker.Trainer, worker.Uploader)
 	}
@@ -34,7 +37,8 @@ func TestKillHoldSurvivesContainerdRestart(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	trainer := incident.Trainer("held")
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(10*time.Second)...))
+	container := node.Container("trainer", trainer.Command(10*time.Second)...)
+	pod := incident.TrainerPod(string(trainer), node.Guarded, container)
 	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	incident.Why(t, pod, journal.KindHold)
@@ -51,23 +55,28 @@ func TestSidecarStopWaitsForTheTrainersPreStopHook(t *testing.T) {
 	t.Parallel()
 	n := suite.Node(t)
 	worker := incident.NewSpotWorker("hooked", time.Second, false)
-	worker.Pod.Spec.Containers[0].Lifecycle = &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: 3}}}
+	worker.Pod.Spec.Containers[0].Lifecycle = &corev1.Lifecycle{
+		PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: 3}},
+	}
 	incident.RunTrainers(t, n, worker.Pod, worker.Trainer, worker.Uploader)
 	require.NoError(t, n.Delete(t.Context(), worker.Pod))
 	assert.True(t, worker.Uploaded())
 }
 
-// Every Go program seems to catch the signal.
+// The Go runtime installs a handler for SIGUSR1, so every Go program appears to
+// catch the checkpoint signal, even a program that never saves.
 func TestStopDoesNotWaitForAGoSidecarToSave(t *testing.T) {
 	t.Parallel()
 	n := suite.Node(t)
 	trainer := incident.Trainer("beside-go")
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("proxy"),
-		node.Container("trainer", "sh", "-c", "trap 'sleep 1; exit 0' USR1; echo 0 ready >"+trainer.Path()+"; sleep 1000 & wait"))
+	script := "trap 'sleep 1; exit 0' USR1; echo 0 ready >" + trainer.Path() + "; sleep 1000 & wait"
+	pod := incident.TrainerPod(string(trainer), node.Guarded,
+		node.Container("proxy"), node.Container("trainer", "sh", "-c", script))
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(30))
 	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
-	assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindExit)), journal.KindTimeout)
+	report := incident.Why(t, pod, journal.KindExit)
+	assert.NotContains(t, incident.Kinds(report), journal.KindTimeout)
 }
 
 func TestImageStopSignalIsSentAfterTheSave(t *testing.T) {
@@ -112,23 +121,26 @@ func TestMisbehavingWorkloadIsKilledWithoutAHold(t *testing.T) {
 			pod.Spec.TerminationGracePeriodSeconds = new(int64(3))
 			incident.RunTrainers(t, n, pod, trainer)
 			require.NoError(t, n.Delete(t.Context(), pod))
-			assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindSignal, journal.KindKill, journal.KindExit)), journal.KindHold)
+			report := incident.Why(t, pod, journal.KindSignal, journal.KindKill, journal.KindExit)
+			assert.NotContains(t, incident.Kinds(report), journal.KindHold)
 		})
 	}
 }
 
-// With containerd frozen nothing reads the log, and the job fills its pipe.
+// While containerd is frozen, nothing reads the container's log, so the workload fills the log pipe.
 func TestFullLogPipeDoesNotDelayTheSignal(t *testing.T) {
 	n := suite.Node(t)
 	trainer := incident.Trainer("chatty")
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", "sh", "-c",
-		"(until [ -e "+trainer.Path()+".go ]; do sleep 0.1; done; /bin/head -c 2000001 /dev/zero >&2) & exec "+script(trainer.Command(0))))
+	// The unusual byte count lets the test find the writer by its command line.
+	writer := "(until [ -e " + trainer.Path() + ".go ]; do sleep 0.1; done; /bin/head -c 2000001 /dev/zero >&2)"
+	script := writer + " & exec " + shellCommand(trainer.Command(0))
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", "sh", "-c", script))
 	incident.RunTrainers(t, n, pod, trainer)
 	thaw := n.Containerd.FreezeFor(t)
 	require.NoError(t, node.WriteFile(trainer.Path()+".go", ""))
 	require.Eventually(t, func() bool { return len(node.Processes("2000001")) > 0 }, node.Timeout(), 10*time.Millisecond)
 	time.Sleep(time.Second)
-	require.NotEmpty(t, node.Processes("2000001"), "the writer is stuck")
+	require.NotEmpty(t, node.Processes("2000001"), "the writer must be blocked on the full pipe")
 
 	assert.Contains(t, node.Notify(t, "--reason", "reclaim", "--in", "60s"), "signalled: 1")
 	require.NoError(t, trainer.Wait(t.Context(), "saved"))

@@ -19,16 +19,19 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// stayer is a pod whose job saves at once, says so and goes on.
+// longRunningTrainerPod returns a pod whose trainer saves at once when it is
+// signalled, reports that it has saved, and keeps running.
 func longRunningTrainerPod(trainer incident.Trainer) *corev1.Pod {
-	return incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0, "-stay", "-answer", "ok")...))
+	container := node.Container("trainer", trainer.Command(0, "-stay", "-answer", "ok")...)
+	return incident.TrainerPod(string(trainer), node.Guarded, container)
 }
 
-// The worker hears of the one preemption three times: from the cloud, from it
-// again after the agent's crash, and from the power button.
+// One preemption is announced three times: by the cloud, by the cloud again after
+// the agent has crashed, and by the power button.
 func TestRepeatedPreemptionNoticesSignalOnce(t *testing.T) {
 	n := suite.Node(t)
-	logind, gcp := n.StartLogind(t, time.Minute), cloud.GCP(t)
+	logind := n.StartLogind(t, time.Minute)
+	gcp := cloud.GCP(t)
 	n.FollowCloud(t, config.CloudGCP, gcp)
 	worker := incident.NewSpotWorker("spot", 6*time.Second, false)
 	incident.RunTrainers(t, n, worker.Pod, worker.Trainer, worker.Uploader)
@@ -38,7 +41,9 @@ func TestRepeatedPreemptionNoticesSignalOnce(t *testing.T) {
 	requestsBeforeCrash := len(gcp.Requests())
 	n.Agent.Stop(syscall.SIGKILL)
 	require.NoError(t, n.Agent.Start(t.Context()))
-	require.Eventually(t, func() bool { return len(gcp.Requests()) >= requestsBeforeCrash+4 }, node.Timeout(), 10*time.Millisecond)
+	require.Eventually(t, func() bool {
+		return len(gcp.Requests()) >= requestsBeforeCrash+4
+	}, node.Timeout(), 10*time.Millisecond)
 	require.NoError(t, logind.WaitLock(t.Context()))
 	require.NoError(t, logind.PowerOff(t.Context()))
 	_, err := logind.WaitOff(t.Context())
@@ -46,7 +51,7 @@ func TestRepeatedPreemptionNoticesSignalOnce(t *testing.T) {
 
 	assert.Equal(t, []string{incident.USR1}, worker.Trainer.Signals())
 	assert.Contains(t, worker.Trainer.Marks("notice")[0].Detail, `"source":"gcp-preemption"`)
-	assert.True(t, worker.Uploaded(), "before the power goes")
+	assert.True(t, worker.Uploaded(), "the upload must finish before the power is cut")
 	assert.Equal(t, journal.DetailCloudPreemption, incident.Why(t, worker.Pod, journal.KindExit).Detail)
 	require.NoError(t, logind.CancelShutdown(t.Context()))
 }
@@ -74,26 +79,30 @@ func TestPreemptionIsReportedForAnUnannotatedPod(t *testing.T) {
 	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why"), "default/unannotated  the cloud preempted the node\n")
 
 	aws.Set(cloud.AWSSpot, "")
-	assert.Equal(t, journal.CauseUnknown, incident.Why(t, pod, journal.KindNoticeEnded).Cause, "a withdrawn notice explains nothing")
+	report := incident.Why(t, pod, journal.KindNoticeEnded)
+	assert.Equal(t, journal.CauseUnknown, report.Cause, "a withdrawn notice must not be reported as the cause")
 }
 
 func TestWithdrawnCloudEventUncordonsTheNode(t *testing.T) {
 	n := suite.Node(t)
-	azure, trainer := cloud.Azure(t), incident.Trainer("spared")
+	azure := cloud.Azure(t)
+	trainer := incident.Trainer("spared")
 	n.FollowCloud(t, config.CloudAzure, azure)
 	pod := longRunningTrainerPod(trainer)
 	incident.RunTrainers(t, n, pod, trainer)
 
-	azure.Set(cloud.AzureEvents, cloud.AzureDocument(cloud.AzureEvent("Redeploy", cloud.AzureMachine, time.Now().Add(4*time.Minute))))
+	redeploy := cloud.AzureEvent("Redeploy", cloud.AzureMachine, time.Now().Add(4*time.Minute))
+	azure.Set(cloud.AzureEvents, cloud.AzureDocument(redeploy))
 	assert.Equal(t, journal.DetailCloudMaintenance, incident.Why(t, pod, journal.KindDone).Detail)
 	n.WaitCordon(t, true)
-	late := incident.TrainerPod("late", node.Guarded, node.Container("main"))
-	late.Annotations["gpuguard.io/checkpoint-on"] = "notice"
-	n.RefusePod(t, late, "Azure has scheduled Redeploy")
+	latePod := incident.TrainerPod("late", node.Guarded, node.Container("main"))
+	latePod.Annotations["gpuguard.io/checkpoint-on"] = "notice"
+	n.RefusePod(t, latePod, "Azure has scheduled Redeploy")
 
 	azure.Set(cloud.AzureEvents, cloud.AzureDocument())
 	n.WaitCordon(t, false)
-	require.NoError(t, n.WaitPod(t.Context(), late, "run", func() bool { return late.Status.Phase == corev1.PodRunning }))
+	running := func() bool { return latePod.Status.Phase == corev1.PodRunning }
+	require.NoError(t, n.WaitPod(t.Context(), latePod, "run", running))
 	assert.Equal(t, []string{incident.USR1}, trainer.Signals())
 }
 
@@ -107,12 +116,13 @@ func TestDiskWarningSignalsOnlyPodsThatOptIn(t *testing.T) {
 	incident.RunTrainers(t, n, longRunningTrainerPod(other), other)
 
 	for free := 0.8; len(optedIn.Signals()) == 0; free -= 0.03 {
-		require.Greater(t, free, 0.2, "no warning came ahead of kubelet's 15%")
+		require.Greater(t, free, 0.2, "no warning came before kubelet's eviction threshold of 15%")
 		require.NoError(t, n.LeaveFree(free))
 		time.Sleep(time.Second)
 	}
 	require.NoError(t, optedIn.Wait(t.Context(), "saved"))
-	assert.Regexp(t, `"kind":"warning","source":"disk".*imagefs.available.*at this speed`, optedIn.Marks("notice")[0].Detail)
+	assert.Regexp(t, `"kind":"warning","source":"disk".*imagefs.available.*at this speed`,
+		optedIn.Marks("notice")[0].Detail)
 	assert.Empty(t, other.Signals())
 	n.WaitCordon(t, false)
 }

@@ -14,32 +14,35 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// logind would wait for an hour, so only the agent's release lets the test end.
+// logind's delay is one hour, so the test ends only if the agent releases its delay lock.
 func TestShutdownIsDelayedOnlyUntilWorkloadsFinish(t *testing.T) {
 	n := suite.Node(t)
 	logind := n.StartLogind(t, time.Hour)
-	worker, idle := incident.NewSpotWorker("button", 2*time.Second, true), incident.Trainer("idle")
+	worker := incident.NewSpotWorker("button", 2*time.Second, true)
+	idle := incident.Trainer("idle")
 	worker.Pod.Spec.RestartPolicy = corev1.RestartPolicyAlways
 	incident.RunTrainers(t, n, worker.Pod, worker.Trainer, worker.Uploader)
-	bystander := incident.TrainerPod(string(idle), node.Guarded, node.Container("main", idle.Command(0)...))
-	bystander.Annotations = nil
-	incident.RunTrainers(t, n, bystander, idle)
+	unannotatedPod := incident.TrainerPod(string(idle), node.Guarded, node.Container("main", idle.Command(0)...))
+	unannotatedPod.Annotations = nil
+	incident.RunTrainers(t, n, unannotatedPod, idle)
 
 	require.NoError(t, logind.Forge(t.Context()))
-	// Nothing is to happen, and this gives it time to.
+	// Give the agent time to react wrongly to the forged D-Bus signal.
 	time.Sleep(time.Second)
-	require.Empty(t, worker.Trainer.Signals(), "a signal that is not logind's")
+	require.Empty(t, worker.Trainer.Signals(), "a forged shutdown signal must be ignored")
 
 	require.NoError(t, logind.PowerOff(t.Context()))
 	_, err := logind.WaitOff(t.Context())
 	require.NoError(t, err)
 	assert.True(t, worker.Uploaded())
 	require.NoError(t, n.Refresh(t.Context(), worker.Pod))
-	assert.True(t, slices.ContainsFunc(worker.Pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }))
+	assert.True(t, slices.ContainsFunc(worker.Pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.DisruptionTarget
+	}))
 	assert.Equal(t, []string{incident.USR1}, worker.Trainer.Signals())
 	assert.Equal(t, []string{incident.TERM}, worker.Uploader.Signals())
 	assert.Empty(t, idle.Signals(), "a pod that has not opted in is left to systemd")
-	for _, pod := range []*corev1.Pod{worker.Pod, bystander} {
+	for _, pod := range []*corev1.Pod{worker.Pod, unannotatedPod} {
 		assert.Equal(t, journal.DetailNodeShutdown, incident.Why(t, pod, journal.KindNotice).Detail)
 	}
 	_, err = n.WaitEvent(t.Context(), worker.Pod, "not starting on a node that goes away")
@@ -47,5 +50,7 @@ func TestShutdownIsDelayedOnlyUntilWorkloadsFinish(t *testing.T) {
 	assert.Len(t, worker.Uploader.Marks("ready"), 1)
 
 	require.NoError(t, logind.CancelShutdown(t.Context()))
-	require.Eventually(t, func() bool { return len(worker.Trainer.Marks("ready")) == 2 }, node.Timeout(), 100*time.Millisecond)
+	require.Eventually(t, func() bool {
+		return len(worker.Trainer.Marks("ready")) == 2
+	}, node.Timeout(), 100*time.Millisecond)
 }

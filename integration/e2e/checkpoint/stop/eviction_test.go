@@ -20,10 +20,12 @@ import (
 )
 
 const (
-	usr1, term = incident.USR1, incident.TERM
-	// pastGrace is a save that an eviction's 2 s cut short.
+	usr1 = incident.USR1
+	term = incident.TERM
+
+	// longerThanGrace is a save time that exceeds the 2 s grace period of an eviction.
 	longerThanGrace = 4 * time.Second
-	// forever is a save that no test waits for.
+	// forever is a save time that is longer than any test.
 	forever = time.Hour
 )
 
@@ -32,12 +34,12 @@ func TestDiskEvictionIsHeldUntilTheWorkloadSaves(t *testing.T) {
 	stock, err := incident.Eviction(t.Context(), n, node.Stock)
 	require.NoError(t, err)
 	require.True(t, node.Evicted(stock.Pod))
-	require.False(t, stock.Saved, "the fault, on the stock runtime")
+	require.False(t, stock.Saved, "without gpuguard, the workload is killed before it has saved")
 	require.Positive(t, stock.TimeGiven)
 
 	guarded, err := incident.Eviction(t.Context(), n, node.Guarded)
 	require.NoError(t, err)
-	t.Logf("the job got %s on stock and %s on gpuguard:\n%s", stock.TimeGiven, guarded.TimeGiven, guarded.Why)
+	t.Logf("the workload got %s on stock and %s on gpuguard:\n%s", stock.TimeGiven, guarded.TimeGiven, guarded.Why)
 	assert.True(t, node.Evicted(guarded.Pod))
 	assert.True(t, guarded.Saved)
 	assert.Equal(t, corev1.PodFailed, guarded.Pod.Status.Phase)
@@ -58,14 +60,16 @@ func TestDiskEvictionIsHeldUntilTheWorkloadSaves(t *testing.T) {
 	}
 }
 
-// The node's own evidence is enough for the hold, and the uploader outlives the save.
+// Without the agent, the shim infers the eviction from the node's free space and
+// holds SIGKILL. The uploader keeps running until the trainer has saved.
 func TestDiskEvictionIsHeldWithTheAgentDown(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
 	n.Agent.KillFor(t)
 	trainer, uploader := incident.Trainer("alone-trainer"), incident.Trainer("alone-uploader")
 	pod := incident.TrainerPod("alone", node.Guarded,
-		node.Container("uploader", uploader.Command(longerThanGrace)...), node.Container("trainer", trainer.Command(longerThanGrace)...))
+		node.Container("uploader", uploader.Command(longerThanGrace)...),
+		node.Container("trainer", trainer.Command(longerThanGrace)...))
 	pod.Annotations["gpuguard.io/checkpoint-containers"] = "trainer"
 	incident.RunTrainers(t, n, pod, trainer, uploader)
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
@@ -73,7 +77,8 @@ func TestDiskEvictionIsHeldWithTheAgentDown(t *testing.T) {
 
 	require.True(t, trainer.Saved())
 	require.Equal(t, []string{term}, uploader.Signals())
-	assert.True(t, uploader.Marks("signal")[0].Time.After(trainer.Marks("saved")[0].Time), "the uploader is stopped after the save")
+	assert.True(t, uploader.Marks("signal")[0].Time.After(trainer.Marks("saved")[0].Time),
+		"the uploader must be stopped after the save")
 	assert.True(t, uploader.Saved())
 	assert.Contains(t, trainer.Marks("notice")[0].Detail, `"cause":"disk-pressure"`)
 	report := incident.Why(t, pod, journal.KindExit)
@@ -81,18 +86,23 @@ func TestDiskEvictionIsHeldWithTheAgentDown(t *testing.T) {
 	assert.True(t, report.Inferred)
 }
 
-// The pods' share of the memory runs out, and the machine's does not.
+// The memory that is allocatable to pods runs out, but the machine still has free memory.
 func TestMemoryEvictionHasAShorterHold(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	var machine unix.Sysinfo_t
-	require.NoError(t, unix.Sysinfo(&machine))
-	n.ReconfigureKubelet(t, fmt.Sprintf("systemReserved: {memory: '%d'}", machine.Totalram*uint64(machine.Unit)-400<<20))
+	var sysinfo unix.Sysinfo_t
+	require.NoError(t, unix.Sysinfo(&sysinfo))
+	const memoryForPods = 400 << 20
+	totalMemory := sysinfo.Totalram * uint64(sysinfo.Unit)
+	n.ReconfigureKubelet(t, fmt.Sprintf("systemReserved: {memory: '%d'}", totalMemory-memoryForPods))
 	trainer := incident.Trainer("hungry")
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(longerThanGrace)...))
-	// Kubelet makes no one volume large enough to cross its threshold.
+	container := node.Container("trainer", trainer.Command(longerThanGrace)...)
+	pod := incident.TrainerPod(string(trainer), node.Guarded, container)
+	// Use two volumes: kubelet limits the size of each, so a single volume cannot cross the eviction threshold.
 	for _, path := range []string{"/a", "/b"} {
-		node.Mount(pod, path, corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}})
+		node.Mount(pod, path, corev1.VolumeSource{
+			EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory},
+		})
 	}
 	incident.RunTrainers(t, n, pod, trainer)
 	node.Must(t, node.In(pod, "trainer"), "sh", "-c", "fallocate -l 160M /a/fill && fallocate -l 160M /b/fill")
@@ -101,16 +111,21 @@ func TestMemoryEvictionHasAShorterHold(t *testing.T) {
 	assert.True(t, trainer.Saved())
 	assert.Equal(t, journal.CauseMemoryPressure, report.Cause)
 	assert.Contains(t, report.Timeline[0].Message, "free of the memory for pods")
-	assert.Regexp(t, `evicted: the node ran low on memory; .* the pod was using 3\d\d(\.\d+)? MB of memory`, node.Must(t, node.Run, "gpuguard", "why", pod.Name))
+	why := node.Must(t, node.Run, "gpuguard", "why", pod.Name)
+	assert.Regexp(t, `evicted: the node ran low on memory; .* the pod was using 3\d\d(\.\d+)? MB of memory`, why)
 	warning, _ := notice.Store(paths.Notices).Get("memory")
 	assert.Contains(t, warning.Reason, "memory.available<100Mi")
-	assert.InDelta(t, 15, report.Timeline[slices.Index(incident.Kinds(report), journal.KindHold)].GivenSeconds, 0.1)
+	hold := report.Timeline[slices.Index(incident.Kinds(report), journal.KindHold)]
+	assert.InDelta(t, 15, hold.GivenSeconds, 0.1)
 }
 
-// overLimit returns a pod that kubelet evicts once its emptyDir is written to.
-func podWithEmptyDirLimit(trainer incident.Trainer, save time.Duration) *corev1.Pod {
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(save)...))
-	node.Mount(pod, "/scratch", corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse("1Mi"))}})
+// podWithEmptyDirLimit returns a pod with a 1 MiB emptyDir. Kubelet evicts the
+// pod after exceedEmptyDirLimit has been called.
+func podWithEmptyDirLimit(trainer incident.Trainer, saveTime time.Duration) *corev1.Pod {
+	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(saveTime)...))
+	node.Mount(pod, "/scratch", corev1.VolumeSource{
+		EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse("1Mi"))},
+	})
 	return pod
 }
 
@@ -119,7 +134,7 @@ func exceedEmptyDirLimit(t *testing.T, pod *corev1.Pod) {
 	node.Must(t, node.In(pod, "trainer"), "dd", "if=/dev/zero", "of=/scratch/fill", "bs=1M", "count=2")
 }
 
-// Only the agent can tell these from a forced deletion.
+// The shim needs the agent to distinguish a storage limit eviction from a forced deletion.
 func TestStorageLimitEvictionIsHeldUpToMaxHold(t *testing.T) {
 	n := suite.Node(t)
 	node.Configure(t, "[checkpoint]\nmax_hold = 10")
@@ -130,7 +145,8 @@ func TestStorageLimitEvictionIsHeldUpToMaxHold(t *testing.T) {
 	exceedEmptyDirLimit(t, quickPod)
 	exceedEmptyDirLimit(t, stuckPod)
 
-	assert.Equal(t, journal.CauseStorageLimit, incident.Why(t, quickPod, journal.KindHold, journal.KindExit, journal.KindCause).Cause)
+	report := incident.Why(t, quickPod, journal.KindHold, journal.KindExit, journal.KindCause)
+	assert.Equal(t, journal.CauseStorageLimit, report.Cause)
 	assert.True(t, quick.Saved())
 
 	incident.Why(t, stuckPod, journal.KindHold, journal.KindTimeout, journal.KindKill, journal.KindExit)
@@ -150,5 +166,6 @@ func TestHoldEndsWhenTheDiskIsAboutToFill(t *testing.T) {
 
 	incident.Why(t, pod, journal.KindKill, journal.KindExit)
 	require.NoError(t, n.RemoveBallast())
-	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", pod.Name), "ending the hold early: the disk is about to fill")
+	why := node.Must(t, node.Run, "gpuguard", "why", pod.Name)
+	assert.Contains(t, why, "ending the hold early: the disk is about to fill")
 }

@@ -17,8 +17,9 @@ import (
 func TestExitCodeOfAnInterruptedWorkload(t *testing.T) {
 	n := suite.Node(t)
 	cases := []struct {
-		trainer  incident.Trainer
-		flags    []string
+		trainer incident.Trainer
+		flags   []string
+		// exitCode is the value of the interrupted-exit-code annotation.
 		exitCode string
 		want     int32
 	}{
@@ -28,12 +29,13 @@ func TestExitCodeOfAnInterruptedWorkload(t *testing.T) {
 		{trainer: "finished", flags: []string{"-answer", "finished"}, want: 0},
 	}
 	var pods []*corev1.Pod
-	for _, c := range cases {
-		pod := incident.TrainerPod(string(c.trainer), node.Guarded, node.Container("trainer", c.trainer.Command(0, c.flags...)...))
-		if c.exitCode != "" {
-			pod.Annotations["gpuguard.io/interrupted-exit-code"] = c.exitCode
+	for _, tc := range cases {
+		container := node.Container("trainer", tc.trainer.Command(0, tc.flags...)...)
+		pod := incident.TrainerPod(string(tc.trainer), node.Guarded, container)
+		if tc.exitCode != "" {
+			pod.Annotations["gpuguard.io/interrupted-exit-code"] = tc.exitCode
 		}
-		incident.RunTrainers(t, n, pod, c.trainer)
+		incident.RunTrainers(t, n, pod, tc.trainer)
 		pods = append(pods, pod)
 	}
 	assert.Contains(t, node.Notify(t, "--reason", "spot reclaim\n\x1b[2J", "--in", "60s"), "Containers signalled: 4")
@@ -43,7 +45,8 @@ func TestExitCodeOfAnInterruptedWorkload(t *testing.T) {
 		assert.Equal(t, cases[i].want, pod.Status.ContainerStatuses[0].State.Terminated.ExitCode, pod.Name)
 		assert.Equal(t, cases[i].want == 0, pod.Status.Phase == corev1.PodSucceeded, pod.Name)
 	}
-	assert.Regexp(t, `^gpuguard: notice: "spot reclaim\\n\\x1b\[2J"; sending SIGUSR1 with [\d.]+ s to save\n$`, node.Must(t, node.Run, "kubectl", "logs", "interrupted"))
+	log := node.Must(t, node.Run, "kubectl", "logs", "interrupted")
+	assert.Regexp(t, `^gpuguard: notice: "spot reclaim\\n\\x1b\[2J"; sending SIGUSR1 with [\d.]+ s to save\n$`, log)
 	assert.Contains(t, cases[0].trainer.Marks("notice")[0].Detail, `"source":"notify"`)
 	assert.Equal(t, journal.CauseNotice, incident.Why(t, pods[0], journal.KindExit).Cause)
 	_, err := n.WaitEvent(t.Context(), pods[0], "spot reclaim")
@@ -71,12 +74,13 @@ func TestInterruptedWorkloadFailsEvenIfItsShimDies(t *testing.T) {
 
 func TestNotifySignalsOnceUntilTheNoticeIsWithdrawn(t *testing.T) {
 	n := suite.Node(t)
-	trainer, bystander := incident.Trainer("rearmed"), incident.Trainer("bystander")
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0, "-stay", "-answer", "ok")...))
-	other := incident.TrainerPod(string(bystander), node.Guarded, node.Container("trainer", bystander.Command(0)...))
-	other.Annotations["gpuguard.io/checkpoint-on"] = "stop"
+	trainer, stopOnly := incident.Trainer("rearmed"), incident.Trainer("bystander")
+	container := node.Container("trainer", trainer.Command(0, "-stay", "-answer", "ok")...)
+	pod := incident.TrainerPod(string(trainer), node.Guarded, container)
+	stopOnlyPod := incident.TrainerPod(string(stopOnly), node.Guarded, node.Container("trainer", stopOnly.Command(0)...))
+	stopOnlyPod.Annotations["gpuguard.io/checkpoint-on"] = "stop"
 	incident.RunTrainers(t, n, pod, trainer)
-	incident.RunTrainers(t, n, other, bystander)
+	incident.RunTrainers(t, n, stopOnlyPod, stopOnly)
 
 	assert.Contains(t, node.Notify(t, "--reason", "advice", "--warning"), "signalled: 0")
 	assert.Contains(t, node.Notify(t, "--reason", "maintenance", "--in", "2h"), "signalled: 0")
@@ -84,17 +88,18 @@ func TestNotifySignalsOnceUntilTheNoticeIsWithdrawn(t *testing.T) {
 	assert.Contains(t, node.Notify(t, "--reason", "reclaim again", "--in", "80"), "signalled: 0")
 	incident.Why(t, pod, journal.KindDone)
 	n.WaitCordon(t, true)
-	late := incident.TrainerPod("late", node.Guarded, node.Container("main"))
-	assert.Contains(t, n.RefusePod(t, late, "gpuguard:"), `not starting on a node that goes away at`)
-	require.NoError(t, n.Delete(t.Context(), late))
+	latePod := incident.TrainerPod("late", node.Guarded, node.Container("main"))
+	assert.Contains(t, n.RefusePod(t, latePod, "gpuguard:"), `not starting on a node that goes away at`)
+	require.NoError(t, n.Delete(t.Context(), latePod))
 
 	assert.Contains(t, node.Notify(t, "--cancel"), "withdrawn")
 	n.WaitCordon(t, false)
 	node.Must(t, node.In(pod, "trainer"), "test", "!", "-e", "/run/gpuguard/notice.json")
 	assert.Contains(t, node.Notify(t, "--reason", "for real", "--in", "60s"), "signalled: 1")
 	require.NoError(t, n.Delete(t.Context(), pod))
-	assert.Equal(t, []string{usr1, usr1, term}, trainer.Signals(), "the stop after a notice brings no third checkpoint signal")
-	assert.Empty(t, bystander.Signals())
+	assert.Equal(t, []string{usr1, usr1, term}, trainer.Signals(),
+		"a stop after a notice must not send a third checkpoint signal")
+	assert.Empty(t, stopOnly.Signals())
 }
 
 func TestAgentRemovesOnlyItsOwnCordon(t *testing.T) {
@@ -111,7 +116,8 @@ func TestAgentRemovesOnlyItsOwnCordon(t *testing.T) {
 	}
 	n.WaitCordon(t, true)
 
-	// Its own it lifts also when the notice has gone meanwhile, as in a reboot.
+	// The agent removes its own cordon even if the notice disappeared while the
+	// agent was down, as happens in a reboot.
 	node.Must(t, node.Run, "kubectl", "uncordon", node.Name)
 	_, err = client.SetCordon(t.Context(), true)
 	require.NoError(t, err)

@@ -30,13 +30,17 @@ func TestDeletionSendsTheStopSignalAfterTheSave(t *testing.T) {
 	report := incident.Why(t, pod, journal.KindDone, journal.KindExit, journal.KindCause)
 	assert.Equal(t, journal.CauseDeletion, report.Cause)
 	assert.NotContains(t, incident.Kinds(report), journal.KindKill)
-	assert.InDelta(t, 120, report.Timeline[0].GivenSeconds, 1, "the grace, from the deadline of kubelet's call")
+	assert.InDelta(t, 120, report.Timeline[0].GivenSeconds, 1,
+		"the grace period comes from the deadline of kubelet's call")
 	n.RequireNoLeftovers(t)
 }
 
 func TestForcedDeletionIsNotHeld(t *testing.T) {
 	n := suite.Node(t)
-	for name, flags := range map[string][]string{"short": {"--grace-period=2"}, "forced": {"--grace-period=0", "--force"}} {
+	for name, flags := range map[string][]string{
+		"short":  {"--grace-period=2"},
+		"forced": {"--grace-period=0", "--force"},
+	} {
 		t.Run(name, func(t *testing.T) {
 			trainer := incident.Trainer(name)
 			pod := incident.TrainerPod(name, node.Guarded, node.Container("trainer", trainer.Command(forever)...))
@@ -54,7 +58,7 @@ func TestForcedDeletionIsNotHeld(t *testing.T) {
 func TestSignalReachesAWorkloadUnderAShell(t *testing.T) {
 	n := suite.Node(t)
 	trainer := incident.Trainer("wrapped")
-	// SIGUSR1 would kill the sleep, and the shell would never pass it on.
+	// Only the trainer must be signalled: SIGUSR1 would kill sleep, and the shell would not forward it.
 	script := "sleep 1000 & " + strings.Join(trainer.Command(0), " ") + "; exit $?"
 	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", "sh", "-c", script))
 	incident.RunTrainers(t, n, pod, trainer)
@@ -75,28 +79,31 @@ func TestStopContinuesWhenTheSignalledProcessExits(t *testing.T) {
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	assert.True(t, trainer.Saved())
-	assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindDone, journal.KindExit)), journal.KindTimeout)
+	report := incident.Why(t, pod, journal.KindDone, journal.KindExit)
+	assert.NotContains(t, incident.Kinds(report), journal.KindTimeout)
 }
 
 func TestStopDoesNotWaitForAWorkloadWithoutAHandler(t *testing.T) {
 	n := suite.Node(t)
-	pod := incident.TrainerPod("deaf", node.Guarded, node.Container("main", "sh", "-c", "trap 'exit 0' TERM; touch /tmp/up; sleep 1000 & wait"))
+	const script = "trap 'exit 0' TERM; touch /tmp/up; sleep 1000 & wait"
+	pod := incident.TrainerPod("deaf", node.Guarded, node.Container("main", "sh", "-c", script))
 	incident.RunTrainers(t, n, pod)
 	node.Must(t, node.In(pod, "main"), "sh", "-c", "until [ -e /tmp/up ]; do sleep 0.1; done")
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	report := incident.Why(t, pod, journal.KindSignal, journal.KindExit)
 	assert.NotContains(t, incident.Kinds(report), journal.KindTimeout)
-	text := node.Must(t, node.Run, "gpuguard", "why", pod.Name)
-	assert.Contains(t, text, "no process catches SIGUSR1")
-	assert.NotContains(t, text, "reported as")
+	why := node.Must(t, node.Run, "gpuguard", "why", pod.Name)
+	assert.Contains(t, why, "no process catches SIGUSR1")
+	assert.NotContains(t, why, "reported as")
 }
 
 func TestSIGTERMAsTheCheckpointSignalIsSentOnce(t *testing.T) {
 	n := suite.Node(t)
 	trainer := incident.Trainer("once")
 	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(forever)...))
-	pod.Annotations["gpuguard.io/checkpoint-signal"], pod.Annotations["gpuguard.io/checkpoint-timeout"] = "term", "1"
+	pod.Annotations["gpuguard.io/checkpoint-signal"] = "term"
+	pod.Annotations["gpuguard.io/checkpoint-timeout"] = "1"
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(3))
 	incident.RunTrainers(t, n, pod, trainer)
 	require.NoError(t, n.Delete(t.Context(), pod))
@@ -108,7 +115,8 @@ func TestSIGTERMAsTheCheckpointSignalIsSentOnce(t *testing.T) {
 func TestSaveSurvivesContainerdRestart(t *testing.T) {
 	n := suite.Node(t)
 	trainer := incident.Trainer("restart")
-	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(8*time.Second)...))
+	container := node.Container("trainer", trainer.Command(8*time.Second)...)
+	pod := incident.TrainerPod(string(trainer), node.Guarded, container)
 	incident.RunTrainers(t, n, pod, trainer)
 	node.Must(t, node.Run, "kubectl", "delete", "pod", pod.Name, "--wait=false")
 	require.NoError(t, trainer.Wait(t.Context(), "signal"))

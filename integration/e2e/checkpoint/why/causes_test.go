@@ -16,52 +16,90 @@ import (
 
 func TestWhyDistinguishesStopCauses(t *testing.T) {
 	n := suite.Node(t)
-	failingProbe := func(policy corev1.RestartPolicy) func(*corev1.Pod) {
+	// withProbe adds a liveness probe that fails after triggerFailure has run.
+	withProbe := func(policy corev1.RestartPolicy) func(*corev1.Pod) {
 		return func(pod *corev1.Pod) {
 			pod.Spec.RestartPolicy = policy
 			pod.Spec.Containers[0].LivenessProbe = &corev1.Probe{
-				ProbeHandler: corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{"test", "!", "-e", "/tmp/sick"}}}, PeriodSeconds: 1, TimeoutSeconds: 60, FailureThreshold: 1,
+				ProbeHandler: corev1.ProbeHandler{
+					Exec: &corev1.ExecAction{Command: []string{"test", "!", "-e", "/tmp/sick"}},
+				},
+				PeriodSeconds:    1,
+				TimeoutSeconds:   60,
+				FailureThreshold: 1,
 			}
 		}
 	}
 	triggerFailure := []string{"exec", "POD", "--", "touch", "/tmp/sick"}
-	for name, c := range map[string]struct {
-		edit    func(*corev1.Pod)
-		kubectl []string
-		last    journal.Kind
-		cause   journal.Cause
-		detail  journal.Detail
+	const waitForTrigger = "until [ -e /tmp/sick ]; do sleep 0.1; done; "
+
+	for name, tc := range map[string]struct {
+		editPod func(*corev1.Pod)
+		// kubectlArgs is the command that stops the pod. POD stands for the pod's name.
+		kubectlArgs []string
+		// waitFor is the journal entry that completes the report.
+		waitFor    journal.Kind
+		wantCause  journal.Cause
+		wantDetail journal.Detail
 	}{
-		"deleted":   {failingProbe(corev1.RestartPolicyNever), []string{"delete", "pod", "POD"}, journal.KindCause, journal.CauseDeletion, ""},
-		"probed":    {failingProbe(corev1.RestartPolicyNever), triggerFailure, journal.KindCause, journal.CauseProbeFailure, ""},
-		"restarted": {failingProbe(corev1.RestartPolicyAlways), triggerFailure, journal.KindCause, journal.CauseProbeFailure, ""},
-		"overdue": {
-			failingProbe(corev1.RestartPolicyNever),
-			[]string{"patch", "pod", "POD", "--patch", `{"spec": {"activeDeadlineSeconds": 1}}`},
-			journal.KindCause, journal.CauseDisruption, journal.DetailDeadline,
+		"deleted": {
+			editPod:     withProbe(corev1.RestartPolicyNever),
+			kubectlArgs: []string{"delete", "pod", "POD"},
+			waitFor:     journal.KindCause,
+			wantCause:   journal.CauseDeletion,
 		},
-		"hungry": {func(pod *corev1.Pod) {
-			pod.Spec.Containers[0].Command = []string{"sh", "-c", "until [ -e /tmp/sick ]; do sleep 0.1; done; exec workload hog"}
-			pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("64Mi")}
-		}, triggerFailure, journal.KindOOM, journal.CauseOOM, ""},
-		"failed": {func(pod *corev1.Pod) {
-			pod.Spec.Containers[0].Command = []string{"sh", "-c", "until [ -e /tmp/sick ]; do sleep 0.1; done; sleep 1; exit 3"}
-		}, triggerFailure, journal.KindExit, journal.CauseOwnExit, ""},
+		"probed": {
+			editPod:     withProbe(corev1.RestartPolicyNever),
+			kubectlArgs: triggerFailure,
+			waitFor:     journal.KindCause,
+			wantCause:   journal.CauseProbeFailure,
+		},
+		"restarted": {
+			editPod:     withProbe(corev1.RestartPolicyAlways),
+			kubectlArgs: triggerFailure,
+			waitFor:     journal.KindCause,
+			wantCause:   journal.CauseProbeFailure,
+		},
+		"overdue": {
+			editPod:     withProbe(corev1.RestartPolicyNever),
+			kubectlArgs: []string{"patch", "pod", "POD", "--patch", `{"spec": {"activeDeadlineSeconds": 1}}`},
+			waitFor:     journal.KindCause,
+			wantCause:   journal.CauseDisruption,
+			wantDetail:  journal.DetailDeadline,
+		},
+		"hungry": {
+			editPod: func(pod *corev1.Pod) {
+				container := &pod.Spec.Containers[0]
+				container.Command = []string{"sh", "-c", waitForTrigger + "exec workload hog"}
+				container.Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("64Mi")}
+			},
+			kubectlArgs: triggerFailure,
+			waitFor:     journal.KindOOM,
+			wantCause:   journal.CauseOOM,
+		},
+		"failed": {
+			editPod: func(pod *corev1.Pod) {
+				pod.Spec.Containers[0].Command = []string{"sh", "-c", waitForTrigger + "sleep 1; exit 3"}
+			},
+			kubectlArgs: triggerFailure,
+			waitFor:     journal.KindExit,
+			wantCause:   journal.CauseOwnExit,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			pod := node.Pod(name, node.Guarded, node.Container("main"))
-			c.edit(pod)
+			tc.editPod(pod)
 			n.RunPods(t, pod)
 			command := []string{"kubectl"}
-			for _, arg := range c.kubectl {
+			for _, arg := range tc.kubectlArgs {
 				command = append(command, strings.Replace(arg, "POD", name, 1))
 			}
-			// An exec can die with its container.
+			// Ignore the error: kubectl exec can fail because the container exits.
 			_, _ = node.Run(t.Context(), command...)
-			report := incident.Why(t, pod, c.last, journal.KindExit)
-			assert.Equal(t, c.cause, report.Cause)
-			assert.Equal(t, c.detail, report.Detail)
+			report := incident.Why(t, pod, tc.waitFor, journal.KindExit)
+			assert.Equal(t, tc.wantCause, report.Cause)
+			assert.Equal(t, tc.wantDetail, report.Detail)
 		})
 	}
 }
@@ -71,12 +109,12 @@ func TestWhyReportsADrain(t *testing.T) {
 	pod := node.Pod("drained", node.Guarded, node.Container("main"))
 	pod.Labels = map[string]string{"drained": "yes"}
 	n.RunPods(t, pod)
-	log := node.FollowLog(t, pod, "main")
+	readLog := node.FollowLog(t, pod, "main")
 	node.Must(t, node.Run, "kubectl", "drain", node.Name, "--force", "--pod-selector=drained")
 	node.Must(t, node.Run, "kubectl", "uncordon", node.Name)
 
 	assert.Equal(t, journal.DetailDrain, incident.Why(t, pod, journal.KindCause).Detail)
-	assert.Contains(t, log(), "gpuguard: stopped: the pod was evicted through the API")
+	assert.Contains(t, readLog(), "gpuguard: stopped: the pod was evicted through the API")
 }
 
 func TestWhyReportsSchedulerPreemption(t *testing.T) {
@@ -84,10 +122,13 @@ func TestWhyReportsSchedulerPreemption(t *testing.T) {
 	n.RunController(t, "kube-scheduler")
 	node.Must(t, node.Run, "kubectl", "create", "priorityclass", "urgent", "--value=1000")
 	trainer := incident.Trainer("victim")
-	victim := incident.TrainerPod(string(trainer), node.Guarded, node.WithGPUs(node.Container("trainer", trainer.Command(0)...), len(node.GPUs)))
+	container := node.WithGPUs(node.Container("trainer", trainer.Command(0)...), len(node.GPUs))
+	victim := incident.TrainerPod(string(trainer), node.Guarded, container)
 	incident.RunTrainers(t, n, victim, trainer)
 	urgent := node.Pod("urgent", node.Guarded, node.WithGPUs(node.Container("main"), 1))
-	urgent.Spec.NodeName, urgent.Spec.PriorityClassName = "", "urgent"
+	// Leave the placement to the scheduler, which must preempt the victim to free a GPU.
+	urgent.Spec.NodeName = ""
+	urgent.Spec.PriorityClassName = "urgent"
 	n.RunPods(t, urgent)
 
 	assert.Equal(t, journal.DetailSchedulerPreemption, incident.Why(t, victim, journal.KindCause).Detail)
@@ -99,7 +140,9 @@ func TestWhyReportsSchedulerPreemption(t *testing.T) {
 func TestWorkloadKeepsItsOwnTerminationMessage(t *testing.T) {
 	n := suite.Node(t)
 	container := func(name, onSignal string, policy corev1.TerminationMessagePolicy) corev1.Container {
-		c := node.Container(name, "sh", "-c", "trap '"+onSignal+"; exit 0' USR1; echo 0 ready >"+incident.Trainer(name).Path()+"; sleep 1000 & wait")
+		tracePath := incident.Trainer(name).Path()
+		script := "trap '" + onSignal + "; exit 0' USR1; echo 0 ready >" + tracePath + "; sleep 1000 & wait"
+		c := node.Container(name, "sh", "-c", script)
 		c.TerminationMessagePolicy = policy
 		return c
 	}

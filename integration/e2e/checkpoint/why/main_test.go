@@ -1,4 +1,5 @@
-// Package why tests the explanation of each kind of stop.
+// Package why tests how gpuguard explains each kind of stop: in "gpuguard why",
+// in Events, and in the container's log and termination message.
 package why
 
 import (
