@@ -36,7 +36,7 @@ func run(ctx context.Context, gateSocket string, args []string, stdin io.Reader)
 				done <- outcome{err: fmt.Errorf("panic: %v", fault)}
 			}
 		}()
-		reply, err := ask(ctx, gateSocket, args, stdin)
+		reply, err := queryGate(ctx, gateSocket, args, stdin)
 		done <- outcome{reply, err}
 	}()
 	var got outcome
@@ -54,7 +54,7 @@ func run(ctx context.Context, gateSocket string, args []string, stdin io.Reader)
 	return true, "gpuguard: allowed"
 }
 
-func ask(ctx context.Context, gateSocket string, args []string, stdin io.Reader) (api.VerifyResponse, error) {
+func queryGate(ctx context.Context, gateSocket string, args []string, stdin io.Reader) (api.VerifyResponse, error) {
 	var request api.VerifyRequest
 	flags := flag.NewFlagSet("verifier", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)

@@ -28,13 +28,13 @@ import (
 
 type agent struct {
 	// ctx outlives the calls that start work in the background.
-	ctx      context.Context
-	settings *config.Source
-	scanner  *nvml.Scanner
-	clients  kubelet.APIClientCache
-	learner  kubelet.ConfigReader
-	records  *journal.Queue
-	metrics  *metrics.Metrics
+	ctx           context.Context
+	config        *config.Source
+	scanner       *nvml.Scanner
+	clients       kubelet.APIClientCache
+	kubeletReader kubelet.ConfigReader
+	journalQueue  *journal.Queue
+	metrics       *metrics.Metrics
 	// backlog has the Events from before the agent's start, so that they delay no new one.
 	outbox, backlog *outbox
 	stops           stopLog
@@ -60,27 +60,27 @@ func Run(stop context.Context, settings *config.Source) error {
 		return err
 	}
 	tasks, ctx := errgroup.WithContext(ctx)
-	a := &agent{ctx: ctx, settings: settings, scanner: newScanner(ctx, settings), records: journal.NodeQueue(), metrics: metrics.New(settings), claimed: map[string]time.Time{}}
+	a := &agent{ctx: ctx, config: settings, scanner: newScanner(ctx, settings), journalQueue: journal.NodeQueue(), metrics: metrics.New(settings), claimed: map[string]time.Time{}}
 	a.kubelet.NodeConfig = eviction.LoadNodeConfig(paths.NodeConfig)
-	a.outbox, a.backlog = newOutbox(a.emit), newOutbox(a.emit)
+	a.outbox, a.backlog = newOutbox(a.createEvent), newOutbox(a.createEvent)
 	context.AfterFunc(stop, func() {
-		a.seeOutShutdown(ctx)
+		a.waitForShutdown(ctx)
 		end()
 	})
 	api.RegisterAgentService(server, a)
 
 	// Not among the tasks: reading the files of a hung driver can block for good.
 	go a.scanner.Watch(ctx)
-	go followDevices(ctx)
-	go keepSweeping(ctx)
+	go watchDevices(ctx)
+	go sweepSocketsPeriodically(ctx)
 	// First of all: learning can take seconds that a notice does not have.
-	tasks.Go(func() error { return a.listen(ctx) })
-	complete := a.learn(ctx)
-	tasks.Go(func() error { return a.keepLearning(ctx, complete) })
+	tasks.Go(func() error { return a.runNoticeSources(ctx) })
+	complete := a.refreshNodeConfig(ctx)
+	tasks.Go(func() error { return a.watchNodeConfig(ctx, complete) })
 	tasks.Go(func() error { return a.publishEvents(ctx) })
 	tasks.Go(func() error { return a.outbox.run(ctx) })
 	tasks.Go(func() error { return a.backlog.run(ctx) })
-	tasks.Go(func() error { return a.keepCordon(ctx) })
+	tasks.Go(func() error { return a.reconcileCordon(ctx) })
 	tasks.Go(func() error { return a.publishNotices(ctx) })
 	tasks.Go(func() error { return a.serveMetrics(ctx) })
 	tasks.Go(func() error {
@@ -91,11 +91,11 @@ func Run(stop context.Context, settings *config.Source) error {
 		}
 		return nil
 	})
-	return errors.Join(tasks.Wait(), a.records.Flush(context.WithoutCancel(ctx)))
+	return errors.Join(tasks.Wait(), a.journalQueue.Flush(context.WithoutCancel(ctx)))
 }
 
-// kube returns an API server client with kubelet's credentials.
-func (a *agent) kube() (*kubeapi.Client, error) {
+// kubeClient returns an API server client with kubelet's credentials.
+func (a *agent) kubeClient() (*kubeapi.Client, error) {
 	a.mu.Lock()
 	current := a.kubelet
 	a.mu.Unlock()
@@ -103,7 +103,7 @@ func (a *agent) kube() (*kubeapi.Client, error) {
 }
 
 func (a *agent) PodDevices(ctx context.Context, pod *api.Pod) (*api.PodDevicesResponse, error) {
-	allocations, err := podresources.Allocations(ctx, a.facts().KubeletRoot, pod.Workload())
+	allocations, err := podresources.Allocations(ctx, a.nodeConfig().KubeletRoot, pod.Workload())
 	if err != nil {
 		return nil, err
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// verdict is what the API server's copy of a pod says of its stop.
-type verdict struct {
+// stopStatus is what the API server's copy of a pod says of its stop.
+type stopStatus struct {
 	deletion api.PodStoppingResponse_Deletion
 	// cause is empty while Kubernetes has stated none.
 	cause   journal.Cause
@@ -91,21 +91,21 @@ func (s statusReason) String() string {
 	return "Kubernetes says " + s.reason + ": " + strings.TrimSpace(s.message)
 }
 
-// judge reads current, which is nil if no pod has the name.
-func judge(pod workload.Pod, current *corev1.Pod) verdict {
+// classifyTermination reads current, which is nil if no pod has the name.
+func classifyTermination(pod workload.Pod, current *corev1.Pod) stopStatus {
 	// A static pod's mirror has a UID of its own, and says nothing of its removal.
 	if current != nil && current.Annotations[corev1.MirrorPodAnnotationKey] != "" {
-		return verdict{final: true}
+		return stopStatus{final: true}
 	}
 	if current == nil || string(current.UID) != pod.UID {
-		return verdict{
+		return stopStatus{
 			deletion: api.PodStoppingResponse_DELETION_REQUESTED,
 			cause:    journal.CauseDeletion,
 			message:  "the pod is gone from the API server",
 			final:    true,
 		}
 	}
-	v := verdict{deletion: api.PodStoppingResponse_DELETION_NOT_REQUESTED}
+	v := stopStatus{deletion: api.PodStoppingResponse_DELETION_NOT_REQUESTED}
 	if current.DeletionTimestamp != nil {
 		v.deletion, v.cause, v.message = api.PodStoppingResponse_DELETION_REQUESTED, journal.CauseDeletion, "the pod is being deleted"
 	}

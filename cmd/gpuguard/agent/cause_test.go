@@ -46,10 +46,10 @@ func TestJudge(t *testing.T) {
 	} {
 		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "uid"}}
 		c.edit(pod)
-		v := judge(workload.Pod{UID: "uid"}, pod)
-		assert.Equal(t, verdict{c.deletion, c.cause, v.detail, v.message, c.final}, v, name)
+		v := classifyTermination(workload.Pod{UID: "uid"}, pod)
+		assert.Equal(t, stopStatus{c.deletion, c.cause, v.detail, v.message, c.final}, v, name)
 	}
-	assert.Equal(t, deleted, judge(workload.Pod{UID: "uid"}, nil).deletion)
+	assert.Equal(t, deleted, classifyTermination(workload.Pod{UID: "uid"}, nil).deletion)
 }
 
 func TestTheDetailOfADisruption(t *testing.T) {
@@ -67,10 +67,10 @@ func TestTheDetailOfADisruption(t *testing.T) {
 		{"SomeOperatorsReason", ""}: "",
 	} {
 		pod := &corev1.Pod{Status: corev1.PodStatus{Reason: stated[0], Message: stated[1]}}
-		assert.Equal(t, want, judge(workload.Pod{}, pod).detail, stated)
+		assert.Equal(t, want, classifyTermination(workload.Pod{}, pod).detail, stated)
 	}
 	marked := &corev1.Pod{Status: corev1.PodStatus{Conditions: []corev1.PodCondition{{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: kubeapi.DisruptionReason}}}}
-	assert.Empty(t, judge(workload.Pod{}, marked).cause, "gpuguard's own mark is not Kubernetes' word")
+	assert.Empty(t, classifyTermination(workload.Pod{}, marked).cause, "gpuguard's own mark is not Kubernetes' word")
 }
 
 func TestAnOrdinaryStopMakesNoEvent(t *testing.T) {

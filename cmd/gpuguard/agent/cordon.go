@@ -17,9 +17,9 @@ import (
 // cordonPeriod paces retries, and the look at notices that draw near or lapse.
 const cordonPeriod = 5 * time.Second
 
-// keepCordon cordons the node for as long as a notice is imminent, so that an
+// reconcileCordon cordons the node for as long as a notice is imminent, so that an
 // interrupted job's replacement is placed elsewhere.
-func (a *agent) keepCordon(ctx context.Context) error {
+func (a *agent) reconcileCordon(ctx context.Context) error {
 	changed, err := watchDir(ctx, paths.Notices)
 	if err != nil {
 		return err
@@ -31,7 +31,7 @@ func (a *agent) keepCordon(ctx context.Context) error {
 		// A shim logs a notice that cannot be read.
 		notices, _ := notice.Store(paths.Notices).List()
 		wanted := slices.ContainsFunc(notices, func(n notice.Notice) bool { return n.Imminent(time.Now()) }) &&
-			a.settings.Current(ctx).Checkpoint.Mode == config.Enforce
+			a.config.Current(ctx).Checkpoint.Mode == config.Enforce
 		if inForce == nil || *inForce != wanted {
 			err := a.setCordon(ctx, wanted)
 			if inForce = &wanted; err != nil {
@@ -53,7 +53,7 @@ func (a *agent) keepCordon(ctx context.Context) error {
 }
 
 func (a *agent) setCordon(ctx context.Context, cordon bool) error {
-	client, err := a.kube()
+	client, err := a.kubeClient()
 	if err != nil {
 		return err
 	}

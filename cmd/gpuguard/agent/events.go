@@ -26,13 +26,13 @@ func (a *agent) publishEvents(ctx context.Context) error {
 	}
 	defer tail.Close()
 	// What came while no agent ran, or just before a power cut. An Event that is there already is not made again.
-	missed, err := journal.Journal(paths.Journal).Since(time.Now().Add(-eventLife))
+	missed, err := journal.Journal(paths.Journal).Since(time.Now().Add(-maxEventAge))
 	if err != nil {
 		log.G(ctx).WithError(err).Error("cannot read the journal")
 	}
-	refusals := refusalLog{}
+	refusals := pullEventLimiter{}
 	for _, entry := range missed[max(len(missed)-outboxSize/2, 0):] {
-		if event, worthIt := eventFor(entry); worthIt && refusals.isNews(entry) {
+		if event, worthIt := eventFor(entry); worthIt && refusals.allow(entry) {
 			a.backlog.add(ctx, event)
 		}
 	}
@@ -49,7 +49,7 @@ func (a *agent) publishEvents(ctx context.Context) error {
 		for _, entry := range entries {
 			a.stops.note(entry)
 			a.metrics.Count(entry)
-			if event, worthIt := eventFor(entry); worthIt && refusals.isNews(entry) {
+			if event, worthIt := eventFor(entry); worthIt && refusals.allow(entry) {
 				log.G(ctx).WithFields(log.Fields{"pod": event.Pod.String(), "reason": event.Reason}).Info(event.Message)
 				a.outbox.add(ctx, event)
 			}
@@ -57,25 +57,25 @@ func (a *agent) publishEvents(ctx context.Context) error {
 	}
 }
 
-func (a *agent) emit(ctx context.Context, event kubeapi.Event) error {
-	client, err := a.kube()
+func (a *agent) createEvent(ctx context.Context, event kubeapi.Event) error {
+	client, err := a.kubeClient()
 	if err != nil {
 		return err
 	}
 	return client.CreateEvent(ctx, event)
 }
 
-// refusalPause is the least time between two Events of a pod's pull, which kubelet keeps retrying.
-const refusalPause = 5 * time.Minute
+// pullEventInterval is the least time between two Events of a pod's pull, which kubelet keeps retrying.
+const pullEventInterval = 5 * time.Minute
 
-// refusalLog has the time of the last Event of each pod's refusals.
-type refusalLog map[string]time.Time
+// pullEventLimiter has the time of the last Event of each pod's refusals.
+type pullEventLimiter map[string]time.Time
 
-func (l refusalLog) isNews(entry journal.Entry) bool {
+func (l pullEventLimiter) allow(entry journal.Entry) bool {
 	if entry.Kind != journal.KindPullRefused && entry.Kind != journal.KindPullCancelled {
 		return true
 	}
-	maps.DeleteFunc(l, func(_ string, sent time.Time) bool { return entry.Time.Sub(sent) >= refusalPause })
+	maps.DeleteFunc(l, func(_ string, sent time.Time) bool { return entry.Time.Sub(sent) >= pullEventInterval })
 	key := entry.Pod.UID + " " + string(entry.Kind)
 	if _, repeated := l[key]; repeated {
 		return false

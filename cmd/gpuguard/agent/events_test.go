@@ -12,13 +12,13 @@ import (
 )
 
 func TestARepeatedRefusalIsNewsOnlyNowAndThen(t *testing.T) {
-	refusals, began := refusalLog{}, time.Now()
+	refusals, began := pullEventLimiter{}, time.Now()
 	isNews := func(uid string, kind journal.Kind, after time.Duration) bool {
-		return refusals.isNews(journal.Entry{Pod: workload.Pod{UID: uid}, Kind: kind, Time: began.Add(after)})
+		return refusals.allow(journal.Entry{Pod: workload.Pod{UID: uid}, Kind: kind, Time: began.Add(after)})
 	}
 	assert.Equal(t, []bool{true, false, true, true, true, true}, []bool{
 		isNews("a", journal.KindPullRefused, 0), isNews("a", journal.KindPullRefused, time.Minute), isNews("b", journal.KindPullRefused, time.Minute),
-		isNews("a", journal.KindSignal, time.Minute), isNews("a", journal.KindSignal, time.Minute), isNews("a", journal.KindPullRefused, refusalPause),
+		isNews("a", journal.KindSignal, time.Minute), isNews("a", journal.KindSignal, time.Minute), isNews("a", journal.KindPullRefused, pullEventInterval),
 	})
 }
 

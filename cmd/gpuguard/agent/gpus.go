@@ -46,14 +46,14 @@ func (a *agent) ScanGPUs(ctx context.Context, _ *api.ScanGPUsRequest) (*api.Scan
 	return &api.ScanGPUsResponse{}, err
 }
 
-// followDevices tells the shims when the host's devices have changed, so that
+// watchDevices tells the shims when the host's devices have changed, so that
 // they need not poll. It does not wait for NVML, as the scanner may.
-func followDevices(ctx context.Context) {
+func watchDevices(ctx context.Context) {
 	var told *inventory.Host
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		host, err := inventory.System().ReadHost()
 		if err == nil && !reflect.DeepEqual(&host, told) {
-			if err = tellShims(ctx); err == nil {
+			if err = notifyShimsOfDevices(ctx); err == nil {
 				told = &host
 			}
 		}
@@ -63,7 +63,7 @@ func followDevices(ctx context.Context) {
 	}, devicePeriod)
 }
 
-func tellShims(ctx context.Context) error {
+func notifyShimsOfDevices(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, scanTimeout)
 	defer cancel()
 	_, err := api.CallShims(ctx, paths.ShimSockets, func(shim api.ShimService) (*api.SurveyDevicesResponse, error) {

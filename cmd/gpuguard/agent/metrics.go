@@ -32,7 +32,7 @@ func (a *agent) serveMetrics(ctx context.Context) error {
 	}
 	defer stop()
 	for {
-		if address := a.settings.Current(ctx).Metrics.Address; address != serving {
+		if address := a.config.Current(ctx).Metrics.Address; address != serving {
 			var err error
 			if stop(); address != "" {
 				server, err = a.listenForScrapes(ctx, address)

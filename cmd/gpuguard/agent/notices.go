@@ -27,19 +27,19 @@ const (
 
 var herald = source.Publisher{Store: paths.Notices, ShimSockets: paths.ShimSockets}
 
-// listen runs the sources of notices, and starts them anew when their settings change.
-func (a *agent) listen(ctx context.Context) error {
+// runNoticeSources runs the sources of notices, and starts them anew when their settings change.
+func (a *agent) runNoticeSources(ctx context.Context) error {
 	// The last agent may have ended between posting a notice and telling of it.
 	herald.Broadcast(ctx)
 	for ctx.Err() == nil {
-		settings := a.noticeSettings(ctx)
+		settings := a.noticeConfig(ctx)
 		round, end := context.WithCancel(ctx)
 		var sources sync.WaitGroup
-		sources.Go(func() { herald.Watch(round, settings, a.facts) })
+		sources.Go(func() { herald.Watch(round, settings, a.nodeConfig) })
 		if settings.Shutdown {
 			sources.Go(func() { herald.WatchLogind(round, stopTime(settings)) })
 		}
-		for ctx.Err() == nil && a.noticeSettings(ctx) == settings {
+		for ctx.Err() == nil && a.noticeConfig(ctx) == settings {
 			clock.Sleep(ctx, settingsPeriod)
 		}
 		end()
@@ -48,15 +48,15 @@ func (a *agent) listen(ctx context.Context) error {
 	return nil
 }
 
-func (a *agent) noticeSettings(ctx context.Context) config.Notices {
-	settings := a.settings.Current(ctx)
+func (a *agent) noticeConfig(ctx context.Context) config.Notices {
+	settings := a.config.Current(ctx)
 	if settings.Checkpoint.Mode == config.Off {
 		return config.Notices{Cloud: config.CloudNone}
 	}
 	return settings.Notices
 }
 
-func (a *agent) facts() eviction.NodeConfig {
+func (a *agent) nodeConfig() eviction.NodeConfig {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.kubelet.NodeConfig
@@ -71,10 +71,10 @@ func stopTime(settings config.Notices) time.Duration {
 	return settings.ShutdownTime.Duration
 }
 
-// seeOutShutdown runs when the agent is told to stop. If the machine is going
+// waitForShutdown runs when the agent is told to stop. If the machine is going
 // down, it returns only once the jobs are done: logind waits 5 s by default.
-func (a *agent) seeOutShutdown(ctx context.Context) {
-	settings := a.noticeSettings(ctx)
+func (a *agent) waitForShutdown(ctx context.Context) {
+	settings := a.noticeConfig(ctx)
 	left := stopTime(settings)
 	if !settings.Shutdown || left == 0 || !source.SystemStopping(ctx) {
 		return

@@ -15,11 +15,11 @@ import (
 )
 
 const (
-	// eventLife is how long an Event is worth sending. Kubernetes keeps one for an hour.
-	eventLife  = 15 * time.Minute
-	eventRetry = time.Second
-	outboxSize = 1024
-	flushPoll  = 20 * time.Millisecond
+	// maxEventAge is how long an Event is worth sending. Kubernetes keeps one for an hour.
+	maxEventAge = 15 * time.Minute
+	eventRetry  = time.Second
+	outboxSize  = 1024
+	flushPoll   = 20 * time.Millisecond
 )
 
 // outbox sends Events in order, and tries on while the API server is away.
@@ -59,7 +59,7 @@ func (o *outbox) run(ctx context.Context) error {
 func (o *outbox) send(ctx context.Context, event kubeapi.Event) {
 	reported, serverErrors := false, 0
 	_ = wait.PollUntilContextCancel(ctx, eventRetry, true, func(ctx context.Context) (done bool, _ error) {
-		if time.Since(event.Time) > eventLife {
+		if time.Since(event.Time) > maxEventAge {
 			return true, nil
 		}
 		err := o.emit(ctx, event)
@@ -74,12 +74,12 @@ func (o *outbox) send(ctx context.Context, event kubeapi.Event) {
 				return true, nil
 			}
 		}
-		return err == nil || isRefusal(err), nil
+		return err == nil || isPermanentError(err), nil
 	})
 }
 
-// isRefusal reports whether another attempt would fare no better, as in a namespace that is being deleted.
-func isRefusal(err error) bool {
+// isPermanentError reports whether another attempt would fare no better, as in a namespace that is being deleted.
+func isPermanentError(err error) bool {
 	status, answered := errors.AsType[*apierrors.StatusError](err)
 	if !answered {
 		return false

@@ -32,7 +32,7 @@ func TestTheOutboxOutlastsAnOutageButNotARefusal(t *testing.T) {
 			return nil
 		})
 		go func() { _ = o.run(t.Context()) }()
-		o.add(t.Context(), kubeapi.Event{Reason: "stale", Time: time.Now().Add(time.Second - eventLife)})
+		o.add(t.Context(), kubeapi.Event{Reason: "stale", Time: time.Now().Add(time.Second - maxEventAge)})
 		for _, reason := range []string{"webhook", "first", "refused", "last"} {
 			o.add(t.Context(), kubeapi.Event{Reason: reason, Time: time.Now()})
 		}

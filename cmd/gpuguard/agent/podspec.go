@@ -9,8 +9,8 @@ import (
 
 // This file reads what a pod's spec says about how it stops.
 
-// delayedStops leaves out native sidecars, which are among the init containers.
-func delayedStops(pod *corev1.Pod) (names []string) {
+// containersWithPreStopHook leaves out native sidecars, which are among the init containers.
+func containersWithPreStopHook(pod *corev1.Pod) (names []string) {
 	for _, c := range pod.Spec.Containers {
 		if c.Lifecycle != nil && c.Lifecycle.PreStop != nil {
 			names = append(names, c.Name)

@@ -35,14 +35,14 @@ func (a *agent) PodStopping(ctx context.Context, request *api.Pod) (*api.PodStop
 	pod := request.Workload()
 	return kubeapi.CallWithContext(ctx, func() (*api.PodStoppingResponse, error) {
 		// The cause is still wanted when the shim can wait no longer.
-		current, v, err := a.examine(a.ctx, pod)
+		current, v, err := a.readStopStatus(a.ctx, pod)
 		if err != nil {
 			log.G(a.ctx).WithError(err).WithField("pod", pod.String()).Warn("cannot ask the API server why the pod is stopping")
 		}
-		go a.explain(a.ctx, pod, current, v)
+		go a.recordStopCause(a.ctx, pod, current, v)
 		reply := &api.PodStoppingResponse{Deletion: v.deletion, Cause: string(v.cause), Detail: string(v.detail), Statement: v.message}
 		if current != nil {
-			reply.Delayed, reply.StorageLimits = delayedStops(current), storageLimits(current)
+			reply.Delayed, reply.StorageLimits = containersWithPreStopHook(current), storageLimits(current)
 		}
 		return reply, err
 	})
@@ -51,7 +51,7 @@ func (a *agent) PodStopping(ctx context.Context, request *api.Pod) (*api.PodStop
 // PodInterrupted gives the pod the condition that a Job's podFailurePolicy looks for.
 func (a *agent) PodInterrupted(ctx context.Context, request *api.PodInterruptedRequest) (*api.PodInterruptedResponse, error) {
 	return kubeapi.CallWithContext(ctx, func() (*api.PodInterruptedResponse, error) {
-		client, err := a.kube()
+		client, err := a.kubeClient()
 		if err == nil {
 			err = client.MarkDisrupted(a.ctx, request.GetPod().Workload(), request.GetMessage())
 		}
@@ -59,29 +59,29 @@ func (a *agent) PodInterrupted(ctx context.Context, request *api.PodInterruptedR
 	})
 }
 
-// examine returns no pod if it is gone, or cannot be read.
-func (a *agent) examine(ctx context.Context, pod workload.Pod) (*corev1.Pod, verdict, error) {
-	client, err := a.kube()
+// readStopStatus returns no pod if it is gone, or cannot be read.
+func (a *agent) readStopStatus(ctx context.Context, pod workload.Pod) (*corev1.Pod, stopStatus, error) {
+	client, err := a.kubeClient()
 	if err != nil {
-		return nil, verdict{final: true}, err
+		return nil, stopStatus{final: true}, err
 	}
 	current, err := client.Pod(ctx, pod)
 	// The Node authorizer forbids a pod that is no longer bound to the node.
 	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) && strings.Contains(err.Error(), "no relationship found") {
-		return nil, judge(pod, nil), nil
+		return nil, classifyTermination(pod, nil), nil
 	}
 	if err != nil {
-		return nil, verdict{}, err
+		return nil, stopStatus{}, err
 	}
-	v := judge(pod, current)
+	v := classifyTermination(pod, current)
 	if string(current.UID) != pod.UID {
 		current = nil
 	}
 	return current, v, nil
 }
 
-// explain journals the cause, waiting for kubelet to state it if need be.
-func (a *agent) explain(ctx context.Context, pod workload.Pod, current *corev1.Pod, v verdict) {
+// recordStopCause journals the cause, waiting for kubelet to state it if need be.
+func (a *agent) recordStopCause(ctx context.Context, pod workload.Pod, current *corev1.Pod, v stopStatus) {
 	if !v.final {
 		if !a.claim("await " + pod.UID) {
 			return
@@ -93,27 +93,27 @@ func (a *agent) explain(ctx context.Context, pod workload.Pod, current *corev1.P
 		}
 	}
 	if v.cause != "" && a.claim("record "+pod.UID) {
-		a.records.Add(ctx, journal.Entry{Kind: journal.KindCause, Pod: pod, Cause: v.cause, Detail: v.detail, Message: v.message})
+		a.journalQueue.Add(ctx, journal.Entry{Kind: journal.KindCause, Pod: pod, Cause: v.cause, Detail: v.detail, Message: v.message})
 	}
 }
 
 // awaitCause journals failed probes on its way. A timeout leaves the node's own evidence as the only word.
-func (a *agent) awaitCause(ctx context.Context, pod workload.Pod, first *corev1.Pod) verdict {
+func (a *agent) awaitCause(ctx context.Context, pod workload.Pod, first *corev1.Pod) stopStatus {
 	patience := causeWait
 	if first != nil && first.Spec.TerminationGracePeriodSeconds != nil {
 		patience += time.Duration(min(*first.Spec.TerminationGracePeriodSeconds, int64(longestStop.Seconds()))) * time.Second
 	}
 	for began := time.Now(); time.Since(began) < patience; {
 		if !clock.Sleep(ctx, min(causePoll+time.Since(began)/10, maxCausePoll)) {
-			return verdict{}
+			return stopStatus{}
 		}
 
-		current, v, _ := a.examine(ctx, pod)
+		current, v, _ := a.readStopStatus(ctx, pod)
 		if current != nil && v.cause == "" {
 			failed := failedProbes(cmp.Or(first, current), current, a.stops.of(pod.UID))
 			for _, name := range failed {
 				a.stops.forget(pod.UID, name)
-				a.records.Add(ctx, journal.Entry{
+				a.journalQueue.Add(ctx, journal.Entry{
 					Kind: journal.KindCause, Pod: pod, Container: name, Cause: journal.CauseProbeFailure,
 					Message: "kubelet stopped the container, which has a probe, and states no cause for the pod",
 				})
@@ -124,7 +124,7 @@ func (a *agent) awaitCause(ctx context.Context, pod workload.Pod, first *corev1.
 			return v
 		}
 	}
-	return verdict{}
+	return stopStatus{}
 }
 
 // claim lets one of a pod's containers do what the pod needs only once.

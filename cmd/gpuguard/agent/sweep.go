@@ -18,13 +18,13 @@ const (
 	youngSocket = 5 * time.Second
 )
 
-// keepSweeping removes the sockets of killed shims. Their "delete" does so too,
+// sweepSocketsPeriodically removes the sockets of killed shims. Their "delete" does so too,
 // but containerd may die before it has run that, or remove the bundle first.
-func keepSweeping(ctx context.Context) {
-	wait.UntilWithContext(ctx, func(ctx context.Context) { sweep(ctx, paths.ShimSockets) }, sweepPeriod)
+func sweepSocketsPeriodically(ctx context.Context) {
+	wait.UntilWithContext(ctx, func(ctx context.Context) { removeDeadSockets(ctx, paths.ShimSockets) }, sweepPeriod)
 }
 
-func sweep(ctx context.Context, dir string) {
+func removeDeadSockets(ctx context.Context, dir string) {
 	sockets, _ := api.ShimSockets(dir)
 	for _, path := range sockets {
 		if info, err := os.Stat(path); err == nil && time.Since(info.ModTime()) > youngSocket {

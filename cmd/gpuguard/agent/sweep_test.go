@@ -27,7 +27,7 @@ func TestSweepRemovesOnlyOldSocketsThatNobodyServes(t *testing.T) {
 	require.NoError(t, listen("dead.sock", time.Hour).Close())
 	require.NoError(t, listen("young.sock", -time.Hour).Close())
 
-	sweep(t.Context(), dir)
+	removeDeadSockets(t.Context(), dir)
 	left, err := api.ShimSockets(dir)
 	require.NoError(t, err)
 	assert.Equal(t, []string{filepath.Join(dir, "live.sock"), filepath.Join(dir, "young.sock")}, left)

@@ -20,14 +20,14 @@ func (a *agent) PodWrites(ctx context.Context, request *api.Pod) (*api.PodWrites
 	reply, err, _ := a.measurements.Do(request.GetUid(), func() (any, error) {
 		ctx, cancel := context.WithTimeout(ctx, measureTime)
 		defer cancel()
-		use, err := a.measure(ctx, request.GetUid())
+		use, err := a.measurePod(ctx, request.GetUid())
 		return &api.PodWritesResponse{Bytes: use.Written, Partial: use.Partial}, err
 	})
 	return reply.(*api.PodWritesResponse), err
 }
 
-func (a *agent) measure(ctx context.Context, uid string) (poduse.Usage, error) {
-	conn, err := containerd.Dial(a.settings.Current(ctx).Containerd.Address)
+func (a *agent) measurePod(ctx context.Context, uid string) (poduse.Usage, error) {
+	conn, err := containerd.Dial(a.config.Current(ctx).Containerd.Address)
 	if err != nil {
 		return poduse.Usage{}, err
 	}
@@ -44,5 +44,5 @@ func (a *agent) measure(ctx context.Context, uid string) (poduse.Usage, error) {
 	if !found {
 		return poduse.Usage{}, fmt.Errorf("containerd has no pod with the UID %s", uid)
 	}
-	return poduse.Meter{Store: store, KubeletRoot: a.facts().KubeletRoot}.Measure(ctx, []containerd.Pod{pod})[0], nil
+	return poduse.Meter{Store: store, KubeletRoot: a.nodeConfig().KubeletRoot}.Measure(ctx, []containerd.Pod{pod})[0], nil
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/config"
 )
 
-func configCommand(at places) *cli.Command {
+func configCommand(at nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:  "config",
 		Usage: "work with the settings file",
@@ -28,18 +28,18 @@ func configCommand(at places) *cli.Command {
 					if err != nil {
 						return err
 					}
-					return printSettings(command, settings)
+					return printConfig(command, settings)
 				}
-				settings, fault := at.settings.Peek()
+				settings, fault := at.config.Peek()
 				if fault != nil {
 					fault = fmt.Errorf("%w (the last good settings, printed above, stay in force)", fault)
 				}
-				return errors.Join(printSettings(command, settings), fault)
+				return errors.Join(printConfig(command, settings), fault)
 			},
 		}},
 	}
 }
 
-func printSettings(command *cli.Command, settings config.Config) error {
-	return report(command, settings, func(out io.Writer) error { return toml.NewEncoder(out).Encode(settings) })
+func printConfig(command *cli.Command, settings config.Config) error {
+	return printResult(command, settings, func(out io.Writer) error { return toml.NewEncoder(out).Encode(settings) })
 }

@@ -14,17 +14,17 @@ import (
 	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-func doctorCommand(at places) *cli.Command {
+func doctorCommand(at nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:         "doctor",
 		Usage:        "check the whole set-up, and say how to mend each fault",
 		Flags:        []cli.Flag{outputFlag()},
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			if err := needRoot(command); err != nil {
+			if err := requireRoot(command); err != nil {
 				return err
 			}
-			findings, err := doctor.Run(ctx, at.settings)
+			findings, err := doctor.Run(ctx, at.config)
 			if err != nil {
 				return err
 			}
@@ -37,7 +37,7 @@ func doctorCommand(at places) *cli.Command {
 			if len(failed) > 0 {
 				err = fmt.Errorf("checks failed: %s", strings.Join(failed, ", "))
 			}
-			return errors.Join(report(command, findings, func(out io.Writer) error { return printFindings(out, findings) }), err)
+			return errors.Join(printResult(command, findings, func(out io.Writer) error { return printFindings(out, findings) }), err)
 		},
 	}
 }
@@ -49,8 +49,8 @@ func printFindings(out io.Writer, findings []doctor.Finding) error {
 		width = max(width, len(f.Check))
 	}
 	for _, f := range findings {
-		shade := map[doctor.Status]colour{doctor.OK: green, doctor.Warn: yellow, doctor.Fail: red}[f.Status]
-		fmt.Fprintf(&text, "%s  %-*s  %s\n", paint.in(shade, fmt.Sprintf("%-4s", f.Status)), width, f.Check, printable.String(f.Detail))
+		shade := map[doctor.Status]color{doctor.OK: green, doctor.Warn: yellow, doctor.Fail: red}[f.Status]
+		fmt.Fprintf(&text, "%s  %-*s  %s\n", paint.colorize(shade, fmt.Sprintf("%-4s", f.Status)), width, f.Check, printable.String(f.Detail))
 		if f.Fix != "" {
 			fmt.Fprintf(&text, "      %*s  To mend: %s\n", width, "", f.Fix)
 		}

@@ -23,7 +23,7 @@ const (
 	maxPasswordSize = 64 << 10
 )
 
-func estimateCommand(at places) *cli.Command {
+func estimateCommand(at nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:      "estimate",
 		Usage:     "show what a pull would cost on this node, and whether it fits",
@@ -35,26 +35,26 @@ func estimateCommand(at places) *cli.Command {
 		},
 		ArgValidator: atMostArgs(1),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			query, err := readQuery(command)
+			query, err := parseEstimateRequest(command)
 			if err != nil {
 				return err
 			}
-			if err := needRoot(command); err != nil {
+			if err := requireRoot(command); err != nil {
 				return err
 			}
 			ctx, cancel := context.WithTimeout(ctx, estimateTimeout)
 			defer cancel()
-			quote, _, err := askGate(ctx, at, api.EstimateMethod, query, (*gate.Admission).Estimate)
+			quote, _, err := callGate(ctx, at, api.EstimateMethod, query, (*gate.Admission).Estimate)
 			if err != nil {
 				// The registry has a say in this text.
 				return fmt.Errorf("estimate %q: %s", query.Image, printable.String(err.Error()))
 			}
-			return report(command, quote, func(out io.Writer) error { return printQuote(out, quote) })
+			return printResult(command, quote, func(out io.Writer) error { return printEstimate(out, quote) })
 		},
 	}
 }
 
-func readQuery(command *cli.Command) (api.EstimateRequest, error) {
+func parseEstimateRequest(command *cli.Command) (api.EstimateRequest, error) {
 	query := api.EstimateRequest{Image: command.Args().First(), Username: command.String("username")}
 	if query.Image == "" {
 		return query, errors.New("name an image, as in: gpuguard estimate example.com/train:1")
@@ -80,7 +80,7 @@ func readQuery(command *cli.Command) (api.EstimateRequest, error) {
 	return query, err
 }
 
-var verdicts = map[api.Verdict]string{
+var verdictTexts = map[api.Verdict]string{
 	api.Fits:             "It fits.",
 	api.FitsAfterRemoval: "It fits once unused images are removed, which the gate does as it arrives.",
 	api.MayFit:           "It fits only if the estimate is too high, so the gate would try it: ",
@@ -88,7 +88,7 @@ var verdicts = map[api.Verdict]string{
 	api.Never:            "It does not fit: ",
 }
 
-func printQuote(out io.Writer, quote api.EstimateResponse) error {
+func printEstimate(out io.Writer, quote api.EstimateResponse) error {
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(table, "%s (%s)\n\nLAYER\tDOWNLOAD\tUNPACKED\tINODES\tBASIS\n", printable.String(quote.Image), quote.Digest)
 	for _, layer := range quote.Layers {
@@ -108,6 +108,6 @@ func printQuote(out io.Writer, quote api.EstimateResponse) error {
 	}
 	printFilesystems(table, quote.Filesystems)
 	fmt.Fprintf(table, "\nThe pull needs %s and %s at its peak.\n%s%s\n",
-		units.Bytes(quote.Need.Bytes), units.Inodes(quote.Need.Inodes), verdicts[quote.Verdict], printable.String(quote.Shortfall))
+		units.Bytes(quote.Need.Bytes), units.Inodes(quote.Need.Inodes), verdictTexts[quote.Verdict], printable.String(quote.Shortfall))
 	return table.Flush()
 }

@@ -16,7 +16,7 @@ func TestEstimateNamesBadInput(t *testing.T) {
 		"--request lots app":   `--request: "lots" is not a size`,
 		"--username robot app": "the password is over the limit",
 	} {
-		root := newRoot(places{})
+		root := newRoot(nodePaths{})
 		root.Reader = strings.NewReader(strings.Repeat("x", 2*maxPasswordSize))
 		require.ErrorContains(t, root.Run(t.Context(), strings.Fields("gpuguard estimate "+args)), want)
 	}

@@ -31,22 +31,22 @@ func installCommand() *cli.Command {
 			&cli.BoolFlag{Name: "reset", Usage: "forget what earlier runs were given for the four flags above"},
 			&cli.BoolFlag{Name: "strict", Usage: "fail if a job needs an edit that only you can make"},
 			&cli.BoolFlag{Name: "print", Usage: "only print the lines, for a tool that writes the files itself"},
-		}, setupFlags()...),
+		}, installerFlags()...),
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			wish, err := wishOf(command)
+			wish, err := parseInstallOptions(command)
 			if err != nil {
 				return err
 			}
 			if !command.Bool("print") {
-				return setUp(ctx, command, wish)
+				return runInstaller(ctx, command, wish)
 			}
 			for _, flag := range []string{"restart", "output", "set", "mode"} {
 				if command.IsSet(flag) {
 					return fmt.Errorf("--print only prints the lines for containerd and kubelet, and so does not go with --%s", flag)
 				}
 			}
-			site, err := findSite(ctx, command)
+			site, err := findNodeLayout(ctx, command)
 			if err != nil {
 				return err
 			}
@@ -61,15 +61,15 @@ func uninstallCommand() *cli.Command {
 	return &cli.Command{
 		Name:         "uninstall",
 		Usage:        "take back what install did, once no pod runs under gpuguard",
-		Flags:        append(setupFlags(), &cli.BoolFlag{Name: "check", Usage: "change nothing, and fail unless the binaries can be removed"}),
+		Flags:        append(installerFlags(), &cli.BoolFlag{Name: "check", Usage: "change nothing, and fail unless the binaries can be removed"}),
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			return setUp(ctx, command, install.Options{Remove: true})
+			return runInstaller(ctx, command, install.Options{Remove: true})
 		},
 	}
 }
 
-func setupFlags() []cli.Flag {
+func installerFlags() []cli.Flag {
 	return []cli.Flag{
 		&cli.BoolFlag{Name: "dry-run", Usage: "show the diff, and change nothing"},
 		&cli.BoolFlag{Name: "restart", Usage: "restart containerd and kubelet where needed, and roll back if they fail; pods keep running"},
@@ -84,7 +84,7 @@ func setupFlags() []cli.Flag {
 	}
 }
 
-func wishOf(command *cli.Command) (install.Options, error) {
+func parseInstallOptions(command *cli.Command) (install.Options, error) {
 	wish := install.Options{Mode: config.Mode(command.String("mode")), Settings: command.StringSlice("set"), FromHandler: command.String("from-handler"), Reset: command.Bool("reset")}
 	if command.IsSet("without") {
 		wish.Without = []install.Feature{}
@@ -104,7 +104,7 @@ func wishOf(command *cli.Command) (install.Options, error) {
 	return wish, nil
 }
 
-func findSite(ctx context.Context, command *cli.Command) (install.NodeLayout, error) {
+func findNodeLayout(ctx context.Context, command *cli.Command) (install.NodeLayout, error) {
 	distribution, err := install.ParseDistribution(command.String("distribution"))
 	if err != nil {
 		return install.NodeLayout{}, fmt.Errorf("--distribution: %w", err)
@@ -120,7 +120,7 @@ func findSite(ctx context.Context, command *cli.Command) (install.NodeLayout, er
 	return install.FindNodeLayout(ctx, hints)
 }
 
-func setUp(ctx context.Context, command *cli.Command, wish install.Options) error {
+func runInstaller(ctx context.Context, command *cli.Command, wish install.Options) error {
 	patience, err := units.ParseDuration(command.String("timeout"))
 	readOnly := command.Bool("dry-run") || command.Bool("check")
 	switch {
@@ -129,7 +129,7 @@ func setUp(ctx context.Context, command *cli.Command, wish install.Options) erro
 	case command.Bool("offline") && command.Bool("restart"):
 		return errors.New("--offline restarts nothing, and so does not go with --restart")
 	}
-	if err := needRoot(command); err != nil {
+	if err := requireRoot(command); err != nil {
 		return err
 	}
 	if !readOnly {
@@ -139,7 +139,7 @@ func setUp(ctx context.Context, command *cli.Command, wish install.Options) erro
 		}
 		defer lock.Close()
 	}
-	site, err := findSite(ctx, command)
+	site, err := findNodeLayout(ctx, command)
 	if err != nil {
 		return err
 	}
@@ -157,15 +157,15 @@ func setUp(ctx context.Context, command *cli.Command, wish install.Options) erro
 	if command.Bool("strict") && !plan.AllFeaturesActive() {
 		err = errors.New("not every job is in force before the steps above are taken")
 	}
-	return errors.Join(report(command, plan.Report, func(out io.Writer) error { return printSetUp(out, plan.Report, readOnly) }), err)
+	return errors.Join(printResult(command, plan.Report, func(out io.Writer) error { return printInstallReport(out, plan.Report, readOnly) }), err)
 }
 
-func printSetUp(out io.Writer, r install.Report, dryRun bool) error {
+func printInstallReport(out io.Writer, r install.Report, dryRun bool) error {
 	var text strings.Builder
 	paint := paletteFor(out)
 	for _, file := range r.Files {
 		for line := range strings.Lines(file.Diff) {
-			text.WriteString(paint.in(map[byte]colour{'+': green, '-': red}[line[0]], strings.TrimRight(line, "\r\n")) + "\n")
+			text.WriteString(paint.colorize(map[byte]color{'+': green, '-': red}[line[0]], strings.TrimRight(line, "\r\n")) + "\n")
 		}
 		text.WriteString("\n")
 	}
@@ -176,7 +176,7 @@ func printSetUp(out io.Writer, r install.Report, dryRun bool) error {
 		text.WriteString("Done: " + deed + "\n")
 	}
 	for _, step := range r.ToDo {
-		text.WriteString(paint.in(yellow, "To do:") + " " + step + "\n")
+		text.WriteString(paint.colorize(yellow, "To do:") + " " + step + "\n")
 	}
 	switch {
 	case dryRun:

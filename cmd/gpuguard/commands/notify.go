@@ -23,7 +23,7 @@ type notifyResult struct {
 	Signalled int            `json:"signalled"`
 }
 
-func notifyCommand(at places) *cli.Command {
+func notifyCommand(at nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:  "notify",
 		Usage: "tell this node's jobs that it is going away",
@@ -36,18 +36,18 @@ func notifyCommand(at places) *cli.Command {
 		},
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			result, err := updateBoard(notice.Store(at.notices), command)
+			result, err := updateNoticeStore(notice.Store(at.notices), command)
 			if err != nil {
 				return err
 			}
 			// The notice stands, and is reported, even if some shim did not answer.
 			result.Signalled, err = notice.Broadcast(ctx, at.shimSockets)
-			return errors.Join(report(command, result, result.print), err)
+			return errors.Join(printResult(command, result, result.print), err)
 		},
 	}
 }
 
-func updateBoard(board notice.Store, command *cli.Command) (result notifyResult, err error) {
+func updateNoticeStore(board notice.Store, command *cli.Command) (result notifyResult, err error) {
 	reason, warning := strings.TrimSpace(command.String("reason")), command.Bool("warning")
 	if command.Bool("cancel") {
 		if command.IsSet("in") || warning {

@@ -17,8 +17,8 @@ import (
 
 // New returns the root command.
 func New() *cli.Command {
-	return newRoot(places{
-		settings:    config.NodeSource(),
+	return newRoot(nodePaths{
+		config:      config.NodeSource(),
 		journal:     paths.Journal,
 		notices:     paths.Notices,
 		shimSockets: paths.ShimSockets,
@@ -26,13 +26,13 @@ func New() *cli.Command {
 	})
 }
 
-// places is where the commands find the node's files.
-type places struct {
-	settings                                  *config.Source
+// nodePaths is where the commands find the node's files.
+type nodePaths struct {
+	config                                    *config.Source
 	journal, notices, shimSockets, gateSocket string
 }
 
-func newRoot(at places) *cli.Command {
+func newRoot(at nodePaths) *cli.Command {
 	root := &cli.Command{
 		Name:    "gpuguard",
 		Usage:   "make a shared GPU node safe for the jobs on it",
@@ -45,12 +45,12 @@ func newRoot(at places) *cli.Command {
 		// main reports every error, once.
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},
 	}
-	explainMisuse(root)
+	setUsageErrorHandlers(root)
 	return root
 }
 
-// explainMisuse gives a bad flag or command one line that names it, in place of a page of help.
-func explainMisuse(command *cli.Command) {
+// setUsageErrorHandlers gives a bad flag or command one line that names it, in place of a page of help.
+func setUsageErrorHandlers(command *cli.Command) {
 	if command.Action == nil {
 		command.Action = func(_ context.Context, command *cli.Command) error {
 			if command.Args().Present() {
@@ -63,7 +63,7 @@ func explainMisuse(command *cli.Command) {
 		return fmt.Errorf("%w; see %s --help", err, command.FullName())
 	}
 	for _, sub := range command.Commands {
-		explainMisuse(sub)
+		setUsageErrorHandlers(sub)
 	}
 }
 
@@ -76,8 +76,8 @@ func atMostArgs(n int) cli.ArgValidatorFunc {
 	}
 }
 
-// needRoot comes before what would otherwise fail for a reason that names some socket.
-func needRoot(command *cli.Command) error {
+// requireRoot comes before what would otherwise fail for a reason that names some socket.
+func requireRoot(command *cli.Command) error {
 	if os.Geteuid() != 0 {
 		return fmt.Errorf("%s must be run as root", command.FullName())
 	}
@@ -96,8 +96,8 @@ func outputFlag() cli.Flag {
 	}
 }
 
-// report prints value as JSON if that was asked for, and otherwise calls text.
-func report(command *cli.Command, value any, text func(io.Writer) error) error {
+// printResult prints value as JSON if that was asked for, and otherwise calls text.
+func printResult(command *cli.Command, value any, text func(io.Writer) error) error {
 	out := command.Root().Writer
 	if command.String("output") != "json" {
 		return text(out)

@@ -17,18 +17,18 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-func scratch(t *testing.T) places {
+func scratch(t *testing.T) nodePaths {
 	t.Helper()
 	dir := t.TempDir()
-	return places{
-		settings:    &config.Source{Path: filepath.Join(dir, "config.toml"), LastGoodPath: filepath.Join(dir, "copy.toml")},
+	return nodePaths{
+		config:      &config.Source{Path: filepath.Join(dir, "config.toml"), LastGoodPath: filepath.Join(dir, "copy.toml")},
 		journal:     filepath.Join(dir, "journal"),
 		notices:     filepath.Join(dir, "notices"),
 		shimSockets: filepath.Join(dir, "shims"),
 	}
 }
 
-func run(t *testing.T, at places, args ...string) (string, error) {
+func run(t *testing.T, at nodePaths, args ...string) (string, error) {
 	t.Helper()
 	var out strings.Builder
 	root := newRoot(at)
@@ -37,7 +37,7 @@ func run(t *testing.T, at places, args ...string) (string, error) {
 	return out.String(), err
 }
 
-func succeed(t *testing.T, at places, args ...string) string {
+func succeed(t *testing.T, at nodePaths, args ...string) string {
 	t.Helper()
 	out, err := run(t, at, args...)
 	require.NoError(t, err)
@@ -74,8 +74,8 @@ func TestNotify(t *testing.T) {
 func TestConfigCheck(t *testing.T) {
 	at := scratch(t)
 	assert.Contains(t, succeed(t, at, "config", "check"), "max_hold = '1m30s'")
-	require.NoError(t, os.WriteFile(at.settings.LastGoodPath, []byte("checkpoint.max_hold = 5"), 0o600))
-	require.NoError(t, os.WriteFile(at.settings.Path, []byte("\n[fense]"), 0o600))
+	require.NoError(t, os.WriteFile(at.config.LastGoodPath, []byte("checkpoint.max_hold = 5"), 0o600))
+	require.NoError(t, os.WriteFile(at.config.Path, []byte("\n[fense]"), 0o600))
 	out, err := run(t, at, "config", "check", "-o", "json")
 	require.ErrorContains(t, err, `config.toml: line 2: unknown key "fense"`)
 	assert.Contains(t, out, `"max_hold": "5s"`)
@@ -125,6 +125,6 @@ func TestTheBarKeepsItsWidth(t *testing.T) {
 		for i, mark := range []string{"#", "!", "+", ".", "_"} {
 			drawn.WriteString(strings.Repeat(mark, want[i]))
 		}
-		assert.Equal(t, "["+drawn.String()+"]", bar(room, false))
+		assert.Equal(t, "["+drawn.String()+"]", usageBar(room, false))
 	}
 }

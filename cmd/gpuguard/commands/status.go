@@ -34,8 +34,8 @@ type fenceStatus struct {
 	Mode   config.Mode `json:"mode"`
 	Driver string      `json:"driver,omitempty"`
 	GPUs   []usage.GPU `json:"gpus"`
-	// Fault is why GPUs or their owners may be missing.
-	Fault string `json:"fault,omitempty"`
+	// Error is why GPUs or their owners may be missing.
+	Error string `json:"fault,omitempty"`
 }
 
 type checkpointStatus struct {
@@ -43,32 +43,32 @@ type checkpointStatus struct {
 	Notices []notice.Notice `json:"notices"`
 }
 
-func statusCommand(at places) *cli.Command {
+func statusCommand(at nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:         "status",
 		Usage:        "show the GPUs and their owners, the disk budget, the pulls in flight and the notices",
 		Flags:        []cli.Flag{outputFlag()},
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			if err := needRoot(command); err != nil {
+			if err := requireRoot(command); err != nil {
 				return err
 			}
-			result, err := measure(ctx, at)
+			result, err := readStatus(ctx, at)
 			if err != nil {
 				return fmt.Errorf("%w; see gpuguard doctor", err)
 			}
-			return report(command, result, result.print)
+			return printResult(command, result, result.print)
 		},
 	}
 }
 
-func measure(ctx context.Context, at places) (result statusResult, err error) {
+func readStatus(ctx context.Context, at nodePaths) (result statusResult, err error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	settings, _ := at.settings.Peek()
+	settings, _ := at.config.Peek()
 	var surveying sync.WaitGroup
-	surveying.Go(func() { result.Fence = surveyFence(ctx, settings) })
-	result.Reserve.Status, result.Reserve.GateRunning, err = askGate(ctx, at, api.StatusMethod, struct{}{}, func(a *gate.Admission, ctx context.Context, _ struct{}) (api.Status, error) {
+	surveying.Go(func() { result.Fence = readFenceStatus(ctx, settings) })
+	result.Reserve.Status, result.Reserve.GateRunning, err = callGate(ctx, at, api.StatusMethod, struct{}{}, func(a *gate.Admission, ctx context.Context, _ struct{}) (api.Status, error) {
 		return a.Status(ctx)
 	})
 	// A notice that cannot be read reaches no job either.
@@ -78,7 +78,7 @@ func measure(ctx context.Context, at places) (result statusResult, err error) {
 	return result, err
 }
 
-func surveyFence(ctx context.Context, settings config.Config) fenceStatus {
+func readFenceStatus(ctx context.Context, settings config.Config) fenceStatus {
 	var use usage.Snapshot
 	conn, err := containerd.Dial(settings.Containerd.Address)
 	if err == nil {
@@ -87,7 +87,7 @@ func surveyFence(ctx context.Context, settings config.Config) fenceStatus {
 	}
 	status := fenceStatus{Mode: settings.Fence.Mode, Driver: use.Scan.DriverVersion, GPUs: use.GPUs()}
 	if err := cmp.Or(err, use.Err()); err != nil {
-		status.Fault = err.Error()
+		status.Error = err.Error()
 	}
 	return status
 }
@@ -103,12 +103,12 @@ func (s statusResult) print(out io.Writer) error {
 }
 
 func (p palette) mode(mode config.Mode) string {
-	return p.in(map[config.Mode]colour{config.Enforce: green, config.Audit: yellow}[mode], string(mode))
+	return p.colorize(map[config.Mode]color{config.Enforce: green, config.Audit: yellow}[mode], string(mode))
 }
 
 func (s fenceStatus) print(table io.Writer, paint palette) {
-	if s.Fault != "" {
-		defer fmt.Fprintln(table, paint.in(red, "This is incomplete: "+printable.String(s.Fault)))
+	if s.Error != "" {
+		defer fmt.Fprintln(table, paint.colorize(red, "This is incomplete: "+printable.String(s.Error)))
 	}
 	if len(s.GPUs) == 0 {
 		fmt.Fprintf(table, "Fence: %s, with no GPU\n", paint.mode(s.Mode))
@@ -120,7 +120,7 @@ func (s fenceStatus) print(table io.Writer, paint palette) {
 		for _, pod := range gpu.Pods {
 			owner := printable.String(pod.String())
 			if !pod.Guarded && pod.Privileged {
-				owner += paint.in(red, " (privileged, outside the RuntimeClass)")
+				owner += paint.colorize(red, " (privileged, outside the RuntimeClass)")
 			} else if !pod.Guarded {
 				owner += " (outside the RuntimeClass)"
 			}
@@ -143,6 +143,6 @@ func (s checkpointStatus) print(table io.Writer, paint palette, now time.Time) {
 		} else if !n.IsWarning() {
 			deadline, shade = "in "+left.String(), red
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(n.Source), deadline, paint.in(shade, printable.String(n.Reason)))
+		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(n.Source), deadline, paint.colorize(shade, printable.String(n.Reason)))
 	}
 }

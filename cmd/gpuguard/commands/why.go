@@ -15,10 +15,10 @@ import (
 	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-// recentPods is how many pods are listed when none is named.
-const recentPods = 20
+// maxRecentPods is how many pods are listed when none is named.
+const maxRecentPods = 20
 
-func whyCommand(at places) *cli.Command {
+func whyCommand(at nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:         "why",
 		Usage:        "explain a pod's stop or its refused pull; with no pod, list the recent ones",
@@ -32,8 +32,8 @@ func whyCommand(at places) *cli.Command {
 			}
 			reports := journal.Reports(entries)
 			if !command.Args().Present() {
-				reports = reports[max(len(reports)-recentPods, 0):]
-				return report(command, reports, func(out io.Writer) error { return printRecent(out, reports) })
+				reports = reports[max(len(reports)-maxRecentPods, 0):]
+				return printResult(command, reports, func(out io.Writer) error { return printRecent(out, reports) })
 			}
 			name := command.Args().First()
 			if !strings.Contains(name, "/") {
@@ -43,7 +43,7 @@ func whyCommand(at places) *cli.Command {
 			if len(reports) == 0 {
 				return fmt.Errorf("this node has no record of %q: a stop is recorded only on the pod's own node, under the gpuguard RuntimeClass", name)
 			}
-			return report(command, reports, func(out io.Writer) error { return printTimelines(out, reports) })
+			return printResult(command, reports, func(out io.Writer) error { return printTimelines(out, reports) })
 		},
 	}
 }

@@ -18,9 +18,9 @@ import (
 const (
 	// checkTimeout allows a gate that has just started the time to see kubelet.
 	checkTimeout = 40 * time.Second
-	askTimeout   = 15 * time.Second
+	readTimeout  = 15 * time.Second
 
-	reinstall = `run "gpuguard install --restart"`
+	reinstallAdvice = `run "gpuguard install --restart"`
 )
 
 // Status is a check's verdict.
@@ -42,38 +42,38 @@ type Finding struct {
 	Fix    string `json:"mend,omitempty"`
 }
 
-func found(status Status, format string, args ...any) Finding {
+func newFinding(status Status, format string, args ...any) Finding {
 	return Finding{Status: status, Detail: fmt.Sprintf(format, args...)}
 }
 
-func (f Finding) mend(format string, args ...any) Finding {
+func (f Finding) withFix(format string, args ...any) Finding {
 	f.Fix = fmt.Sprintf(format, args...)
 	return f
 }
 
-// patient is what several checks need to know of the node.
-type patient struct {
-	settings    config.Config
-	settingsErr error
+// nodeState is what several checks need to know of the node.
+type nodeState struct {
+	config      config.Config
+	configErr   error
 	handlers    containerd.Handlers
 	handlersErr error
-	use         usage.Snapshot
-	useErr      error
+	usage       usage.Snapshot
+	usageErr    error
 	kubelet     kubelet.Kubelet
 }
 
 // Run runs every check. It changes nothing but cgroups of its own.
 func Run(ctx context.Context, source *config.Source) ([]Finding, error) {
-	p := &patient{}
-	p.settings, p.settingsErr = source.Peek()
-	conn, err := containerd.Dial(p.settings.Containerd.Address)
+	p := &nodeState{}
+	p.config, p.configErr = source.Peek()
+	conn, err := containerd.Dial(p.config.Containerd.Address)
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
-	p.learn(ctx, conn)
+	p.read(ctx, conn)
 
-	fence, reserve, checkpoint := p.settings.Fence.Mode != config.Off, p.settings.Reserve.Mode != config.Off, p.settings.Checkpoint.Mode != config.Off
+	fence, reserve, checkpoint := p.config.Fence.Mode != config.Off, p.config.Reserve.Mode != config.Off, p.config.Checkpoint.Mode != config.Off
 	var findings []Finding
 	for _, check := range []struct {
 		name   string
@@ -92,9 +92,9 @@ func Run(ctx context.Context, source *config.Source) ([]Finding, error) {
 		{"privileged-pods", fence, p.checkPrivilegedPods},
 		{"gate", true, p.checkGate},
 		{"floor", reserve, p.checkFloor},
-		{"shutdown", checkpoint && p.settings.Notices.Shutdown, p.checkShutdown},
+		{"shutdown", checkpoint && p.config.Notices.Shutdown, p.checkShutdown},
 	} {
-		finding := found(Skip, "off in the settings")
+		finding := newFinding(Skip, "off in the settings")
 		if check.wanted {
 			ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 			finding = check.run(ctx)
@@ -106,24 +106,24 @@ func Run(ctx context.Context, source *config.Source) ([]Finding, error) {
 	return findings, ctx.Err()
 }
 
-func (p *patient) learn(ctx context.Context, conn *grpc.ClientConn) {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+func (p *nodeState) read(ctx context.Context, conn *grpc.ClientConn) {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	p.handlers, p.handlersErr = containerd.ListHandlers(ctx, conn)
-	p.use, p.useErr = usage.Read(ctx, conn, p.settings)
+	p.usage, p.usageErr = usage.Read(ctx, conn, p.config)
 	// Files that cannot be read show in the floor's check.
 	p.kubelet, _ = kubelet.Find(ctx)
 }
 
-func (p *patient) checkSettings(context.Context) Finding {
-	if p.settingsErr != nil {
-		return found(Fail, "%v", p.settingsErr).mend("correct the file; the last good settings are in force meanwhile")
+func (p *nodeState) checkSettings(context.Context) Finding {
+	if p.configErr != nil {
+		return newFinding(Fail, "%v", p.configErr).withFix("correct the file; the last good settings are in force meanwhile")
 	}
-	return found(OK, "fence: %s, reserve: %s, checkpoint: %s", p.settings.Fence.Mode, p.settings.Reserve.Mode, p.settings.Checkpoint.Mode)
+	return newFinding(OK, "fence: %s, reserve: %s, checkpoint: %s", p.config.Fence.Mode, p.config.Reserve.Mode, p.config.Checkpoint.Mode)
 }
 
-// some names the first few.
-func some(names []string) string {
+// joinFirstFew names the first few.
+func joinFirstFew(names []string) string {
 	const most = 5
 	if len(names) > most {
 		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)

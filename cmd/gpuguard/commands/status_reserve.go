@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// listedPods is how many of the largest writers the text shows.
-	listedPods = 5
+	// maxListedPods is how many of the largest writers the text shows.
+	maxListedPods = 5
 
 	barWidth  = 60
 	barLegend = " # used   + reserved   . for pulls   _ floor and margin   ! used of the floor"
@@ -34,15 +34,15 @@ type reserveStatus struct {
 	GateRunning bool `json:"gateRunning"`
 }
 
-// askGate makes a call to the gate. Where none runs, this process works the answer out.
-func askGate[Request, Reply any](
-	ctx context.Context, at places, method api.Method[Request, Reply], request Request,
+// callGate makes a call to the gate. Where none runs, this process works the answer out.
+func callGate[Request, Reply any](
+	ctx context.Context, at nodePaths, method api.Method[Request, Reply], request Request,
 	locally func(*gate.Admission, context.Context, Request) (Reply, error),
 ) (reply Reply, running bool, err error) {
 	if reply, err = method.Call(ctx, at.gateSocket, request); !errors.Is(err, api.ErrNoGate) {
 		return reply, true, err
 	}
-	settings, _ := at.settings.Peek()
+	settings, _ := at.config.Peek()
 	conn, err := containerd.Dial(settings.Containerd.Address)
 	if err := errors.Join(err, log.SetLevel("error")); err != nil {
 		return reply, false, err
@@ -55,12 +55,12 @@ func askGate[Request, Reply any](
 func (s reserveStatus) print(table io.Writer, paint palette) {
 	fmt.Fprintf(table, "Reserve: %s, with thresholds from %s\n", paint.mode(config.Mode(s.Mode)), s.Thresholds)
 	if !s.GateRunning {
-		fmt.Fprintln(table, paint.in(red, "The gate is not running, so no pull is checked."))
+		fmt.Fprintln(table, paint.colorize(red, "The gate is not running, so no pull is checked."))
 	}
 	printFilesystems(table, s.Filesystems)
 	fmt.Fprintln(table)
 	for _, filesystem := range s.Filesystems {
-		fmt.Fprintln(table, bar(filesystem.Bytes, paint))
+		fmt.Fprintln(table, usageBar(filesystem.Bytes, paint))
 	}
 	fmt.Fprintln(table, barLegend)
 	if len(s.Pulls) > 0 {
@@ -76,15 +76,15 @@ func (s reserveStatus) print(table io.Writer, paint palette) {
 	if len(s.Pods) > 0 {
 		fmt.Fprintln(table, "\nPOD\tWRITTEN\tREQUEST")
 	}
-	for _, use := range s.Pods[:min(len(s.Pods), listedPods)] {
-		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(use.Pod.String()), written(use), units.Bytes(use.Request))
+	for _, use := range s.Pods[:min(len(s.Pods), maxListedPods)] {
+		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(use.Pod.String()), formatWritten(use), units.Bytes(use.Request))
 	}
 	if use := s.Filling; use != nil {
-		fmt.Fprintf(table, "\nPod %s is filling the disk: it has written %s, and requests %s.\n", printable.String(use.Pod.String()), written(*use), units.Bytes(use.Request))
+		fmt.Fprintf(table, "\nPod %s is filling the disk: it has written %s, and requests %s.\n", printable.String(use.Pod.String()), formatWritten(*use), units.Bytes(use.Request))
 	}
 }
 
-func written(use api.PodUsage) string {
+func formatWritten(use api.PodUsage) string {
 	if use.Partial {
 		return "at least " + units.Bytes(use.Written)
 	}
@@ -100,13 +100,13 @@ func printFilesystems(table io.Writer, filesystems []api.Filesystem) {
 	}
 }
 
-// bar draws a filesystem from empty to full.
-func bar(room api.Space, paint palette) string {
+// usageBar draws a filesystem from empty to full.
+func usageBar(room api.Space, paint palette) string {
 	used, limit := room.Capacity-room.Free, room.Capacity-room.Threshold-room.Margin
 	// Each stretch reaches up to a number of bytes, unless an earlier one has passed that.
 	stretches := []struct {
 		mark  string
-		shade colour
+		shade color
 		upTo  int64
 	}{
 		{"#", "", min(used, limit)},
@@ -119,7 +119,7 @@ func bar(room api.Space, paint palette) string {
 	for _, stretch := range stretches {
 		end := min(int(float64(stretch.upTo)/float64(max(room.Capacity, 1))*barWidth+0.5), barWidth)
 		if end > drawn {
-			text, drawn = text+paint.in(stretch.shade, strings.Repeat(stretch.mark, end-drawn)), end
+			text, drawn = text+paint.colorize(stretch.shade, strings.Repeat(stretch.mark, end-drawn)), end
 		}
 	}
 	return text + "]"

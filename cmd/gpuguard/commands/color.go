@@ -7,13 +7,13 @@ import (
 	"golang.org/x/term"
 )
 
-// colour is a terminal's code for one. The zero value is none.
-type colour string
+// color is a terminal's code for one. The zero value is none.
+type color string
 
 const (
-	red    colour = "31"
-	green  colour = "32"
-	yellow colour = "33"
+	red    color = "31"
+	green  color = "32"
+	yellow color = "33"
 )
 
 // palette is true where colours are welcome.
@@ -24,8 +24,8 @@ func paletteFor(out io.Writer) palette {
 	return palette(isFile && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb")
 }
 
-// in adds to the text's length, so in a table it suits only the last column.
-func (p palette) in(c colour, text string) string {
+// colorize adds to the text's length, so in a table it suits only the last column.
+func (p palette) colorize(c color, text string) string {
 	if !p || c == "" || text == "" {
 		return text
 	}

@@ -21,8 +21,8 @@ const (
 	containerdTimeout = 2 * time.Second
 )
 
-// keepLearning looks again sooner while kubelet or containerd is yet to start.
-func (a *agent) keepLearning(ctx context.Context, complete bool) error {
+// watchNodeConfig looks again sooner while kubelet or containerd is yet to start.
+func (a *agent) watchNodeConfig(ctx context.Context, complete bool) error {
 	for pause := time.Second; ; pause = min(2*pause, relearnPeriod) {
 		if complete {
 			pause = relearnPeriod
@@ -30,15 +30,15 @@ func (a *agent) keepLearning(ctx context.Context, complete bool) error {
 		if !clock.Sleep(ctx, pause) {
 			return nil
 		}
-		complete = a.learn(ctx)
+		complete = a.refreshNodeConfig(ctx)
 	}
 }
 
-// learn publishes kubelet's set-up for the shims, and reports whether it found all of it.
-func (a *agent) learn(ctx context.Context) bool {
-	settings := a.settings.Current(ctx)
-	found, kubeletErr := a.learner.Read(ctx, settings.Kubelet)
-	imageRoot, containerdErr := askImageRoot(ctx, settings.Containerd.Address)
+// refreshNodeConfig publishes kubelet's set-up for the shims, and reports whether it found all of it.
+func (a *agent) refreshNodeConfig(ctx context.Context) bool {
+	settings := a.config.Current(ctx)
+	found, kubeletErr := a.kubeletReader.Read(ctx, settings.Kubelet)
+	imageRoot, containerdErr := queryImageRoot(ctx, settings.Containerd.Address)
 	err := errors.Join(kubeletErr, containerdErr)
 
 	a.mu.Lock()
@@ -62,7 +62,7 @@ func (a *agent) learn(ctx context.Context) bool {
 	return err == nil
 }
 
-func askImageRoot(ctx context.Context, socket string) (string, error) {
+func queryImageRoot(ctx context.Context, socket string) (string, error) {
 	conn, err := containerd.Dial(socket)
 	if err != nil {
 		return "", err
