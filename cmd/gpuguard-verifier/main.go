@@ -1,5 +1,5 @@
-// Command gpuguard-verifier is an image verifier for containerd's bindir plugin. It asks
-// the gate about every pull, including the pulls that do not come from kubelet.
+// Command gpuguard-verifier is an image verifier for containerd's bindir plugin. It calls
+// the gate for every pull, including the pulls that do not come from kubelet.
 package main
 
 import (

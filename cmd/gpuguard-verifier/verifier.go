@@ -14,46 +14,52 @@ import (
 )
 
 const (
-	// timeout is half of what containerd allows by default, before it blocks the pull.
+	// timeout is half of containerd's default timeout for a verifier. containerd blocks the
+	// pull if its own timeout expires.
 	timeout = 5 * time.Second
 
 	maxDescriptorSize = 1 << 20
 )
 
-// run returns whether the pull may go ahead, and why. Only the gate's refusal stops one.
+// run returns whether the pull is allowed, and why. Only a refusal from the gate blocks a pull:
+// after an error, a panic or a timeout in the verifier, the pull is allowed.
 func run(ctx context.Context, gateSocket string, args []string, stdin io.Reader) (allow bool, reason string) {
-	type outcome struct {
+	type queryResult struct {
 		reply api.VerifyResponse
 		err   error
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	// Reading stdin cannot be cancelled.
-	done := make(chan outcome, 1)
+
+	// The query runs in a goroutine because a read from stdin cannot be cancelled.
+	done := make(chan queryResult, 1)
 	go func() {
 		defer func() {
-			if fault := recover(); fault != nil {
-				done <- outcome{err: fmt.Errorf("panic: %v", fault)}
+			if recovered := recover(); recovered != nil {
+				done <- queryResult{err: fmt.Errorf("panic: %v", recovered)}
 			}
 		}()
 		reply, err := queryGate(ctx, gateSocket, args, stdin)
-		done <- outcome{reply, err}
+		done <- queryResult{reply: reply, err: err}
 	}()
-	var got outcome
+
+	var result queryResult
 	select {
-	case got = <-done:
+	case result = <-done:
 	case <-ctx.Done():
-		got.err = ctx.Err()
+		result.err = ctx.Err()
 	}
 	switch {
-	case got.err != nil:
-		return true, "gpuguard: allowed without a check: " + got.err.Error()
-	case got.reply.Refusal != "":
-		return false, "gpuguard: " + got.reply.Refusal
+	case result.err != nil:
+		return true, "gpuguard: allowed without a check: " + result.err.Error()
+	case result.reply.Refusal != "":
+		return false, "gpuguard: " + result.reply.Refusal
 	}
 	return true, "gpuguard: allowed"
 }
 
+// queryGate parses the flags and the image descriptor that containerd passes to a verifier,
+// and sends the image's name and descriptor to the gate.
 func queryGate(ctx context.Context, gateSocket string, args []string, stdin io.Reader) (api.VerifyResponse, error) {
 	var request api.VerifyRequest
 	flags := flag.NewFlagSet("verifier", flag.ContinueOnError)
@@ -65,7 +71,8 @@ func queryGate(ctx context.Context, gateSocket string, args []string, stdin io.R
 		return api.VerifyResponse{}, err
 	}
 	if *mediaType != ocispec.MediaTypeDescriptor {
-		return api.VerifyResponse{}, fmt.Errorf("containerd runs this program with -stdin-media-type %s, not %q", ocispec.MediaTypeDescriptor, *mediaType)
+		return api.VerifyResponse{}, fmt.Errorf("containerd runs this program with -stdin-media-type %s, not %q",
+			ocispec.MediaTypeDescriptor, *mediaType)
 	}
 	if err := json.NewDecoder(io.LimitReader(stdin, maxDescriptorSize)).Decode(&request.Root); err != nil {
 		return api.VerifyResponse{}, fmt.Errorf("read the descriptor: %w", err)

@@ -12,28 +12,34 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestItsOwnFailureAllows(t *testing.T) {
-	good := []string{"-name", "example.com/a:1", "-digest", "sha256:0", "-stdin-media-type", ocispec.MediaTypeDescriptor}
-	silent, open := io.Pipe()
-	defer open.Close()
-	for want, c := range map[string]struct {
+func TestRunAllowsThePullWhenTheVerifierFails(t *testing.T) {
+	validArgs := []string{
+		"-name", "example.com/a:1",
+		"-digest", "sha256:0",
+		"-stdin-media-type", ocispec.MediaTypeDescriptor,
+	}
+	// Nothing is written to this pipe, so a read from it blocks.
+	blockedStdin, pipeWriter := io.Pipe()
+	defer pipeWriter.Close()
+
+	for wantReason, tc := range map[string]struct {
 		args  []string
 		stdin io.Reader
 	}{
-		"the gate is not running": {good, strings.NewReader("{}")},
-		"read the descriptor":     {good, strings.NewReader("<")},
+		"the gate is not running": {validArgs, strings.NewReader("{}")},
+		"read the descriptor":     {validArgs, strings.NewReader("<")},
 		"not defined: -later":     {[]string{"-later"}, nil},
 		"-stdin-media-type":       {nil, nil},
-		"deadline exceeded":       {good, silent},
+		"deadline exceeded":       {validArgs, blockedStdin},
 	} {
-		limit := time.Minute
-		if c.stdin == silent {
-			limit = time.Millisecond
+		testTimeout := time.Minute
+		if tc.stdin == blockedStdin {
+			testTimeout = time.Millisecond
 		}
-		ctx, cancel := context.WithTimeout(t.Context(), limit)
-		allow, reason := run(ctx, filepath.Join(t.TempDir(), "s"), c.args, c.stdin)
+		ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
+		allow, reason := run(ctx, filepath.Join(t.TempDir(), "s"), tc.args, tc.stdin)
 		cancel()
 		assert.True(t, allow)
-		assert.Contains(t, reason, want)
+		assert.Contains(t, reason, wantReason)
 	}
 }

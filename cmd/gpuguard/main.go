@@ -1,4 +1,4 @@
-// Command gpuguard is the command line and the two node services.
+// Command gpuguard is the command-line tool. It also runs the two node services: the agent and the gate.
 package main
 
 import (

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -21,78 +20,106 @@ import (
 const (
 	estimateTimeout = time.Minute
 	maxPasswordSize = 64 << 10
+
+	// shortDigestLength is how many characters of a layer's digest the table shows.
+	shortDigestLength = 12
 )
 
-func estimateCommand(at nodePaths) *cli.Command {
+func estimateCommand(node nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:      "estimate",
-		Usage:     "show what a pull would cost on this node, and whether it fits",
+		Usage:     "show how much disk space a pull would need on this node, and whether it fits",
 		ArgsUsage: "IMAGE",
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "request", Usage: "the ephemeral storage that the pod would request, a `SIZE` such as 50Gi"},
-			&cli.StringFlag{Name: "username", Usage: "the `NAME` to give the registry, with the password on standard input"},
+			&cli.StringFlag{
+				Name:  "request",
+				Usage: "the ephemeral storage that the pod would request, a `SIZE` such as 50Gi",
+			},
+			&cli.StringFlag{
+				Name:  "username",
+				Usage: "the user `NAME` for the registry; the password is read from standard input",
+			},
 			outputFlag(),
 		},
 		ArgValidator: atMostArgs(1),
 		Action: func(ctx context.Context, command *cli.Command) error {
-			query, err := parseEstimateRequest(command)
+			request, err := parseEstimateRequest(command)
 			if err != nil {
 				return err
 			}
 			if err := requireRoot(command); err != nil {
 				return err
 			}
+
 			ctx, cancel := context.WithTimeout(ctx, estimateTimeout)
 			defer cancel()
-			quote, _, err := callGate(ctx, at, api.EstimateMethod, query, (*gate.Admission).Estimate)
+			response, _, err := callGate(ctx, node, api.EstimateMethod, request, (*gate.Admission).Estimate)
 			if err != nil {
-				// The registry has a say in this text.
-				return fmt.Errorf("estimate %q: %s", query.Image, printable.String(err.Error()))
+				// The error can contain text from the registry, which must not control the terminal.
+				return fmt.Errorf("estimate %q: %s", request.Image, printable.String(err.Error()))
 			}
-			return printResult(command, quote, func(out io.Writer) error { return printEstimate(out, quote) })
+			return printResult(command, response, func(out io.Writer) error { return printEstimate(out, response) })
 		},
 	}
 }
 
+// parseEstimateRequest builds the request from the command line. With --username, it also
+// reads the password from standard input.
 func parseEstimateRequest(command *cli.Command) (api.EstimateRequest, error) {
-	query := api.EstimateRequest{Image: command.Args().First(), Username: command.String("username")}
-	if query.Image == "" {
-		return query, errors.New("name an image, as in: gpuguard estimate example.com/train:1")
+	request := api.EstimateRequest{Image: command.Args().First(), Username: command.String("username")}
+	if request.Image == "" {
+		return request, errors.New("name an image, as in: gpuguard estimate example.com/train:1")
 	}
-	if _, err := estimate.Normalize(query.Image); err != nil {
-		return query, err
+	if _, err := estimate.Normalize(request.Image); err != nil {
+		return request, err
 	}
+
 	if command.IsSet("request") {
-		request, err := units.ParseAmount(command.String("request"))
-		if err != nil || request.Percent != 0 {
-			return query, fmt.Errorf("--request: %q is not a size such as 50Gi or 50GB", command.String("request"))
+		size, err := units.ParseAmount(command.String("request"))
+		isAbsoluteSize := err == nil && size.Percent == 0
+		if !isAbsoluteSize {
+			return request, fmt.Errorf("--request: %q is not a size such as 50Gi or 50GB", command.String("request"))
 		}
-		query.Request = request.Absolute
+		request.Request = size.Absolute
 	}
-	if query.Username == "" {
-		return query, nil
+
+	if request.Username != "" {
+		password, err := readPassword(command.Root().Reader)
+		if err != nil {
+			return request, err
+		}
+		request.Password = password
 	}
-	password, err := io.ReadAll(io.LimitReader(command.Root().Reader, maxPasswordSize+1))
-	if err == nil && len(password) > maxPasswordSize {
-		err = fmt.Errorf("the password is over the limit of %d KiB", maxPasswordSize>>10)
-	}
-	query.Password = strings.TrimRight(string(password), "\r\n")
-	return query, err
+	return request, nil
 }
 
+func readPassword(in io.Reader) (string, error) {
+	password, err := io.ReadAll(io.LimitReader(in, maxPasswordSize+1))
+	if err != nil {
+		return "", err
+	}
+	if len(password) > maxPasswordSize {
+		return "", fmt.Errorf("the password is over the limit of %d KiB", maxPasswordSize>>10)
+	}
+	return strings.TrimRight(string(password), "\r\n"), nil
+}
+
+// verdictTexts has the last line of the output for each verdict. The response's Shortfall is appended to it.
 var verdictTexts = map[api.Verdict]string{
 	api.Fits:             "It fits.",
-	api.FitsAfterRemoval: "It fits once unused images are removed, which the gate does as it arrives.",
+	api.FitsAfterRemoval: "It fits once unused images are removed, which the gate does during the pull.",
 	api.MayFit:           "It fits only if the estimate is too high, so the gate would try it: ",
 	api.NotNow:           "It does not fit now: ",
 	api.Never:            "It does not fit: ",
 }
 
-func printEstimate(out io.Writer, quote api.EstimateResponse) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintf(table, "%s (%s)\n\nLAYER\tDOWNLOAD\tUNPACKED\tINODES\tBASIS\n", printable.String(quote.Image), quote.Digest)
-	for _, layer := range quote.Layers {
-		name := layer.Blob.Encoded()[:12]
+func printEstimate(out io.Writer, response api.EstimateResponse) error {
+	table := newTable(out)
+	fmt.Fprintf(table, "%s (%s)\n\n", printable.String(response.Image), response.Digest)
+
+	fmt.Fprintln(table, "LAYER\tDOWNLOAD\tUNPACKED\tINODES\tBASIS")
+	for _, layer := range response.Layers {
+		name := layer.Blob.Encoded()[:shortDigestLength]
 		switch {
 		case layer.Present:
 			fmt.Fprintf(table, "%s\t-\t-\t-\ton the node\n", name)
@@ -103,11 +130,14 @@ func printEstimate(out io.Writer, quote api.EstimateResponse) error {
 			if layer.Assumed {
 				basis = "assumed: the registry served no samples"
 			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n", name, units.Bytes(layer.Download), units.Bytes(layer.Snapshot.Bytes), layer.Snapshot.Inodes, basis)
+			fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n",
+				name, units.Bytes(layer.Download), units.Bytes(layer.Snapshot.Bytes), layer.Snapshot.Inodes, basis)
 		}
 	}
-	printFilesystems(table, quote.Filesystems)
-	fmt.Fprintf(table, "\nThe pull needs %s and %s at its peak.\n%s%s\n",
-		units.Bytes(quote.Need.Bytes), units.Inodes(quote.Need.Inodes), verdictTexts[quote.Verdict], printable.String(quote.Shortfall))
+
+	printFilesystems(table, response.Filesystems)
+	fmt.Fprintf(table, "\nThe pull needs %s and %s at its peak.\n",
+		units.Bytes(response.Need.Bytes), units.Inodes(response.Need.Inodes))
+	fmt.Fprintf(table, "%s%s\n", verdictTexts[response.Verdict], printable.String(response.Shortfall))
 	return table.Flush()
 }

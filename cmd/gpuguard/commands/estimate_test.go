@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestEstimateNamesBadInput(t *testing.T) {
+func TestEstimateRejectsBadInput(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                     "name an image",
 		"a b":                  `unexpected argument "b"`,

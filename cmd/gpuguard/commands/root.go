@@ -1,4 +1,4 @@
-// Package commands has the flags and the output of each gpuguard subcommand.
+// Package commands defines the flags and the output of each gpuguard subcommand.
 package commands
 
 import (
@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"text/tabwriter"
 
 	"github.com/urfave/cli/v3"
 
@@ -26,30 +27,45 @@ func New() *cli.Command {
 	})
 }
 
-// nodePaths is where the commands find the node's files.
+// nodePaths has the locations of the files and sockets that the commands use.
+// Tests point them at a temporary directory.
 type nodePaths struct {
-	config                                    *config.Source
-	journal, notices, shimSockets, gateSocket string
+	config      *config.Source
+	journal     string
+	notices     string
+	shimSockets string
+	gateSocket  string
 }
 
-func newRoot(at nodePaths) *cli.Command {
+func newRoot(node nodePaths) *cli.Command {
 	root := &cli.Command{
 		Name:    "gpuguard",
-		Usage:   "make a shared GPU node safe for the jobs on it",
+		Usage:   "make a shared GPU node safe for the workloads on it",
 		Version: version.Version,
 		Commands: []*cli.Command{
-			agentCommand(at), gateCommand(at), statusCommand(at), estimateCommand(at), whyCommand(at), notifyCommand(at), configCommand(at),
-			doctorCommand(at), installCommand(), uninstallCommand(), scanCommand(), probeCommand(),
+			agentCommand(node),
+			gateCommand(node),
+			statusCommand(node),
+			estimateCommand(node),
+			whyCommand(node),
+			notifyCommand(node),
+			configCommand(node),
+			doctorCommand(node),
+			installCommand(),
+			uninstallCommand(),
+			scanCommand(),
+			probeCommand(),
 		},
 		EnableShellCompletion: true,
-		// main reports every error, once.
+		// main prints every error, so the cli package must not print it too.
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},
 	}
 	setUsageErrorHandlers(root)
 	return root
 }
 
-// setUsageErrorHandlers gives a bad flag or command one line that names it, in place of a page of help.
+// setUsageErrorHandlers makes command and its subcommands report a bad flag or an unknown
+// subcommand with a one-line error that names it, instead of a page of help.
 func setUsageErrorHandlers(command *cli.Command) {
 	if command.Action == nil {
 		command.Action = func(_ context.Context, command *cli.Command) error {
@@ -76,7 +92,8 @@ func atMostArgs(n int) cli.ArgValidatorFunc {
 	}
 }
 
-// requireRoot comes before what would otherwise fail for a reason that names some socket.
+// requireRoot returns an error unless the user is root. Without this check, the command
+// would fail later with a less clear error about a socket that it cannot open.
 func requireRoot(command *cli.Command) error {
 	if os.Geteuid() != 0 {
 		return fmt.Errorf("%s must be run as root", command.FullName())
@@ -86,7 +103,10 @@ func requireRoot(command *cli.Command) error {
 
 func outputFlag() cli.Flag {
 	return &cli.StringFlag{
-		Name: "output", Aliases: []string{"o"}, Value: "text", Usage: "`FORMAT`: text or json",
+		Name:    "output",
+		Aliases: []string{"o"},
+		Value:   "text",
+		Usage:   "`FORMAT`: text or json",
 		Validator: func(format string) error {
 			if format != "text" && format != "json" {
 				return fmt.Errorf("%q is neither text nor json", format)
@@ -96,14 +116,20 @@ func outputFlag() cli.Flag {
 	}
 }
 
-// printResult prints value as JSON if that was asked for, and otherwise calls text.
-func printResult(command *cli.Command, value any, text func(io.Writer) error) error {
+// printResult prints value as JSON if --output is json, and otherwise calls printText.
+func printResult(command *cli.Command, value any, printText func(io.Writer) error) error {
 	out := command.Root().Writer
 	if command.String("output") != "json" {
-		return text(out)
+		return printText(out)
 	}
 	encoder := json.NewEncoder(out)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)
+}
+
+// newTable returns a writer that aligns tab-separated columns. The caller must flush it.
+func newTable(out io.Writer) *tabwriter.Writer {
+	const columnPadding = 2
+	return tabwriter.NewWriter(out, 0, 0, columnPadding, ' ', 0)
 }

@@ -14,7 +14,7 @@ import (
 func scanCommand() *cli.Command {
 	return &cli.Command{
 		Name:         agent.ScanCommand,
-		Usage:        "print what NVML knows of the GPUs; the agent runs this",
+		Usage:        "print the GPU details that NVML reports; the agent runs this",
 		ArgsUsage:    "DRIVER-ROOT",
 		Hidden:       true,
 		ArgValidator: atMostArgs(1),

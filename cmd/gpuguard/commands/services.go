@@ -2,39 +2,40 @@ package commands
 
 import (
 	"context"
-	"errors"
 
 	"github.com/containerd/log"
 	"github.com/urfave/cli/v3"
 
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent"
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/imageservice"
+	"github.com/gpuguard/gpuguard/internal/config"
 )
 
-func agentCommand(at nodePaths) *cli.Command {
-	return serviceCommand(at, "agent", "run the service that connects the shims with Kubernetes", func(ctx context.Context) error {
-		return agent.Run(ctx, at.config)
-	})
+func agentCommand(node nodePaths) *cli.Command {
+	return serviceCommand(node, "agent", "run the service that connects the shims with Kubernetes", agent.Run)
 }
 
-func gateCommand(at nodePaths) *cli.Command {
-	return serviceCommand(at, "gate", "run kubelet's image service, which reserves space for each pull", func(ctx context.Context) error {
-		return imageservice.Run(ctx, at.config)
-	})
+func gateCommand(node nodePaths) *cli.Command {
+	const usage = "run kubelet's image service, which reserves space for each pull"
+	return serviceCommand(node, "gate", usage, imageservice.Run)
 }
 
-func serviceCommand(at nodePaths, name, usage string, run func(context.Context) error) *cli.Command {
+// serviceCommand returns a command that sets up logging and then runs a node service.
+func serviceCommand(node nodePaths, name, usage string, run func(context.Context, *config.Source) error) *cli.Command {
 	return &cli.Command{
 		Name:         name,
 		Usage:        usage,
 		ArgValidator: atMostArgs(0),
 		Action: func(ctx context.Context, _ *cli.Command) error {
-			// Peek, so that a bad file is reported in the format in force.
-			settings, _ := at.config.Peek()
-			if err := errors.Join(log.SetLevel(settings.Log.Level), log.SetFormat(log.OutputFormat(settings.Log.Format))); err != nil {
+			// Peek logs nothing. The service logs a bad config file later, when the log format is set.
+			cfg, _ := node.config.Peek()
+			if err := log.SetLevel(cfg.Log.Level); err != nil {
 				return err
 			}
-			return run(ctx)
+			if err := log.SetFormat(log.OutputFormat(cfg.Log.Format)); err != nil {
+				return err
+			}
+			return run(ctx, node.config)
 		},
 	}
 }

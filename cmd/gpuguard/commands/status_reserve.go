@@ -2,17 +2,12 @@ package commands
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"time"
 
-	"github.com/containerd/log"
-
-	"github.com/gpuguard/gpuguard/cmd/gpuguard/imageservice"
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/printable"
 	"github.com/gpuguard/gpuguard/internal/units"
 	"github.com/gpuguard/gpuguard/storage/api"
@@ -20,7 +15,7 @@ import (
 )
 
 const (
-	// maxListedPods is how many of the largest writers the text shows.
+	// maxListedPods is how many pods the text output lists. They are the pods that have written the most.
 	maxListedPods = 5
 
 	barWidth  = 60
@@ -30,97 +25,116 @@ const (
 type reserveStatus struct {
 	api.Status
 
-	// GateRunning is unset if the figures were measured without the gate, and so show no pulls.
+	// GateRunning is false if this process measured the status itself. The status then lists no pulls.
 	GateRunning bool `json:"gateRunning"`
 }
 
-// callGate makes a call to the gate. Where none runs, this process works the answer out.
-func callGate[Request, Reply any](
-	ctx context.Context, at nodePaths, method api.Method[Request, Reply], request Request,
-	locally func(*gate.Admission, context.Context, Request) (Reply, error),
-) (reply Reply, running bool, err error) {
-	if reply, err = method.Call(ctx, at.gateSocket, request); !errors.Is(err, api.ErrNoGate) {
-		return reply, true, err
+func readReserveStatus(ctx context.Context, node nodePaths) (reserveStatus, error) {
+	fallback := func(admission *gate.Admission, ctx context.Context, _ struct{}) (api.Status, error) {
+		return admission.Status(ctx)
 	}
-	settings, _ := at.config.Peek()
-	conn, err := containerd.Dial(settings.Containerd.Address)
-	if err := errors.Join(err, log.SetLevel("error")); err != nil {
-		return reply, false, err
-	}
-	defer conn.Close()
-	reply, err = locally(imageservice.NewAdmission(ctx, conn, func(context.Context) config.Config { return settings }), ctx, request)
-	return reply, false, err
+	status, gateRunning, err := callGate(ctx, node, api.StatusMethod, struct{}{}, fallback)
+	return reserveStatus{Status: status, GateRunning: gateRunning}, err
 }
 
-func (s reserveStatus) print(table io.Writer, paint palette) {
-	fmt.Fprintf(table, "Reserve: %s, with thresholds from %s\n", paint.mode(config.Mode(s.Mode)), s.Thresholds)
+func (s reserveStatus) print(table io.Writer, colors palette) {
+	fmt.Fprintf(table, "Reserve: %s, with thresholds from %s\n", formatMode(config.Mode(s.Mode), colors), s.Thresholds)
 	if !s.GateRunning {
-		fmt.Fprintln(table, paint.colorize(red, "The gate is not running, so no pull is checked."))
+		fmt.Fprintln(table, colors.colorize(red, "The gate is not running, so no pull is checked."))
 	}
+
 	printFilesystems(table, s.Filesystems)
 	fmt.Fprintln(table)
 	for _, filesystem := range s.Filesystems {
-		fmt.Fprintln(table, usageBar(filesystem.Bytes, paint))
+		fmt.Fprintln(table, usageBar(filesystem.Bytes, colors))
 	}
 	fmt.Fprintln(table, barLegend)
-	if len(s.Pulls) > 0 {
-		fmt.Fprintln(table, "\nPULL\tPOD\tAGE\tPROGRESS")
+
+	printPulls(table, s.Pulls)
+	printPodUsage(table, s.Pods)
+	if s.Filling != nil {
+		fmt.Fprintf(table, "\nPod %s is filling the disk: it has written %s, and requests %s.\n",
+			printable.String(s.Filling.Pod.String()), formatWritten(*s.Filling), units.Bytes(s.Filling.Request))
 	}
-	for _, pull := range s.Pulls {
+}
+
+func printPulls(table io.Writer, pulls []api.Pull) {
+	if len(pulls) == 0 {
+		return
+	}
+	fmt.Fprintln(table, "\nPULL\tPOD\tAGE\tPROGRESS")
+	for _, pull := range pulls {
 		pod := "-"
 		if pull.Pod != nil {
 			pod = pull.Pod.String()
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", printable.String(pull.Image), printable.String(pod), time.Since(pull.Started).Round(time.Second), pull.DescribeProgress())
-	}
-	if len(s.Pods) > 0 {
-		fmt.Fprintln(table, "\nPOD\tWRITTEN\tREQUEST")
-	}
-	for _, use := range s.Pods[:min(len(s.Pods), maxListedPods)] {
-		fmt.Fprintf(table, "%s\t%s\t%s\n", printable.String(use.Pod.String()), formatWritten(use), units.Bytes(use.Request))
-	}
-	if use := s.Filling; use != nil {
-		fmt.Fprintf(table, "\nPod %s is filling the disk: it has written %s, and requests %s.\n", printable.String(use.Pod.String()), formatWritten(*use), units.Bytes(use.Request))
+		age := time.Since(pull.Started).Round(time.Second)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n",
+			printable.String(pull.Image), printable.String(pod), age, pull.DescribeProgress())
 	}
 }
 
-func formatWritten(use api.PodUsage) string {
-	if use.Partial {
-		return "at least " + units.Bytes(use.Written)
+func printPodUsage(table io.Writer, pods []api.PodUsage) {
+	if len(pods) == 0 {
+		return
 	}
-	return units.Bytes(use.Written)
+	fmt.Fprintln(table, "\nPOD\tWRITTEN\tREQUEST")
+	for _, podUsage := range pods[:min(len(pods), maxListedPods)] {
+		fmt.Fprintf(table, "%s\t%s\t%s\n",
+			printable.String(podUsage.Pod.String()), formatWritten(podUsage), units.Bytes(podUsage.Request))
+	}
+}
+
+func formatWritten(podUsage api.PodUsage) string {
+	if podUsage.Partial {
+		return "at least " + units.Bytes(podUsage.Written)
+	}
+	return units.Bytes(podUsage.Written)
 }
 
 func printFilesystems(table io.Writer, filesystems []api.Filesystem) {
 	fmt.Fprintln(table, "\nSIZE\tFREE\tRESERVED\tFLOOR\tMARGIN\tFOR PULLS\tFILESYSTEM")
 	for _, filesystem := range filesystems {
-		room := filesystem.Bytes
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s (%s)\t%s\t%s\t%s\n", units.Bytes(room.Capacity), units.Bytes(room.Free), units.Bytes(room.Reserved),
-			units.Bytes(room.Threshold), room.ThresholdSource, units.Bytes(room.Margin), units.Bytes(room.AvailableForPulls()), printable.String(filesystem.Path))
+		space := filesystem.Bytes
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s (%s)\t%s\t%s\t%s\n",
+			units.Bytes(space.Capacity),
+			units.Bytes(space.Free),
+			units.Bytes(space.Reserved),
+			units.Bytes(space.Threshold), space.ThresholdSource,
+			units.Bytes(space.Margin),
+			units.Bytes(space.AvailableForPulls()),
+			printable.String(filesystem.Path))
 	}
 }
 
-// usageBar draws a filesystem from empty to full.
-func usageBar(room api.Space, paint palette) string {
-	used, limit := room.Capacity-room.Free, room.Capacity-room.Threshold-room.Margin
-	// Each stretch reaches up to a number of bytes, unless an earlier one has passed that.
-	stretches := []struct {
-		mark  string
-		shade color
-		upTo  int64
+// usageBar draws a filesystem's space as a bar of barWidth characters, with the used space on the left.
+// barLegend explains the characters.
+func usageBar(space api.Space, colors palette) string {
+	used := space.Capacity - space.Free
+	usable := space.Capacity - space.Threshold - space.Margin
+	// Each segment starts where the bar so far ends, and ends at endBytes. A segment is left out
+	// if the bar has already passed its end.
+	segments := []struct {
+		char     string
+		color    color
+		endBytes int64
 	}{
-		{"#", "", min(used, limit)},
+		{"#", noColor, min(used, usable)},
 		{"!", red, used},
-		{"+", yellow, used + room.Reserved},
-		{".", green, limit},
-		{"_", "", room.Capacity},
+		{"+", yellow, used + space.Reserved},
+		{".", green, usable},
+		{"_", noColor, space.Capacity},
 	}
-	text, drawn := "[", 0
-	for _, stretch := range stretches {
-		end := min(int(float64(stretch.upTo)/float64(max(room.Capacity, 1))*barWidth+0.5), barWidth)
-		if end > drawn {
-			text, drawn = text+paint.colorize(stretch.shade, strings.Repeat(stretch.mark, end-drawn)), end
+
+	var bar strings.Builder
+	column := 0
+	for _, segment := range segments {
+		fraction := float64(segment.endBytes) / float64(max(space.Capacity, 1))
+		endColumn := min(int(fraction*barWidth+0.5), barWidth) // Adding 0.5 rounds to the nearest column.
+		if endColumn > column {
+			bar.WriteString(colors.colorize(segment.color, strings.Repeat(segment.char, endColumn-column)))
+			column = endColumn
 		}
 	}
-	return text + "]"
+	return "[" + bar.String() + "]"
 }

@@ -6,7 +6,6 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -15,18 +14,23 @@ import (
 	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-// maxRecentPods is how many pods are listed when none is named.
-const maxRecentPods = 20
+const (
+	// maxRecentPods is how many pods the command lists when the user names no pod.
+	maxRecentPods = 20
 
-func whyCommand(at nodePaths) *cli.Command {
+	// timelineTimeFormat is RFC 3339 with milliseconds.
+	timelineTimeFormat = "2006-01-02T15:04:05.000Z07:00"
+)
+
+func whyCommand(node nodePaths) *cli.Command {
 	return &cli.Command{
 		Name:         "why",
-		Usage:        "explain a pod's stop or its refused pull; with no pod, list the recent ones",
+		Usage:        "explain why a pod stopped or its pull was refused; with no argument, list recent pods",
 		ArgsUsage:    "[NAMESPACE/POD]",
 		Flags:        []cli.Flag{outputFlag()},
 		ArgValidator: atMostArgs(1),
 		Action: func(_ context.Context, command *cli.Command) error {
-			entries, err := journal.Journal(at.journal).Read()
+			entries, err := journal.Journal(node.journal).Read()
 			if err != nil {
 				return fmt.Errorf("read the journal: %w", err)
 			}
@@ -35,13 +39,15 @@ func whyCommand(at nodePaths) *cli.Command {
 				reports = reports[max(len(reports)-maxRecentPods, 0):]
 				return printResult(command, reports, func(out io.Writer) error { return printRecent(out, reports) })
 			}
+
 			name := command.Args().First()
 			if !strings.Contains(name, "/") {
 				name = "default/" + name
 			}
 			reports = slices.DeleteFunc(reports, func(r journal.Report) bool { return r.Pod.String() != name })
 			if len(reports) == 0 {
-				return fmt.Errorf("this node has no record of %q: a stop is recorded only on the pod's own node, under the gpuguard RuntimeClass", name)
+				return fmt.Errorf("this node has no record of %q: "+
+					"a stop is recorded only on the pod's own node, under the gpuguard RuntimeClass", name)
 			}
 			return printResult(command, reports, func(out io.Writer) error { return printTimelines(out, reports) })
 		},
@@ -49,16 +55,18 @@ func whyCommand(at nodePaths) *cli.Command {
 }
 
 func printRecent(out io.Writer, reports []journal.Report) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	table := newTable(out)
 	fmt.Fprintln(table, "TIME\tPOD\tWHY")
 	for _, r := range reports {
-		fmt.Fprintf(table, "%s\t%s\t%s\n", r.Time.Format(time.RFC3339), printable.String(r.Pod.String()), headline(r))
+		fmt.Fprintf(table, "%s\t%s\t%s\n", r.Time.Format(time.RFC3339), printable.String(r.Pod.String()), summarize(r))
 	}
 	return table.Flush()
 }
 
+// printTimelines prints the journal entries of each report. There are several reports if
+// several pods have had the same name.
 func printTimelines(out io.Writer, reports []journal.Report) error {
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	table := newTable(out)
 	for i, r := range reports {
 		if i > 0 {
 			fmt.Fprintln(table)
@@ -67,15 +75,17 @@ func printTimelines(out io.Writer, reports []journal.Report) error {
 		if len(reports) > 1 {
 			name += " (UID " + r.Pod.UID + ")"
 		}
-		fmt.Fprintf(table, "%s: %s\n", printable.String(name), headline(r))
+		fmt.Fprintf(table, "%s: %s\n", printable.String(name), summarize(r))
 		for _, entry := range r.Timeline {
-			fmt.Fprintf(table, "  %s\t%s\t%s\n", entry.Time.Format("2006-01-02T15:04:05.000Z07:00"), printable.String(entry.Container), printable.String(entry.Message))
+			fmt.Fprintf(table, "  %s\t%s\t%s\n",
+				entry.Time.Format(timelineTimeFormat), printable.String(entry.Container), printable.String(entry.Message))
 		}
 	}
 	return table.Flush()
 }
 
-func headline(r journal.Report) string {
+// summarize returns the report's cause in one line, with a remark if Kubernetes did not report that cause.
+func summarize(r journal.Report) string {
 	sentence := printable.String(journal.Explain(r.Cause, r.Detail))
 	switch {
 	case r.Cause == journal.CauseProbeFailure:
