@@ -17,93 +17,132 @@ import (
 	"github.com/gpuguard/gpuguard/internal/version"
 )
 
-func (p *nodeState) checkContainerd(context.Context) Finding {
-	own := p.config.Containerd.Address
-	if kubelets := socket.Path(p.kubelet.Startup.RuntimeEndpoint); kubelets != "" && kubelets != socket.Path(own) {
-		return newFinding(Fail, "kubelet uses %s, but containerd.address is %s", kubelets, own).withFix("%s, which sets it", reinstallAdvice)
+func (n *nodeState) checkContainerd(context.Context) Finding {
+	address := n.config.Containerd.Address
+	kubeletSocket := socket.Path(n.kubelet.Startup.RuntimeEndpoint)
+	if kubeletSocket != "" && kubeletSocket != socket.Path(address) {
+		return newFinding(Fail, "kubelet uses %s, but containerd.address is %s", kubeletSocket, address).
+			withFix("%s, which sets containerd.address", reinstallAdvice)
 	}
-	if p.handlersErr != nil {
-		return newFinding(Fail, "CRI does not answer at %s: %v", own, p.handlersErr).withFix("start containerd with its CRI plugin, or set containerd.address")
+	if n.handlersErr != nil {
+		return newFinding(Fail, "CRI does not answer at %s: %v", address, n.handlersErr).
+			withFix("start containerd with its CRI plugin, or set containerd.address")
 	}
-	return newFinding(OK, "CRI answers at %s", own)
+	return newFinding(OK, "CRI answers at %s", address)
 }
 
-func (p *nodeState) handler() (h containerd.Handler, registered bool) {
-	h, registered = p.handlers.ByName[containerd.HandlerName]
-	return h, registered
+// handler returns gpuguard's runtime handler from containerd's config.
+func (n *nodeState) handler() (handler containerd.Handler, registered bool) {
+	handler, registered = n.handlers.ByName[containerd.HandlerName]
+	return handler, registered
 }
 
-func (p *nodeState) checkHandler(ctx context.Context) Finding {
-	h, registered := p.handler()
+func (n *nodeState) checkHandler(ctx context.Context) Finding {
+	handler, registered := n.handler()
 	switch {
-	case p.handlersErr != nil:
+	case n.handlersErr != nil:
 		return newFinding(Skip, "containerd does not answer")
 	case !registered:
 		return newFinding(Fail, "containerd has no handler %q", containerd.HandlerName).withFix("%s", reinstallAdvice)
-	case !h.IsGuarded():
-		return newFinding(Fail, "the handler runs %s, so its pods are not guarded", cmp.Or(h.Path, "the stock shim")).
-			withFix("give it the runtime_path of %s, and restart containerd", paths.ShimBinary)
+	case !handler.IsGuarded():
+		program := cmp.Or(handler.Path, "containerd's runc shim")
+		return newFinding(Fail, "the handler runs %s, so its pods are not guarded", program).
+			withFix("set the handler's runtime_path to the path of %s, and restart containerd", paths.ShimBinary)
 	}
-	shim, err := exec.LookPath(cmp.Or(h.Path, paths.ShimBinary))
-	if err == nil {
-		_, err = exec.LookPath(filepath.Join(filepath.Dir(shim), paths.HookBinary))
-	}
-	var banner []byte
-	if err == nil {
-		banner, err = exec.CommandContext(ctx, shim, "-v").Output()
-	}
+
+	shimPath, versionOutput, err := queryShimVersion(ctx, handler)
 	switch {
 	case err != nil:
-		return newFinding(Fail, "the shim cannot run: %v", err).withFix("install the package again, before containerd restarts and discards the pods")
-	case !isGPUGuardShim(shim):
-		return newFinding(Fail, "%s is another program under the shim's name", shim).withFix("install the package again")
-	case !strings.Contains(string(banner), " "+version.Version+"\n"):
-		return newFinding(Warn, "%s is not of this release, %s", shim, version.Version).withFix("remove the other copy of gpuguard, and %s", reinstallAdvice)
+		return newFinding(Fail, "the shim cannot run: %v", err).
+			withFix("install the package again, before containerd restarts and discards the pods")
+	case !isGPUGuardShim(shimPath):
+		return newFinding(Fail, "%s is another program under the shim's name", shimPath).
+			withFix("install the package again")
+	case !strings.Contains(versionOutput, " "+version.Version+"\n"):
+		return newFinding(Warn, "the version of %s differs from this program's version, %s", shimPath, version.Version).
+			withFix("remove the other copy of gpuguard, and %s", reinstallAdvice)
 	}
-	return newFinding(OK, "%q runs %s", containerd.HandlerName, shim)
+	return newFinding(OK, "%q runs %s", containerd.HandlerName, shimPath)
 }
 
-func (p *nodeState) checkAnnotations(context.Context) Finding {
-	h, registered := p.handler()
+// queryShimVersion finds the handler's shim binary and runs it with -v. It returns an error
+// if the hook binary is not in the same directory as the shim.
+func queryShimVersion(ctx context.Context, handler containerd.Handler) (shimPath, versionOutput string, err error) {
+	shimPath, err = exec.LookPath(cmp.Or(handler.Path, paths.ShimBinary))
+	if err != nil {
+		return "", "", err
+	}
+	if _, err := exec.LookPath(filepath.Join(filepath.Dir(shimPath), paths.HookBinary)); err != nil {
+		return "", "", err
+	}
+	output, err := exec.CommandContext(ctx, shimPath, "-v").Output()
+	return shimPath, string(output), err
+}
+
+// isGPUGuardShim reports whether the binary was built from gpuguard's shim package. It reads the Go
+// build information, because a renamed copy of containerd's runc shim responds in the same way.
+func isGPUGuardShim(shimPath string) bool {
+	info, err := buildinfo.ReadFile(shimPath)
+	return err == nil && path.Base(info.Path) == paths.ShimBinary
+}
+
+func (n *nodeState) checkAnnotations(context.Context) Finding {
+	handler, registered := n.handler()
 	if !registered {
 		return newFinding(Skip, "there is no handler")
 	}
-	if withheld := h.MissingAnnotationConfig(); len(withheld) > 0 {
-		return newFinding(Fail, "the handler keeps annotations from the shim, so checkpoints or grace periods are lost").
-			withFix("give it %s, and restart containerd", strings.Join(withheld, " and "))
+	if missing := handler.MissingAnnotationConfig(); len(missing) > 0 {
+		return newFinding(Fail, "the handler does not pass annotations to the shim, so checkpoints or grace periods are lost").
+			withFix("give it %s, and restart containerd", strings.Join(missing, " and "))
 	}
-	return newFinding(OK, "those of pods and of containers reach the shim")
+	return newFinding(OK, "pod and container annotations reach the shim")
 }
 
-func (p *nodeState) checkCgroups(context.Context) Finding {
-	mode, root := "v2", cgroup.DeviceRoot()
+func (n *nodeState) checkCgroups(context.Context) Finding {
+	root := cgroup.DeviceRoot()
+	cgroupVersion := "v2"
 	if !root.Unified {
-		mode = "v1"
+		cgroupVersion = "v1"
 	}
 	if _, err := os.Stat(filepath.Join(root.Path, "cgroup.procs")); err != nil {
-		return newFinding(Fail, "cgroup %s has no device controller: %v", mode, err).withFix("boot with cgroup v2, or mount v1's devices hierarchy")
+		return newFinding(Fail, "cgroup %s has no device controller: %v", cgroupVersion, err).
+			withFix("boot with cgroup v2, or mount the devices hierarchy of cgroup v1")
 	}
-	h, registered := p.handler()
+
+	handler, registered := n.handler()
 	if !registered {
-		return newFinding(OK, "cgroup %s", mode)
+		return newFinding(OK, "cgroup %s", cgroupVersion)
 	}
-	// Kubelet's own cgroup shows its driver, unless an earlier kubelet has left the other kind.
-	_, sliceErr := os.Stat(filepath.Join(root.Path, "kubepods.slice"))
-	_, plainErr := os.Stat(filepath.Join(root.Path, "kubepods"))
-	systemd := p.handlers.ByName[p.handlers.Default].SystemdCgroup()
-	if (sliceErr == nil) != (plainErr == nil) {
-		systemd = sliceErr == nil
+	nodeUsesSystemd := n.usesSystemdCgroupDriver(root)
+	nodeDriver := cgroupDriverName(nodeUsesSystemd)
+	handlerDriver := cgroupDriverName(handler.SystemdCgroup())
+	if handlerDriver != nodeDriver {
+		return newFinding(Fail, "the node uses the %s cgroup driver, but the handler uses %s", nodeDriver, handlerDriver).
+			withFix("set SystemdCgroup = %t in the handler's options, and restart containerd", nodeUsesSystemd)
 	}
-	driver := map[bool]string{true: "systemd", false: "cgroupfs"}
-	if h.SystemdCgroup() != systemd {
-		return newFinding(Fail, "the node uses the %s cgroup driver, but the handler %s", driver[systemd], driver[!systemd]).
-			withFix("set SystemdCgroup = %t in the handler's options, and restart containerd", systemd)
-	}
-	return newFinding(OK, "cgroup %s, with the %s driver in kubelet and in the handler", mode, driver[systemd])
+	return newFinding(OK, "cgroup %s, with the %s driver in kubelet and in the handler", cgroupVersion, nodeDriver)
 }
 
-// isGPUGuardShim tells gpuguard's shim from a copy of the stock one, which would answer all else alike.
-func isGPUGuardShim(shim string) bool {
-	info, err := buildinfo.ReadFile(shim)
-	return err == nil && path.Base(info.Path) == paths.ShimBinary
+// usesSystemdCgroupDriver reports whether kubelet uses the systemd cgroup driver, which the name of
+// kubelet's top-level cgroup shows. Both names exist if an earlier kubelet used the other driver.
+// If both exist, or neither, the result is the driver of containerd's default handler.
+func (n *nodeState) usesSystemdCgroupDriver(root cgroup.Group) bool {
+	hasSystemdCgroup := exists(filepath.Join(root.Path, "kubepods.slice"))
+	hasCgroupfsCgroup := exists(filepath.Join(root.Path, "kubepods"))
+	if hasSystemdCgroup != hasCgroupfsCgroup {
+		return hasSystemdCgroup
+	}
+	return n.handlers.ByName[n.handlers.Default].SystemdCgroup()
+}
+
+func cgroupDriverName(systemd bool) string {
+	if systemd {
+		return "systemd"
+	}
+	return "cgroupfs"
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
 }

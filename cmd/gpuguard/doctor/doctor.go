@@ -1,4 +1,4 @@
-// Package doctor checks a node's set-up, and says how to mend each fault.
+// Package doctor checks a node's setup, and says how to fix each problem that it finds.
 package doctor
 
 import (
@@ -16,17 +16,20 @@ import (
 )
 
 const (
-	// checkTimeout allows a gate that has just started the time to see kubelet.
+	// checkTimeout limits each check. It is long enough for kubelet to reconnect to a gate that has just started.
 	checkTimeout = 40 * time.Second
-	readTimeout  = 15 * time.Second
+	// readTimeout limits the reading of the node's state, before the checks run.
+	readTimeout = 15 * time.Second
 
 	reinstallAdvice = `run "gpuguard install --restart"`
+	// disabledDetail is the detail of a check that is skipped because its feature is off.
+	disabledDetail = "disabled in the config"
 )
 
-// Status is a check's verdict.
+// Status is the outcome of a check.
 type Status string
 
-// Only Fail makes the command fail.
+// The statuses of a check. Only Fail makes the doctor command exit with an error.
 const (
 	OK   Status = "ok"
 	Warn Status = "warn"
@@ -39,7 +42,8 @@ type Finding struct {
 	Check  string `json:"check"`
 	Status Status `json:"status"`
 	Detail string `json:"detail"`
-	Fix    string `json:"mend,omitempty"`
+	// Fix tells the operator what to do about a warning or a failure.
+	Fix string `json:"mend,omitempty"`
 }
 
 func newFinding(status Status, format string, args ...any) Finding {
@@ -51,7 +55,8 @@ func (f Finding) withFix(format string, args ...any) Finding {
 	return f
 }
 
-// nodeState is what several checks need to know of the node.
+// nodeState is the information about the node that several checks need. It is read once,
+// before the checks run. Each error field is the error from reading the field above it.
 type nodeState struct {
 	config      config.Config
 	configErr   error
@@ -62,71 +67,85 @@ type nodeState struct {
 	kubelet     kubelet.Kubelet
 }
 
-// Run runs every check. It changes nothing but cgroups of its own.
+type check struct {
+	name    string
+	enabled bool
+	run     func(context.Context) Finding
+}
+
+// Run runs every check. It changes nothing on the node, except that it creates and
+// removes temporary cgroups and device nodes.
 func Run(ctx context.Context, source *config.Source) ([]Finding, error) {
-	p := &nodeState{}
-	p.config, p.configErr = source.Peek()
-	conn, err := containerd.Dial(p.config.Containerd.Address)
+	node := &nodeState{}
+	node.config, node.configErr = source.Peek()
+	conn, err := containerd.Dial(node.config.Containerd.Address)
 	if err != nil {
 		return nil, err
 	}
 	defer conn.Close()
-	p.read(ctx, conn)
+	node.read(ctx, conn)
 
-	fence, reserve, checkpoint := p.config.Fence.Mode != config.Off, p.config.Reserve.Mode != config.Off, p.config.Checkpoint.Mode != config.Off
 	var findings []Finding
-	for _, check := range []struct {
-		name   string
-		wanted bool
-		run    func(context.Context) Finding
-	}{
-		{"settings", true, p.checkSettings},
-		{"containerd", true, p.checkContainerd},
-		{"handler", fence || checkpoint, p.checkHandler},
-		{"annotations", fence || checkpoint, p.checkAnnotations},
-		{"cgroups", fence || checkpoint, p.checkCgroups},
-		{"agent", true, p.checkAgent},
-		{"driver", fence, p.checkDriver},
-		{"allocations", fence, p.checkAllocations},
-		{"fence", fence, p.checkFence},
-		{"privileged-pods", fence, p.checkPrivilegedPods},
-		{"gate", true, p.checkGate},
-		{"floor", reserve, p.checkFloor},
-		{"shutdown", checkpoint && p.config.Notices.Shutdown, p.checkShutdown},
-	} {
-		finding := newFinding(Skip, "off in the settings")
-		if check.wanted {
+	for _, c := range node.checks() {
+		finding := newFinding(Skip, disabledDetail)
+		if c.enabled {
 			ctx, cancel := context.WithTimeout(ctx, checkTimeout)
-			finding = check.run(ctx)
+			finding = c.run(ctx)
 			cancel()
 		}
-		finding.Check = check.name
+		finding.Check = c.name
 		findings = append(findings, finding)
 	}
 	return findings, ctx.Err()
 }
 
-func (p *nodeState) read(ctx context.Context, conn *grpc.ClientConn) {
+// checks returns every check, in the order of the output.
+func (n *nodeState) checks() []check {
+	fenceEnabled := n.config.Fence.Mode != config.Off
+	reserveEnabled := n.config.Reserve.Mode != config.Off
+	checkpointEnabled := n.config.Checkpoint.Mode != config.Off
+	needsShim := fenceEnabled || checkpointEnabled
+	return []check{
+		{"settings", true, n.checkConfig},
+		{"containerd", true, n.checkContainerd},
+		{"handler", needsShim, n.checkHandler},
+		{"annotations", needsShim, n.checkAnnotations},
+		{"cgroups", needsShim, n.checkCgroups},
+		{"agent", true, n.checkAgent},
+		{"driver", fenceEnabled, n.checkDriver},
+		{"allocations", fenceEnabled, n.checkAllocations},
+		{"fence", fenceEnabled, n.checkFence},
+		{"privileged-pods", fenceEnabled, n.checkPrivilegedPods},
+		{"gate", true, n.checkGate},
+		{"floor", reserveEnabled, n.checkEvictionThreshold},
+		{"shutdown", checkpointEnabled && n.config.Notices.Shutdown, n.checkShutdown},
+	}
+}
+
+// read fills in containerd's runtime handlers, the GPU usage and kubelet's config.
+func (n *nodeState) read(ctx context.Context, conn *grpc.ClientConn) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	p.handlers, p.handlersErr = containerd.ListHandlers(ctx, conn)
-	p.usage, p.usageErr = usage.Read(ctx, conn, p.config)
-	// Files that cannot be read show in the floor's check.
-	p.kubelet, _ = kubelet.Find(ctx)
+	n.handlers, n.handlersErr = containerd.ListHandlers(ctx, conn)
+	n.usage, n.usageErr = usage.Read(ctx, conn, n.config)
+	// If kubelet's files cannot be read, the "floor" check reports that the thresholds are not known.
+	n.kubelet, _ = kubelet.Find(ctx)
 }
 
-func (p *nodeState) checkSettings(context.Context) Finding {
-	if p.configErr != nil {
-		return newFinding(Fail, "%v", p.configErr).withFix("correct the file; the last good settings are in force meanwhile")
+func (n *nodeState) checkConfig(context.Context) Finding {
+	if n.configErr != nil {
+		return newFinding(Fail, "%v", n.configErr).
+			withFix("correct the file; until then, the last good config stays in effect")
 	}
-	return newFinding(OK, "fence: %s, reserve: %s, checkpoint: %s", p.config.Fence.Mode, p.config.Reserve.Mode, p.config.Checkpoint.Mode)
+	return newFinding(OK, "fence: %s, reserve: %s, checkpoint: %s",
+		n.config.Fence.Mode, n.config.Reserve.Mode, n.config.Checkpoint.Mode)
 }
 
-// joinFirstFew names the first few.
+// joinFirstFew joins the first few names with commas, and says how many names it left out.
 func joinFirstFew(names []string) string {
-	const most = 5
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+	const maxNames = 5
+	if len(names) > maxNames {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNames], ", "), len(names)-maxNames)
 	}
 	return strings.Join(names, ", ")
 }

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,71 +14,107 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/usage"
 )
 
-// checkFence has the kernel judge a real process: under a fence of the doctor's, and under each running pod's.
-func (p *nodeState) checkFence(ctx context.Context) Finding {
+// checkFence tests that the kernel denies a real process access to GPUs that it was not granted:
+// first in a test cgroup that the doctor fences, and then in the cgroup of each running pod.
+func (n *nodeState) checkFence(ctx context.Context) Finding {
 	if err := testFenceInNewCgroup(ctx); err != nil {
-		return newFinding(Fail, "%v", err).withFix("use a kernel with CONFIG_CGROUP_BPF (v2) or CONFIG_CGROUP_DEVICE (v1), and let root use bpf(2) and mknod(2)")
+		return newFinding(Fail, "%v", err).
+			withFix("use a kernel with CONFIG_CGROUP_BPF (v2) or CONFIG_CGROUP_DEVICE (v1), " +
+				"and let root use bpf(2) and mknod(2)")
 	}
-	if p.config.Fence.Mode != config.Enforce {
+	if n.config.Fence.Mode != config.Enforce {
 		return newFinding(OK, "the kernel refuses a foreign GPU; in audit mode no pod is fenced")
 	}
-	if p.usageErr != nil {
+	if n.usageErr != nil {
 		return newFinding(Skip, "the kernel refuses a foreign GPU, but the pods are not known")
 	}
-	var open, untried []string
-	tried := 0
-	for _, pod := range p.usage.Pods {
-		if !pod.Guarded || slices.Contains(p.config.Fence.ExemptNamespaces, pod.Namespace) {
+
+	var unfenced, untested []string
+	fencedCount := 0
+	for _, pod := range n.usage.Pods {
+		if !pod.Guarded || n.isExempt(pod) {
 			continue
 		}
-		leaks, err := p.canReachForeignGPU(ctx, pod)
+		reachable, err := n.canReachForeignGPU(ctx, pod)
 		switch {
-		// The pod has ended meanwhile.
 		case errors.Is(err, os.ErrNotExist):
+			// The pod has ended since the pods were listed.
 		case err != nil:
-			untried = append(untried, fmt.Sprintf("%s (%v)", pod, err))
-		case leaks:
-			open = append(open, pod.String())
+			untested = append(untested, fmt.Sprintf("%s (%v)", pod, err))
+		case reachable:
+			unfenced = append(unfenced, pod.String())
 		default:
-			tried++
+			fencedCount++
 		}
 	}
-	if len(open) > 0 {
-		return newFinding(Fail, "these pods can reach GPUs that are not theirs: %s", joinFirstFew(open)).
-			withFix("delete them, so that they start anew: a pod keeps the fence.mode that it began with")
+
+	if len(unfenced) > 0 {
+		return newFinding(Fail, "these pods can reach GPUs that are not theirs: %s", joinFirstFew(unfenced)).
+			withFix("delete the pods, so that they are created again: a pod keeps the fence.mode that it started with")
 	}
-	if len(untried) > 0 {
-		return newFinding(Warn, "cannot try the fence of %s", joinFirstFew(untried)).withFix("run this again")
+	if len(untested) > 0 {
+		return newFinding(Warn, "cannot test the fence of %s", joinFirstFew(untested)).withFix("run the doctor again")
 	}
-	return newFinding(OK, "the kernel refuses a foreign GPU, in a test cgroup and in each running pod (%d)", tried)
+	return newFinding(OK, "the kernel refuses a foreign GPU, in a test cgroup and in each running pod (%d)", fencedCount)
 }
 
+// isExempt reports whether the pod's namespace is in fence.exempt_namespaces.
+func (n *nodeState) isExempt(pod usage.PodAllocation) bool {
+	return slices.Contains(n.config.Fence.ExemptNamespaces, pod.Namespace)
+}
+
+// testFenceInNewCgroup grants one GPU to a new cgroup. It returns an error unless a process
+// in the cgroup can access that GPU and cannot access a second GPU.
 func testFenceInNewCgroup(ctx context.Context) error {
-	const own, foreign = 0, 1
-	policy := devicefilter.For(inventory.Host{}, []inventory.GPU{{Minor: own}}, nil)
-	reached, err := probe(ctx, cgroup.DeviceRoot(), policy.Apply, []uint32{own, foreign})
-	if err == nil && !slices.Equal(reached, []uint32{own}) {
-		err = fmt.Errorf("a process that was granted GPU %d reached %v", own, reached)
+	const (
+		grantedMinor = 0
+		foreignMinor = 1
+	)
+	policy := devicefilter.For(inventory.Host{}, []inventory.GPU{{Minor: grantedMinor}}, nil)
+	accessible, err := runProbe(ctx, cgroup.DeviceRoot(), policy.Apply, []uint32{grantedMinor, foreignMinor})
+	if err != nil {
+		return err
 	}
-	return err
+	if !slices.Equal(accessible, []uint32{grantedMinor}) {
+		return fmt.Errorf("a process that was granted GPU %d reached %v", grantedMinor, accessible)
+	}
+	return nil
 }
 
-func (p *nodeState) canReachForeignGPU(ctx context.Context, pod usage.PodAllocation) (bool, error) {
+// canReachForeignGPU reports whether a process in the pod's cgroup can access a GPU that is not allocated to the pod.
+func (n *nodeState) canReachForeignGPU(ctx context.Context, pod usage.PodAllocation) (bool, error) {
+	if pod.InspectErr != nil {
+		return false, pod.InspectErr
+	}
 	group, err := cgroup.Of(pod.PID)
-	if err := cmp.Or(pod.InspectErr, err); err != nil {
+	if err != nil {
 		return false, err
 	}
-	if parent, ofPod := group.PodParent(pod.UID); ofPod {
-		group = parent
+	if podGroup, found := group.PodParent(pod.UID); found {
+		group = podGroup
 	}
-	// A minor that no GPU has yet is denied too, so a node with one GPU has something to try.
-	foreign := []uint32{inventory.LastGPUMinor}
-	for _, gpu := range p.usage.Host.GPUs {
-		// A shim keeps its grant when kubelet has forgotten the pod, so an empty share proves nothing.
-		if len(pod.Devices.GPUs) > 0 && !slices.ContainsFunc(pod.Devices.GPUs, func(own inventory.GPU) bool { return own.Minor == gpu.Minor }) {
-			foreign = append(foreign, gpu.Minor)
+	noPolicy := func(cgroup.Group) error { return nil }
+	accessible, err := runProbe(ctx, group, noPolicy, n.foreignMinors(pod))
+	return len(accessible) > 0, err
+}
+
+// foreignMinors returns device minor numbers that the pod's fence must deny.
+func (n *nodeState) foreignMinors(pod usage.PodAllocation) []uint32 {
+	// The fence also denies minor numbers that no GPU has yet. Such a number gives the
+	// probe something to test on a node with only one GPU.
+	minors := []uint32{inventory.LastGPUMinor}
+	if len(pod.Devices.GPUs) == 0 {
+		// The shim keeps a pod's GPUs after kubelet has removed the pod from its files.
+		// So even if the files list no GPU for the pod, any of the host's GPUs may be its own.
+		return minors
+	}
+	for _, gpu := range n.usage.Host.GPUs {
+		isAllocated := slices.ContainsFunc(pod.Devices.GPUs, func(allocated inventory.GPU) bool {
+			return allocated.Minor == gpu.Minor
+		})
+		if !isAllocated {
+			minors = append(minors, gpu.Minor)
 		}
 	}
-	reached, err := probe(ctx, group, func(cgroup.Group) error { return nil }, slices.Compact(foreign))
-	return len(reached) > 0, err
+	return slices.Compact(minors)
 }
