@@ -1,12 +1,12 @@
-// Package agent is the node service that stands between the shims and
-// Kubernetes. Pods start, are fenced and get their signal without it.
+// Package agent is the node service that connects the shims with Kubernetes. The shims do not
+// depend on it: without the agent, pods still start, are fenced and get their checkpoint signal.
 package agent
 
 import (
 	"context"
 	"errors"
+	"net"
 	"sync"
-	"time"
 
 	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent/metrics"
+	"github.com/gpuguard/gpuguard/hooks/notice/source"
 	"github.com/gpuguard/gpuguard/internal/api/v1"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/eviction"
@@ -27,29 +28,53 @@ import (
 )
 
 type agent struct {
-	// ctx outlives the calls that start work in the background.
+	// ctx ends when the agent exits. RPC handlers use it for work that continues after they return.
 	ctx           context.Context
 	config        *config.Source
 	scanner       *nvml.Scanner
+	publisher     source.Publisher
 	clients       kubelet.APIClientCache
 	kubeletReader kubelet.ConfigReader
 	journalQueue  *journal.Queue
 	metrics       *metrics.Metrics
-	// backlog has the Events from before the agent's start, so that they delay no new one.
-	outbox, backlog *outbox
-	stops           stopLog
-	measurements    singleflight.Group
 
-	mu      sync.Mutex
-	kubelet kubelet.Kubelet
-	// claimed holds when each recent task of claim was taken.
-	claimed map[string]time.Time
+	// outbox sends new Events.
+	outbox *outbox
+	// backlog sends the Events for journal entries from before the agent started. It is a
+	// separate queue so that old Events do not delay new Events.
+	backlog *outbox
+
+	stops  stopLog
+	claims claimTable
+	// measurements merges concurrent PodWrites calls. The key is the pod's UID.
+	measurements singleflight.Group
+
+	// kubeletMu guards kubelet. refreshNodeConfig holds it while it logs, and while it reads and
+	// writes the node config file. No other lock of the agent is taken while it is held.
+	kubeletMu sync.Mutex
+	kubelet   kubelet.Kubelet
 }
 
-// Run serves until stop ends, and in a shutdown until the jobs are done.
-func Run(stop context.Context, settings *config.Source) error {
-	ctx, end := context.WithCancel(context.WithoutCancel(stop))
-	defer end()
+func newAgent(ctx context.Context, configSource *config.Source) *agent {
+	a := &agent{
+		ctx:          ctx,
+		config:       configSource,
+		scanner:      newScanner(ctx, configSource),
+		publisher:    source.Publisher{Store: paths.Notices, ShimSockets: paths.ShimSockets},
+		journalQueue: journal.NodeQueue(),
+		metrics:      metrics.New(configSource),
+		kubelet:      kubelet.Kubelet{NodeConfig: eviction.LoadNodeConfig(paths.NodeConfig)},
+	}
+	a.outbox = newOutbox(a.createEvent)
+	a.backlog = newOutbox(a.createEvent)
+	return a
+}
+
+// Run runs the agent until stopCtx ends. If the machine is shutting down at that time, the agent
+// keeps running until the workloads have saved their checkpoints or the shutdown time is over.
+func Run(stopCtx context.Context, configSource *config.Source) error {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(stopCtx))
+	defer cancel()
 	listener, err := socket.Listen(ctx, paths.AgentSocket)
 	if err != nil {
 		return err
@@ -59,21 +84,21 @@ func Run(stop context.Context, settings *config.Source) error {
 	if err != nil {
 		return err
 	}
+
 	tasks, ctx := errgroup.WithContext(ctx)
-	a := &agent{ctx: ctx, config: settings, scanner: newScanner(ctx, settings), journalQueue: journal.NodeQueue(), metrics: metrics.New(settings), claimed: map[string]time.Time{}}
-	a.kubelet.NodeConfig = eviction.LoadNodeConfig(paths.NodeConfig)
-	a.outbox, a.backlog = newOutbox(a.createEvent), newOutbox(a.createEvent)
-	context.AfterFunc(stop, func() {
+	a := newAgent(ctx, configSource)
+	context.AfterFunc(stopCtx, func() {
 		a.waitForShutdown(ctx)
-		end()
+		cancel()
 	})
 	api.RegisterAgentService(server, a)
 
-	// Not among the tasks: reading the files of a hung driver can block for good.
+	// Run does not wait for these goroutines, because reading the files of a hung driver can block forever.
 	go a.scanner.Watch(ctx)
 	go watchDevices(ctx)
 	go sweepSocketsPeriodically(ctx)
-	// First of all: learning can take seconds that a notice does not have.
+
+	// The notice sources start first. Reading the node config can take seconds, and a notice cannot wait that long.
 	tasks.Go(func() error { return a.runNoticeSources(ctx) })
 	complete := a.refreshNodeConfig(ctx)
 	tasks.Go(func() error { return a.watchNodeConfig(ctx, complete) })
@@ -81,27 +106,35 @@ func Run(stop context.Context, settings *config.Source) error {
 	tasks.Go(func() error { return a.outbox.run(ctx) })
 	tasks.Go(func() error { return a.backlog.run(ctx) })
 	tasks.Go(func() error { return a.reconcileCordon(ctx) })
-	tasks.Go(func() error { return a.publishNotices(ctx) })
+	tasks.Go(func() error { return a.publishNoticeEvents(ctx) })
 	tasks.Go(func() error { return a.serveMetrics(ctx) })
-	tasks.Go(func() error {
-		context.AfterFunc(ctx, func() { _ = server.Close() })
-		log.G(ctx).WithField("socket", paths.AgentSocket).Info("the agent is serving")
-		if err := server.Serve(ctx, listener); ctx.Err() == nil {
-			return err
-		}
+	tasks.Go(func() error { return serveRPCs(ctx, server, listener) })
+
+	tasksErr := tasks.Wait()
+	flushErr := a.journalQueue.Flush(context.WithoutCancel(ctx))
+	return errors.Join(tasksErr, flushErr)
+}
+
+// serveRPCs serves the shims' calls until ctx ends.
+func serveRPCs(ctx context.Context, server *ttrpc.Server, listener net.Listener) error {
+	context.AfterFunc(ctx, func() { _ = server.Close() })
+	log.G(ctx).WithField("socket", paths.AgentSocket).Info("the agent is serving")
+	err := server.Serve(ctx, listener)
+	if ctx.Err() != nil {
 		return nil
-	})
-	return errors.Join(tasks.Wait(), a.journalQueue.Flush(context.WithoutCancel(ctx)))
+	}
+	return err
 }
 
 // kubeClient returns an API server client with kubelet's credentials.
 func (a *agent) kubeClient() (*kubeapi.Client, error) {
-	a.mu.Lock()
+	a.kubeletMu.Lock()
 	current := a.kubelet
-	a.mu.Unlock()
+	a.kubeletMu.Unlock()
 	return a.clients.Get(current)
 }
 
+// PodDevices returns the devices that kubelet's PodResources API lists for the pod.
 func (a *agent) PodDevices(ctx context.Context, pod *api.Pod) (*api.PodDevicesResponse, error) {
 	allocations, err := podresources.Allocations(ctx, a.nodeConfig().KubeletRoot, pod.Workload())
 	if err != nil {
@@ -110,7 +143,9 @@ func (a *agent) PodDevices(ctx context.Context, pod *api.Pod) (*api.PodDevicesRe
 	reply := &api.PodDevicesResponse{}
 	for _, allocation := range allocations {
 		reply.Allocations = append(reply.Allocations, &api.PodDevicesResponse_Allocation{
-			Container: allocation.Container, Resource: allocation.Resource, Ids: allocation.IDs,
+			Container: allocation.Container,
+			Resource:  allocation.Resource,
+			Ids:       allocation.IDs,
 		})
 	}
 	return reply, nil

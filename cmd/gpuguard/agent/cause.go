@@ -11,14 +11,14 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// stopStatus is what the API server's copy of a pod says of its stop.
+// stopStatus is what the API server's copy of a pod says about the pod's stop.
 type stopStatus struct {
 	deletion api.PodStoppingResponse_Deletion
-	// cause is empty while Kubernetes has stated none.
+	// cause is empty until Kubernetes reports a cause.
 	cause   journal.Cause
 	detail  journal.Detail
 	message string
-	// final is set when looking again would tell no more.
+	// final is true if reading the pod again would give no more information.
 	final bool
 }
 
@@ -28,7 +28,7 @@ type classification struct {
 	detail journal.Detail
 }
 
-// detailsByReason has the reasons that identify a disruption without its message.
+// detailsByReason has the status reasons that are enough to identify a disruption, whatever the message is.
 var detailsByReason = map[string]journal.Detail{
 	corev1.PodReasonPreemptionByScheduler: journal.DetailSchedulerPreemption,
 	"EvictionByEvictionAPI":               journal.DetailDrain,
@@ -57,7 +57,8 @@ var kubeletMessages = []struct {
 
 // statusReason is the reason and the message that Kubernetes put in a pod's status.
 type statusReason struct {
-	reason, message string
+	reason  string
+	message string
 }
 
 // statusReasonOf returns why Kubernetes stopped the pod, if the pod's status says so.
@@ -65,7 +66,7 @@ func statusReasonOf(pod *corev1.Pod) (statusReason, bool) {
 	if pod.Status.Reason != "" {
 		return statusReason{pod.Status.Reason, pod.Status.Message}, true
 	}
-	// An evicted pod whose containers exit 0 has the condition, but no status.reason.
+	// An evicted pod whose containers exit 0 has a DisruptionTarget condition, but no status.reason.
 	for _, condition := range pod.Status.Conditions {
 		if kubeapi.IsKubernetesDisruption(condition) {
 			return statusReason{condition.Reason, condition.Message}, true
@@ -91,13 +92,14 @@ func (s statusReason) String() string {
 	return "Kubernetes says " + s.reason + ": " + strings.TrimSpace(s.message)
 }
 
-// classifyTermination reads current, which is nil if no pod has the name.
-func classifyTermination(pod workload.Pod, current *corev1.Pod) stopStatus {
-	// A static pod's mirror has a UID of its own, and says nothing of its removal.
-	if current != nil && current.Annotations[corev1.MirrorPodAnnotationKey] != "" {
+// classifyTermination returns the stop status of pod. apiPod is the API server's pod with the same
+// namespace and name, or nil if there is no such pod.
+func classifyTermination(pod workload.Pod, apiPod *corev1.Pod) stopStatus {
+	// The mirror pod of a static pod has a different UID, and does not show whether the static pod was removed.
+	if apiPod != nil && apiPod.Annotations[corev1.MirrorPodAnnotationKey] != "" {
 		return stopStatus{final: true}
 	}
-	if current == nil || string(current.UID) != pod.UID {
+	if apiPod == nil || string(apiPod.UID) != pod.UID {
 		return stopStatus{
 			deletion: api.PodStoppingResponse_DELETION_REQUESTED,
 			cause:    journal.CauseDeletion,
@@ -105,18 +107,21 @@ func classifyTermination(pod workload.Pod, current *corev1.Pod) stopStatus {
 			final:    true,
 		}
 	}
-	v := stopStatus{deletion: api.PodStoppingResponse_DELETION_NOT_REQUESTED}
-	if current.DeletionTimestamp != nil {
-		v.deletion, v.cause, v.message = api.PodStoppingResponse_DELETION_REQUESTED, journal.CauseDeletion, "the pod is being deleted"
+
+	status := stopStatus{deletion: api.PodStoppingResponse_DELETION_NOT_REQUESTED}
+	if apiPod.DeletionTimestamp != nil {
+		status.deletion = api.PodStoppingResponse_DELETION_REQUESTED
+		status.cause = journal.CauseDeletion
+		status.message = "the pod is being deleted"
 	}
-	if stated, found := statusReasonOf(current); found {
-		class := stated.classify()
-		v.cause = class.cause
-		v.detail = class.detail
-		v.message = stated.String()
+	if reason, found := statusReasonOf(apiPod); found {
+		class := reason.classify()
+		status.cause = class.cause
+		status.detail = class.detail
+		status.message = reason.String()
 	}
-	v.final = v.cause != "" || hasEnded(current)
-	return v
+	status.final = status.cause != "" || hasEnded(apiPod)
+	return status
 }
 
 func hasEnded(pod *corev1.Pod) bool {

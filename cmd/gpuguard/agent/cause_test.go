@@ -13,69 +13,103 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-func TestJudge(t *testing.T) {
+func disruptionConditions(reason, message string) []corev1.PodCondition {
+	return []corev1.PodCondition{{
+		Type:    corev1.DisruptionTarget,
+		Status:  corev1.ConditionTrue,
+		Reason:  reason,
+		Message: message,
+	}}
+}
+
+func TestClassifyTermination(t *testing.T) {
 	const (
-		deleted = api.PodStoppingResponse_DELETION_REQUESTED
-		kept    = api.PodStoppingResponse_DELETION_NOT_REQUESTED
+		deleted    = api.PodStoppingResponse_DELETION_REQUESTED
+		notDeleted = api.PodStoppingResponse_DELETION_NOT_REQUESTED
 	)
-	disrupted := func(reason, message string) []corev1.PodCondition {
-		return []corev1.PodCondition{{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: reason, Message: message}}
-	}
-	for name, c := range map[string]struct {
-		edit     func(*corev1.Pod)
-		deletion api.PodStoppingResponse_Deletion
-		cause    journal.Cause
-		final    bool
+	for name, tc := range map[string]struct {
+		edit func(*corev1.Pod)
+		want stopStatus
 	}{
-		"no word yet": {func(*corev1.Pod) {}, kept, "", false},
-		"ended":       {func(p *corev1.Pod) { p.Status.Phase = corev1.PodFailed }, kept, "", true},
-		"deleted":     {func(p *corev1.Pod) { p.DeletionTimestamp = &metav1.Time{} }, deleted, journal.CauseDeletion, true},
-		"replaced":    {func(p *corev1.Pod) { p.UID = "another" }, deleted, journal.CauseDeletion, true},
-		"static": {func(p *corev1.Pod) {
-			p.UID, p.Annotations = "mirror", map[string]string{corev1.MirrorPodAnnotationKey: "uid"}
-		}, api.PodStoppingResponse_DELETION_UNKNOWN, "", true},
-		"preempted": {func(p *corev1.Pod) {
-			p.DeletionTimestamp, p.Status.Conditions = &metav1.Time{}, disrupted("PreemptionByScheduler", "")
-		}, deleted, journal.CauseDisruption, true},
-		"evicted for memory": {func(p *corev1.Pod) {
-			p.Status.Reason, p.Status.Message = "Evicted", "The node was low on resource: memory."
-		}, kept, journal.CauseMemoryPressure, true},
-		"evicted, and exited 0": {func(p *corev1.Pod) {
-			p.Status.Conditions = disrupted("TerminationByKubelet", "The node was low on resource: ephemeral-storage.")
-		}, kept, journal.CauseDiskPressure, true},
+		"no cause reported yet": {
+			edit: func(*corev1.Pod) {},
+			want: stopStatus{deletion: notDeleted},
+		},
+		"ended": {
+			edit: func(p *corev1.Pod) { p.Status.Phase = corev1.PodFailed },
+			want: stopStatus{deletion: notDeleted, final: true},
+		},
+		"deleted": {
+			edit: func(p *corev1.Pod) { p.DeletionTimestamp = &metav1.Time{} },
+			want: stopStatus{deletion: deleted, cause: journal.CauseDeletion, final: true},
+		},
+		"replaced": {
+			edit: func(p *corev1.Pod) { p.UID = "another" },
+			want: stopStatus{deletion: deleted, cause: journal.CauseDeletion, final: true},
+		},
+		"static": {
+			edit: func(p *corev1.Pod) {
+				p.UID = "mirror"
+				p.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: "uid"}
+			},
+			want: stopStatus{deletion: api.PodStoppingResponse_DELETION_UNKNOWN, final: true},
+		},
+		"preempted": {
+			edit: func(p *corev1.Pod) {
+				p.DeletionTimestamp = &metav1.Time{}
+				p.Status.Conditions = disruptionConditions("PreemptionByScheduler", "")
+			},
+			want: stopStatus{deletion: deleted, cause: journal.CauseDisruption, final: true},
+		},
+		"evicted for memory": {
+			edit: func(p *corev1.Pod) {
+				p.Status.Reason = "Evicted"
+				p.Status.Message = "The node was low on resource: memory."
+			},
+			want: stopStatus{deletion: notDeleted, cause: journal.CauseMemoryPressure, final: true},
+		},
+		"evicted, and exited 0": {
+			edit: func(p *corev1.Pod) {
+				const message = "The node was low on resource: ephemeral-storage."
+				p.Status.Conditions = disruptionConditions("TerminationByKubelet", message)
+			},
+			want: stopStatus{deletion: notDeleted, cause: journal.CauseDiskPressure, final: true},
+		},
 	} {
 		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "uid"}}
-		c.edit(pod)
-		v := classifyTermination(workload.Pod{UID: "uid"}, pod)
-		assert.Equal(t, stopStatus{c.deletion, c.cause, v.detail, v.message, c.final}, v, name)
+		tc.edit(pod)
+		got := classifyTermination(workload.Pod{UID: "uid"}, pod)
+		assert.Equal(t, tc.want.deletion, got.deletion, name)
+		assert.Equal(t, tc.want.cause, got.cause, name)
+		assert.Equal(t, tc.want.final, got.final, name)
 	}
 	assert.Equal(t, deleted, classifyTermination(workload.Pod{UID: "uid"}, nil).deletion)
 }
 
-func TestTheDetailOfADisruption(t *testing.T) {
-	for stated, want := range map[[2]string]journal.Detail{
-		{"PreemptionByScheduler", "default-scheduler: preempting"}:                                journal.DetailSchedulerPreemption,
-		{"EvictionByEvictionAPI", "Eviction API: evicting"}:                                       journal.DetailDrain,
-		{"DeletionByTaintManager", "Taint manager: deleting due to NoExecute taint"}:              journal.DetailTaint,
-		{"TerminationByKubelet", "Pod was terminated in response to imminent node shutdown."}:     journal.DetailNodeShutdown,
-		{"TerminationByKubelet", "The node was low on resource: inodes. "}:                        journal.DetailInodes,
-		{"TerminationByKubelet", "The node was low on resource: pids. "}:                          journal.DetailPIDPressure,
-		{"Preempting", "Preempted in order to admit critical pod"}:                                journal.DetailKubeletPreemption,
-		{"DeadlineExceeded", "Pod was active on the node longer than the specified deadline"}:     journal.DetailDeadline,
-		{"SomeOperatorsReason", "its log says DeadlineExceeded: no reply"}:                        "",
-		{"DeletionByDeviceTaintManager", "Device Taint manager: deleting due to NoExecute taint"}: journal.DetailTaint,
-		{"SomeOperatorsReason", ""}: "",
+func TestClassifyTerminationSetsTheDetailOfADisruption(t *testing.T) {
+	for _, tc := range []struct {
+		reason  string
+		message string
+		want    journal.Detail
+	}{
+		{"PreemptionByScheduler", "default-scheduler: preempting", journal.DetailSchedulerPreemption},
+		{"EvictionByEvictionAPI", "Eviction API: evicting", journal.DetailDrain},
+		{"DeletionByTaintManager", "Taint manager: deleting due to NoExecute taint", journal.DetailTaint},
+		{"DeletionByDeviceTaintManager", "Device Taint manager: deleting due to NoExecute taint", journal.DetailTaint},
+		{"TerminationByKubelet", "Pod was terminated in response to imminent node shutdown.", journal.DetailNodeShutdown},
+		{"TerminationByKubelet", "The node was low on resource: inodes. ", journal.DetailInodes},
+		{"TerminationByKubelet", "The node was low on resource: pids. ", journal.DetailPIDPressure},
+		{"Preempting", "Preempted in order to admit critical pod", journal.DetailKubeletPreemption},
+		{"DeadlineExceeded", "Pod was active on the node longer than the specified deadline", journal.DetailDeadline},
+		{"SomeOperatorsReason", "its log says DeadlineExceeded: no reply", ""},
+		{"SomeOperatorsReason", "", ""},
 	} {
-		pod := &corev1.Pod{Status: corev1.PodStatus{Reason: stated[0], Message: stated[1]}}
-		assert.Equal(t, want, classifyTermination(workload.Pod{}, pod).detail, stated)
+		pod := &corev1.Pod{Status: corev1.PodStatus{Reason: tc.reason, Message: tc.message}}
+		assert.Equal(t, tc.want, classifyTermination(workload.Pod{}, pod).detail, "%s: %s", tc.reason, tc.message)
 	}
-	marked := &corev1.Pod{Status: corev1.PodStatus{Conditions: []corev1.PodCondition{{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: kubeapi.DisruptionReason}}}}
-	assert.Empty(t, classifyTermination(workload.Pod{}, marked).cause, "gpuguard's own mark is not Kubernetes' word")
 }
 
-func TestAnOrdinaryStopMakesNoEvent(t *testing.T) {
-	for cause, want := range map[journal.Cause]bool{journal.CauseUnknown: false, journal.CauseDiskPressure: true} {
-		_, got := eventFor(journal.Entry{Kind: journal.KindStop, Cause: cause, Pod: workload.Pod{UID: "uid"}})
-		assert.Equal(t, want, got, cause)
-	}
+func TestClassifyTerminationIgnoresTheConditionThatGPUGuardSets(t *testing.T) {
+	pod := &corev1.Pod{Status: corev1.PodStatus{Conditions: disruptionConditions(kubeapi.DisruptionReason, "")}}
+	assert.Empty(t, classifyTermination(workload.Pod{}, pod).cause)
 }

@@ -14,42 +14,56 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// cordonPeriod paces retries, and the look at notices that draw near or lapse.
-const cordonPeriod = 5 * time.Second
+// noticePollInterval is how often the agent checks whether a notice has become imminent or has expired.
+// It is also the interval between retries of a failed cordon update.
+const noticePollInterval = 5 * time.Second
 
-// reconcileCordon cordons the node for as long as a notice is imminent, so that an
-// interrupted job's replacement is placed elsewhere.
+// reconcileCordon keeps the node cordoned while a notice is imminent, so that the replacement
+// for an interrupted pod is scheduled on another node. It runs until ctx ends.
 func (a *agent) reconcileCordon(ctx context.Context) error {
 	changed, err := watchDir(ctx, paths.Notices)
 	if err != nil {
 		return err
 	}
-	// The first round always asks, to lift a cordon from before a reboot.
-	var inForce *bool
-	failing := false
+	var (
+		// lastSent is the cordon state that was last sent to the API server.
+		lastSent bool
+		// synced is true if the API server accepted lastSent. It starts as false, so that the first
+		// iteration always calls the API server and removes a cordon from before a reboot.
+		synced bool
+		// failing keeps a series of failures from being logged more than once.
+		failing bool
+	)
 	for {
-		// A shim logs a notice that cannot be read.
-		notices, _ := notice.Store(paths.Notices).List()
-		wanted := slices.ContainsFunc(notices, func(n notice.Notice) bool { return n.Imminent(time.Now()) }) &&
-			a.config.Current(ctx).Checkpoint.Mode == config.Enforce
-		if inForce == nil || *inForce != wanted {
+		wanted := a.shouldCordon(ctx)
+		if !synced || lastSent != wanted {
 			err := a.setCordon(ctx, wanted)
-			if inForce = &wanted; err != nil {
-				inForce = nil
-			}
-			if err != nil && !failing && (wanted || !errors.Is(err, kubelet.ErrNoKubeconfig)) {
-				log.G(ctx).WithError(err).Warn("cannot bring the node's cordon up to date; trying on")
+			lastSent = wanted
+			synced = err == nil
+			// Missing credentials are worth a warning only when the node needs a cordon.
+			harmless := !wanted && errors.Is(err, kubelet.ErrNoKubeconfig)
+			if err != nil && !failing && !harmless {
+				log.G(ctx).WithError(err).Warn("cannot cordon or uncordon the node; retrying")
 			}
 			failing = err != nil
 		}
+
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-changed:
 			failing = false
-		case <-time.After(cordonPeriod):
+		case <-time.After(noticePollInterval):
 		}
 	}
+}
+
+// shouldCordon reports whether a notice is imminent and Checkpoint is in enforce mode.
+func (a *agent) shouldCordon(ctx context.Context) bool {
+	// The error is ignored because the shims log a notice that cannot be read.
+	notices, _ := notice.Store(paths.Notices).List()
+	imminent := slices.ContainsFunc(notices, func(n notice.Notice) bool { return n.Imminent(time.Now()) })
+	return imminent && a.config.Current(ctx).Checkpoint.Mode == config.Enforce
 }
 
 func (a *agent) setCordon(ctx context.Context, cordon bool) error {

@@ -13,8 +13,12 @@ import (
 	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-// publishEvents sends what a pod's owner should know off the node as soon as
-// it is in the journal, since a spot machine takes its disk with it.
+// maxBacklogEntries is how many of the latest journal entries the agent turns into Events when it starts.
+const maxBacklogEntries = outboxSize / 2
+
+// publishEvents follows the journal until ctx ends, and creates an Event for each entry that a pod's
+// owner should see. It does so immediately, because the journal is lost with the disk when a spot
+// instance is reclaimed. It also passes each new entry to the stop log and to the metrics.
 func (a *agent) publishEvents(ctx context.Context) error {
 	changed, err := watchDir(ctx, paths.Journal)
 	if err != nil {
@@ -25,17 +29,9 @@ func (a *agent) publishEvents(ctx context.Context) error {
 		return err
 	}
 	defer tail.Close()
-	// What came while no agent ran, or just before a power cut. An Event that is there already is not made again.
-	missed, err := journal.Journal(paths.Journal).Since(time.Now().Add(-maxEventAge))
-	if err != nil {
-		log.G(ctx).WithError(err).Error("cannot read the journal")
-	}
-	refusals := pullEventLimiter{}
-	for _, entry := range missed[max(len(missed)-outboxSize/2, 0):] {
-		if event, worthIt := eventFor(entry); worthIt && refusals.allow(entry) {
-			a.backlog.add(ctx, event)
-		}
-	}
+
+	limiter := pullEventLimiter{}
+	a.queueBacklog(ctx, limiter)
 	for {
 		select {
 		case <-ctx.Done():
@@ -47,12 +43,34 @@ func (a *agent) publishEvents(ctx context.Context) error {
 			log.G(ctx).WithError(err).Error("cannot read the journal")
 		}
 		for _, entry := range entries {
-			a.stops.note(entry)
+			a.stops.observe(entry)
 			a.metrics.Count(entry)
-			if event, worthIt := eventFor(entry); worthIt && refusals.allow(entry) {
+			event, ok := eventFor(entry)
+			if !ok {
+				continue
+			}
+			if limiter.allow(entry) {
 				log.G(ctx).WithFields(log.Fields{"pod": event.Pod.String(), "reason": event.Reason}).Info(event.Message)
 				a.outbox.add(ctx, event)
 			}
+		}
+	}
+}
+
+// queueBacklog queues the Events for recent journal entries, which may have been written while no agent
+// was running or just before a power failure. An Event that already exists is not created a second time.
+func (a *agent) queueBacklog(ctx context.Context, limiter pullEventLimiter) {
+	entries, err := journal.Journal(paths.Journal).Since(time.Now().Add(-maxEventAge))
+	if err != nil {
+		log.G(ctx).WithError(err).Error("cannot read the journal")
+	}
+	for _, entry := range entries[max(len(entries)-maxBacklogEntries, 0):] {
+		event, ok := eventFor(entry)
+		if !ok {
+			continue
+		}
+		if limiter.allow(entry) {
+			a.backlog.add(ctx, event)
 		}
 	}
 }
@@ -65,61 +83,86 @@ func (a *agent) createEvent(ctx context.Context, event kubeapi.Event) error {
 	return client.CreateEvent(ctx, event)
 }
 
-// pullEventInterval is the least time between two Events of a pod's pull, which kubelet keeps retrying.
+// pullEventInterval is the minimum time between two PullRefused Events, or two PullCancelled Events,
+// for one pod. Kubelet keeps retrying a failed pull, and each retry adds a journal entry.
 const pullEventInterval = 5 * time.Minute
 
-// pullEventLimiter has the time of the last Event of each pod's refusals.
-type pullEventLimiter map[string]time.Time
+// pullEventLimiter limits the rate of Events for refused and cancelled pulls. It has the time of the
+// last such Event of each kind for each pod. It is not safe for concurrent use.
+type pullEventLimiter map[pullEventKey]time.Time
 
+type pullEventKey struct {
+	podUID string
+	kind   journal.Kind
+}
+
+// allow reports whether to send an Event for entry. If it allows the Event for a refused or
+// cancelled pull, it starts a new interval.
 func (l pullEventLimiter) allow(entry journal.Entry) bool {
 	if entry.Kind != journal.KindPullRefused && entry.Kind != journal.KindPullCancelled {
 		return true
 	}
-	maps.DeleteFunc(l, func(_ string, sent time.Time) bool { return entry.Time.Sub(sent) >= pullEventInterval })
-	key := entry.Pod.UID + " " + string(entry.Kind)
-	if _, repeated := l[key]; repeated {
+	maps.DeleteFunc(l, func(_ pullEventKey, sent time.Time) bool { return entry.Time.Sub(sent) >= pullEventInterval })
+	key := pullEventKey{podUID: entry.Pod.UID, kind: entry.Kind}
+	if _, sentRecently := l[key]; sentRecently {
 		return false
 	}
 	l[key] = entry.Time
 	return true
 }
 
-// eventFor leaves out ordinary stops.
+// eventFor returns the Event for a journal entry. It returns false if the entry gets no Event,
+// for example because it is an ordinary stop or belongs to no pod.
 func eventFor(entry journal.Entry) (kubeapi.Event, bool) {
 	event := kubeapi.Event{Pod: entry.Pod, Time: entry.Time, Message: printable.String(entry.Message)}
-	switch entry.Kind {
-	case journal.KindStop:
-		if entry.Cause != journal.CauseUnknown && entry.Cause != "" {
-			event.Reason, event.Warning, event.Message = "StoppingUnderPressure", true, journal.Explain(entry.Cause, entry.Detail)+": "+event.Message
-		}
-	case journal.KindExplained:
-		event.Reason, event.Warning = "StopExplained", true
-	case journal.KindOOM:
-		event.Reason, event.Warning = "OOMKill", true
-	case journal.KindNotice:
-		event.Reason, event.Warning = "NodeNotice", true
-	case journal.KindSignal:
-		event.Reason, event.Warning = "CheckpointSignal", len(entry.Signalled) == 0
-	case journal.KindHold:
-		event.Reason = "CheckpointHold"
-	case journal.KindDone:
-		event.Reason = "CheckpointDone"
-	case journal.KindTimeout:
-		event.Reason, event.Warning = "CheckpointTimeout", true
-	case journal.KindStartRefused:
-		event.Reason, event.Warning = "StartRefused", true
-	case journal.KindPullRefused:
-		event.Reason, event.Warning = "PullRefused", true
-	case journal.KindPullCancelled:
-		event.Reason, event.Warning = "PullCancelled", true
-	case journal.KindEvictedForReschedule:
-		event.Reason, event.Warning = "HandedBack", true
-	case journal.KindAudit:
-		event.Reason, event.Warning = "Audit", true
-	default:
+	event.Reason, event.Warning = eventReason(entry)
+	if entry.Kind == journal.KindStop && hasKnownCause(entry) {
+		event.Message = journal.Explain(entry.Cause, entry.Detail) + ": " + event.Message
 	}
 	if entry.Container != "" {
 		event.Message = "Container " + entry.Container + ": " + event.Message
 	}
 	return event, event.Reason != "" && entry.Pod.UID != ""
+}
+
+// eventReason returns the reason of the entry's Event, and whether the Event's type is Warning.
+// The reason is empty if the entry gets no Event.
+func eventReason(entry journal.Entry) (reason string, warning bool) {
+	switch entry.Kind {
+	case journal.KindStop:
+		if !hasKnownCause(entry) {
+			return "", false
+		}
+		return "StoppingUnderPressure", true
+	case journal.KindExplained:
+		return "StopExplained", true
+	case journal.KindOOM:
+		return "OOMKill", true
+	case journal.KindNotice:
+		return "NodeNotice", true
+	case journal.KindSignal:
+		return "CheckpointSignal", len(entry.Signalled) == 0
+	case journal.KindHold:
+		return "CheckpointHold", false
+	case journal.KindDone:
+		return "CheckpointDone", false
+	case journal.KindTimeout:
+		return "CheckpointTimeout", true
+	case journal.KindStartRefused:
+		return "StartRefused", true
+	case journal.KindPullRefused:
+		return "PullRefused", true
+	case journal.KindPullCancelled:
+		return "PullCancelled", true
+	case journal.KindEvictedForReschedule:
+		return "HandedBack", true
+	case journal.KindAudit:
+		return "Audit", true
+	default:
+		return "", false
+	}
+}
+
+func hasKnownCause(entry journal.Entry) bool {
+	return entry.Cause != journal.CauseUnknown && entry.Cause != ""
 }

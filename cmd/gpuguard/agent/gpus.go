@@ -18,26 +18,27 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/nvml"
 )
 
-// ScanCommand is the hidden command of the agent's own program that runs one scan.
+// ScanCommand is the hidden gpuguard subcommand that scans the GPUs once with NVML.
 const ScanCommand = "scan-gpus"
 
 const (
-	// scanTimeout allows for a host whose GPUs each take seconds to wake.
-	scanTimeout  = time.Minute
-	devicePeriod = 5 * time.Second
+	// scanTimeout is long enough for a host on which each GPU takes seconds to wake.
+	scanTimeout        = time.Minute
+	devicePollInterval = 5 * time.Second
 )
 
-func newScanner(ctx context.Context, settings *config.Source) *nvml.Scanner {
+func newScanner(ctx context.Context, configSource *config.Source) *nvml.Scanner {
 	return &nvml.Scanner{
 		Sources: inventory.System(),
-		Roots:   func() []string { return settings.Current(ctx).Fence.DriverRoots },
-		// The file may have been replaced by another version's.
+		Roots:   func() []string { return configSource.Current(ctx).Fence.DriverRoots },
+		// /proc/self/exe is this version of gpuguard, even if an upgrade has replaced the installed binary.
 		Command: []string{"/proc/self/exe", ScanCommand},
 		Timeout: scanTimeout,
 		Path:    paths.GPUScan,
 	}
 }
 
+// ScanGPUs starts a GPU scan, or joins the scan in progress, and waits for it to finish.
 func (a *agent) ScanGPUs(ctx context.Context, _ *api.ScanGPUsRequest) (*api.ScanGPUsResponse, error) {
 	err := a.scanner.Scan(ctx)
 	if errors.Is(err, inventory.ErrNVMLUnavailable) {
@@ -46,21 +47,29 @@ func (a *agent) ScanGPUs(ctx context.Context, _ *api.ScanGPUsRequest) (*api.Scan
 	return &api.ScanGPUsResponse{}, err
 }
 
-// watchDevices tells the shims when the host's devices have changed, so that
-// they need not poll. It does not wait for NVML, as the scanner may.
+// watchDevices notifies the shims when the host's devices change, so that the shims do not
+// need to poll. It is separate from the scanner, because the scanner can be blocked in NVML.
 func watchDevices(ctx context.Context) {
-	var told *inventory.Host
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
+	var lastNotified *inventory.Host
+	notifyIfChanged := func(ctx context.Context) error {
 		host, err := inventory.System().ReadHost()
-		if err == nil && !reflect.DeepEqual(&host, told) {
-			if err = notifyShimsOfDevices(ctx); err == nil {
-				told = &host
-			}
-		}
 		if err != nil {
-			log.G(ctx).WithError(err).Warn("cannot fit the fences to the host's devices")
+			return err
 		}
-	}, devicePeriod)
+		if reflect.DeepEqual(&host, lastNotified) {
+			return nil
+		}
+		if err := notifyShimsOfDevices(ctx); err != nil {
+			return err
+		}
+		lastNotified = &host
+		return nil
+	}
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		if err := notifyIfChanged(ctx); err != nil {
+			log.G(ctx).WithError(err).Warn("cannot update the fences for the host's current devices")
+		}
+	}, devicePollInterval)
 }
 
 func notifyShimsOfDevices(ctx context.Context) error {

@@ -18,46 +18,58 @@ const (
 	maxMetricsConnections = 16
 )
 
-// serveMetrics follows metrics.address. A port that is taken costs nothing but the metrics.
+// serveMetrics serves the metrics at metrics.address until ctx ends, and restarts the server when
+// that setting changes. If it cannot listen, it retries, and the rest of the agent keeps running.
 func (a *agent) serveMetrics(ctx context.Context) error {
 	var (
-		server            *http.Server
-		serving, reported string
+		server        *http.Server
+		serverAddress string // Empty while no server runs.
+		failedAddress string // The address whose error has already been logged.
 	)
-	stop := func() {
+	stopServer := func() {
 		if server != nil {
 			_ = server.Close()
 		}
-		server, serving = nil, ""
+		server = nil
+		serverAddress = ""
 	}
-	defer stop()
+	defer stopServer()
+
 	for {
-		if address := a.config.Current(ctx).Metrics.Address; address != serving {
+		address := a.config.Current(ctx).Metrics.Address
+		if address != serverAddress {
+			stopServer()
 			var err error
-			if stop(); address != "" {
-				server, err = a.listenForScrapes(ctx, address)
+			if address != "" {
+				server, err = a.startMetricsServer(ctx, address)
 			}
 			if err == nil {
-				serving, reported = address, ""
-			} else if reported != address {
-				reported = address
-				log.G(ctx).WithError(err).Error("cannot serve metrics; trying on")
+				serverAddress = address
+				failedAddress = ""
+			} else if failedAddress != address {
+				failedAddress = address
+				log.G(ctx).WithError(err).Error("cannot serve metrics; retrying")
 			}
 		}
-		if !clock.Sleep(ctx, settingsPeriod) {
+		if !clock.Sleep(ctx, configPollInterval) {
 			return nil
 		}
 	}
 }
 
-func (a *agent) listenForScrapes(ctx context.Context, address string) (*http.Server, error) {
+func (a *agent) startMetricsServer(ctx context.Context, address string) (*http.Server, error) {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
 		return nil, err
 	}
-	server := &http.Server{Handler: a.metrics.Handler(), ReadTimeout: metricsRequestTimeout, WriteTimeout: metricsReplyTimeout}
+	server := &http.Server{
+		Handler:      a.metrics.Handler(),
+		ReadTimeout:  metricsRequestTimeout,
+		WriteTimeout: metricsReplyTimeout,
+	}
 	server.SetKeepAlivesEnabled(false)
-	// Any local user can connect, and must not use up the descriptors that notices need.
+	// Any local user can connect. The limit keeps such users from using up the file descriptors
+	// that the agent needs to deliver notices.
 	go func() { _ = server.Serve(netutil.LimitListener(listener, maxMetricsConnections)) }()
 	return server, nil
 }

@@ -16,54 +16,72 @@ import (
 )
 
 const (
-	// relearnPeriod is how soon the shims follow a kubelet with new settings.
-	relearnPeriod     = 30 * time.Second
-	containerdTimeout = 2 * time.Second
+	// nodeConfigRefreshInterval is how soon the shims see a change in kubelet's config.
+	nodeConfigRefreshInterval = 30 * time.Second
+	// nodeConfigFirstBackoff is the delay before the first retry, if the node config is incomplete at startup.
+	nodeConfigFirstBackoff = time.Second
+	containerdTimeout      = 2 * time.Second
 )
 
-// watchNodeConfig looks again sooner while kubelet or containerd is yet to start.
+// nodeConfig returns the node config that the agent read last.
+func (a *agent) nodeConfig() eviction.NodeConfig {
+	a.kubeletMu.Lock()
+	defer a.kubeletMu.Unlock()
+	return a.kubelet.NodeConfig
+}
+
+// watchNodeConfig refreshes the node config periodically until ctx ends. complete is the result of
+// the first refresh. Until a refresh is complete, the interval starts short and doubles, because
+// kubelet or containerd may be about to start.
 func (a *agent) watchNodeConfig(ctx context.Context, complete bool) error {
-	for pause := time.Second; ; pause = min(2*pause, relearnPeriod) {
+	interval := nodeConfigFirstBackoff
+	for {
 		if complete {
-			pause = relearnPeriod
+			interval = nodeConfigRefreshInterval
 		}
-		if !clock.Sleep(ctx, pause) {
+		if !clock.Sleep(ctx, interval) {
 			return nil
 		}
 		complete = a.refreshNodeConfig(ctx)
+		interval = min(2*interval, nodeConfigRefreshInterval)
 	}
 }
 
-// refreshNodeConfig publishes kubelet's set-up for the shims, and reports whether it found all of it.
-func (a *agent) refreshNodeConfig(ctx context.Context) bool {
-	settings := a.config.Current(ctx)
-	found, kubeletErr := a.kubeletReader.Read(ctx, settings.Kubelet)
-	imageRoot, containerdErr := queryImageRoot(ctx, settings.Containerd.Address)
-	err := errors.Join(kubeletErr, containerdErr)
+// refreshNodeConfig reads kubelet's config and containerd's image root. If they have changed, it
+// writes the node config file, which the shims read. It reports whether both reads succeeded.
+func (a *agent) refreshNodeConfig(ctx context.Context) (complete bool) {
+	cfg := a.config.Current(ctx)
+	current, kubeletErr := a.kubeletReader.Read(ctx, cfg.Kubelet)
+	imageRoot, containerdErr := queryImageRoot(ctx, cfg.Containerd.Address)
+	readErr := errors.Join(kubeletErr, containerdErr)
+	complete = readErr == nil
 
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if found.NodeConfig.ImageRoot = imageRoot; containerdErr != nil {
-		found.NodeConfig.ImageRoot = eviction.LoadNodeConfig(paths.NodeConfig).ImageRoot
+	a.kubeletMu.Lock()
+	defer a.kubeletMu.Unlock()
+	if containerdErr != nil {
+		imageRoot = eviction.LoadNodeConfig(paths.NodeConfig).ImageRoot
 	}
-	if reflect.DeepEqual(found, a.kubelet) {
-		return err == nil
+	current.NodeConfig.ImageRoot = imageRoot
+	if reflect.DeepEqual(current, a.kubelet) {
+		return complete
 	}
-	logger := log.G(ctx).WithFields(log.Fields{"node": found.NodeName, "thresholds": found.NodeConfig.Thresholds})
-	if err != nil {
-		logger.WithError(err).Warn("assuming upstream's defaults for what is not known of the node")
+
+	logger := log.G(ctx).WithFields(log.Fields{"node": current.NodeName, "thresholds": current.NodeConfig.Thresholds})
+	if complete {
+		logger.Info("read kubelet's config")
 	} else {
-		logger.Info("read kubelet's settings")
+		logger.WithError(readErr).Warn("cannot read all of the node config; assuming upstream defaults for unknown values")
 	}
-	a.kubelet = found
-	if err := statefile.Save(paths.NodeConfig, found.NodeConfig); err != nil {
-		logger.WithError(err).Error("the shims will assume upstream's defaults")
+	a.kubelet = current
+	if err := statefile.Save(paths.NodeConfig, current.NodeConfig); err != nil {
+		logger.WithError(err).Error("cannot save the node config; the shims will use an earlier copy or upstream defaults")
 	}
-	return err == nil
+	return complete
 }
 
-func queryImageRoot(ctx context.Context, socket string) (string, error) {
-	conn, err := containerd.Dial(socket)
+// queryImageRoot returns the directory in which containerd's snapshotter stores images.
+func queryImageRoot(ctx context.Context, containerdAddress string) (string, error) {
+	conn, err := containerd.Dial(containerdAddress)
 	if err != nil {
 		return "", err
 	}

@@ -14,76 +14,75 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/notice/source"
 	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/eviction"
-	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
 const (
-	// settingsPeriod is how soon the sources follow an edit of the settings.
-	settingsPeriod = 4 * time.Second
-	// lastWordTime is for the Events that are still to go out at a shutdown.
-	lastWordTime = 3 * time.Second
+	// configPollInterval is how soon the notice sources and the metrics server see an edit of the config file.
+	configPollInterval = 4 * time.Second
+	// eventFlushTimeout is how long the agent waits for unsent Events when the machine shuts down.
+	eventFlushTimeout = 3 * time.Second
 )
 
-var herald = source.Publisher{Store: paths.Notices, ShimSockets: paths.ShimSockets}
-
-// runNoticeSources runs the sources of notices, and starts them anew when their settings change.
+// runNoticeSources runs the sources of notices until ctx ends, and restarts them when their config changes.
 func (a *agent) runNoticeSources(ctx context.Context) error {
-	// The last agent may have ended between posting a notice and telling of it.
-	herald.Broadcast(ctx)
+	// The previous agent process may have exited after it stored a notice, but before it notified the shims.
+	a.publisher.Broadcast(ctx)
 	for ctx.Err() == nil {
-		settings := a.noticeConfig(ctx)
-		round, end := context.WithCancel(ctx)
+		cfg := a.noticeConfig(ctx)
+		sourcesCtx, stopSources := context.WithCancel(ctx)
 		var sources sync.WaitGroup
-		sources.Go(func() { herald.Watch(round, settings, a.nodeConfig) })
-		if settings.Shutdown {
-			sources.Go(func() { herald.WatchLogind(round, stopTime(settings)) })
+		sources.Go(func() { a.publisher.Watch(sourcesCtx, cfg, a.nodeConfig) })
+		if cfg.Shutdown {
+			sources.Go(func() { a.publisher.WatchLogind(sourcesCtx, maxStopDelay(cfg)) })
 		}
-		for ctx.Err() == nil && a.noticeConfig(ctx) == settings {
-			clock.Sleep(ctx, settingsPeriod)
+
+		for ctx.Err() == nil && a.noticeConfig(ctx) == cfg {
+			clock.Sleep(ctx, configPollInterval)
 		}
-		end()
+		stopSources()
 		sources.Wait()
 	}
 	return nil
 }
 
+// noticeConfig returns the config of the notice sources. If Checkpoint is off, every source is disabled.
 func (a *agent) noticeConfig(ctx context.Context) config.Notices {
-	settings := a.config.Current(ctx)
-	if settings.Checkpoint.Mode == config.Off {
+	cfg := a.config.Current(ctx)
+	if cfg.Checkpoint.Mode == config.Off {
 		return config.Notices{Cloud: config.CloudNone}
 	}
-	return settings.Notices
+	return cfg.Notices
 }
 
-func (a *agent) nodeConfig() eviction.NodeConfig {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.kubelet.NodeConfig
-}
-
-// stopTime is how long the agent can hold up a shutdown by not stopping. It
-// takes the shipped unit, which the containers are ordered against.
-func stopTime(settings config.Notices) time.Duration {
+// maxStopDelay returns how long the agent can delay a shutdown by not exiting when systemd stops it.
+// That works only under gpuguard's own systemd unit, which systemd stops before the containers.
+// systemd sets NOTIFY_SOCKET for that unit.
+func maxStopDelay(cfg config.Notices) time.Duration {
 	if os.Getenv("NOTIFY_SOCKET") == "" {
 		return 0
 	}
-	return settings.ShutdownTime.Duration
+	return cfg.ShutdownTime.Duration
 }
 
-// waitForShutdown runs when the agent is told to stop. If the machine is going
-// down, it returns only once the jobs are done: logind waits 5 s by default.
+// waitForShutdown runs when the agent receives a signal to stop. If the machine is shutting down, it
+// returns only when the workloads have saved their checkpoints or notices.shutdown_time is over.
+// The logind delay lock is not enough for that, because logind waits only 5 s by default.
 func (a *agent) waitForShutdown(ctx context.Context) {
-	settings := a.noticeConfig(ctx)
-	left := stopTime(settings)
-	if !settings.Shutdown || left == 0 || !source.SystemStopping(ctx) {
+	cfg := a.noticeConfig(ctx)
+	delay := maxStopDelay(cfg)
+	if !cfg.Shutdown || delay == 0 || !source.SystemStopping(ctx) {
 		return
 	}
-	_, notifyErr := daemon.SdNotify(false, fmt.Sprintf("EXTEND_TIMEOUT_USEC=%d", (left+2*lastWordTime).Microseconds()))
-	if err := errors.Join(notifyErr, herald.WaitForShutdown(ctx, left)); err != nil {
-		log.G(ctx).WithError(err).Error("jobs may get less time than the shutdown has")
+
+	// Wait for the workloads even if systemd's stop timeout cannot be extended.
+	stopTimeout := delay + 2*eventFlushTimeout
+	_, notifyErr := daemon.SdNotify(false, fmt.Sprintf("EXTEND_TIMEOUT_USEC=%d", stopTimeout.Microseconds()))
+	waitErr := a.publisher.WaitForShutdown(ctx, delay)
+	if err := errors.Join(notifyErr, waitErr); err != nil {
+		log.G(ctx).WithError(err).Error("workloads may get less than the configured shutdown time")
 	}
-	ctx, cancel := context.WithTimeout(ctx, lastWordTime)
+
+	ctx, cancel := context.WithTimeout(ctx, eventFlushTimeout)
 	defer cancel()
 	a.outbox.flush(ctx)
 }

@@ -15,13 +15,13 @@ import (
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
 )
 
-func TestTheOutboxOutlastsAnOutageButNotARefusal(t *testing.T) {
+func TestOutboxRetriesDuringAnOutageButNotAfterAPermanentError(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		back := time.Now().Add(time.Minute)
+		outageEnd := time.Now().Add(time.Minute)
 		var sent []string
 		o := newOutbox(func(_ context.Context, event kubeapi.Event) error {
 			switch {
-			case time.Now().Before(back):
+			case time.Now().Before(outageEnd):
 				return syscall.ECONNREFUSED
 			case event.Reason == "webhook" && len(sent) < 2:
 				return apierrors.NewInternalError(errors.New("it does not answer"))
@@ -32,6 +32,8 @@ func TestTheOutboxOutlastsAnOutageButNotARefusal(t *testing.T) {
 			return nil
 		})
 		go func() { _ = o.run(t.Context()) }()
+
+		// This Event becomes too old to send during the outage.
 		o.add(t.Context(), kubeapi.Event{Reason: "stale", Time: time.Now().Add(time.Second - maxEventAge)})
 		for _, reason := range []string{"webhook", "first", "refused", "last"} {
 			o.add(t.Context(), kubeapi.Event{Reason: reason, Time: time.Now()})

@@ -7,9 +7,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 )
 
-// This file reads what a pod's spec says about how it stops.
-
-// containersWithPreStopHook leaves out native sidecars, which are among the init containers.
+// containersWithPreStopHook returns the names of the containers that kubelet stops only after
+// their preStop hook has run. It leaves out native sidecars, which are init containers in the spec.
 func containersWithPreStopHook(pod *corev1.Pod) (names []string) {
 	for _, c := range pod.Spec.Containers {
 		if c.Lifecycle != nil && c.Lifecycle.PreStop != nil {
@@ -19,9 +18,10 @@ func containersWithPreStopHook(pod *corev1.Pod) (names []string) {
 	return names
 }
 
-func storageLimits(pod *corev1.Pod) (limits []string) {
+// describeStorageLimits returns a phrase for each ephemeral-storage limit and emptyDir size limit of the pod.
+func describeStorageLimits(pod *corev1.Pod) (limits []string) {
 	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-		if limit, set := c.Resources.Limits[corev1.ResourceEphemeralStorage]; set {
+		if limit, ok := c.Resources.Limits[corev1.ResourceEphemeralStorage]; ok {
 			limits = append(limits, fmt.Sprintf("container %s has an ephemeral-storage limit of %s", c.Name, &limit))
 		}
 	}

@@ -7,37 +7,66 @@ import (
 	corev1 "k8s.io/api/core/v1"
 )
 
-// failedProbes returns the stopped containers whose stop only a probe can
-// explain, in a pod of which Kubernetes states no cause. Kubelet tells of a probe
-// only in Events, which a node may not read. before is the pod as the stop
-// began, and stopped has the time of each container's.
-func failedProbes(before, pod *corev1.Pod, stopped map[string]time.Time) (names []string) {
-	if slices.ContainsFunc(before.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodResizeInProgress }) {
+// containersWithFailedProbe returns the containers whose stop only a failed liveness or startup probe
+// can explain, in a pod for which Kubernetes reports no cause. The failure has to be inferred, because
+// kubelet reports it only in Events, and a node's credentials are not allowed to read Events.
+//
+// podAtStop is the pod when the stop began, and pod is its current state. stopTimes has the time at
+// which each stopped container was asked to stop.
+func containersWithFailedProbe(podAtStop, pod *corev1.Pod, stopTimes map[string]time.Time) (names []string) {
+	// Kubelet can restart a container to resize it.
+	if isResizing(podAtStop) {
 		return nil
 	}
-	// An eviction stops them all, and kubelet states it only at the end.
-	othersRun := slices.ContainsFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool {
-		return s.State.Running != nil && stopped[s.Name].IsZero()
+	// An eviction stops every container, and kubelet reports the eviction only after all have stopped.
+	// A container that runs and was not asked to stop therefore shows that this is not an eviction.
+	otherContainerRuns := slices.ContainsFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool {
+		return s.State.Running != nil && stopTimes[s.Name].IsZero()
 	})
-	for i, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-		at, was, is := stopped[c.Name], statusOf(before, c.Name), statusOf(pod, c.Name)
-		// Kubelet also stops a container for a new image, or a hook that fails before it counts as running.
-		otherwise := was.ImageID != "" && is.ImageID != was.ImageID || was.State.Running == nil && c.Lifecycle != nil && c.Lifecycle.PostStart != nil ||
-			is.State.Waiting != nil && is.State.Waiting.Reason != "CrashLoopBackOff"
-		if at.IsZero() || c.LivenessProbe == nil && c.StartupProbe == nil || otherwise {
+
+	for i, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		stopTime := stopTimes[container.Name]
+		hasProbe := container.LivenessProbe != nil || container.StartupProbe != nil
+		if stopTime.IsZero() || !hasProbe {
 			continue
 		}
-		// And a native sidecar once the others have ended.
+		status := containerStatus(pod, container.Name)
+		if hasOtherStopReason(container, containerStatus(podAtStop, container.Name), status) {
+			continue
+		}
+
+		restarts := terminatedSince(status.LastTerminationState, stopTime) && status.State.Terminated == nil
+		terminated := terminatedSince(status.State, stopTime)
+		// Kubelet stops a native sidecar when the other containers have ended, so the end of
+		// the pod is no evidence that a sidecar's probe failed.
 		isSidecar := i < len(pod.Spec.InitContainers)
-		restarts := endedSince(is.LastTerminationState, at) && is.State.Terminated == nil
-		if restarts || endedSince(is.State, at) && (othersRun || hasEnded(pod) && !isSidecar) {
-			names = append(names, c.Name)
+		endedWithPod := hasEnded(pod) && !isSidecar
+		onlyProbeExplainsTermination := terminated && (otherContainerRuns || endedWithPod)
+		if restarts || onlyProbeExplainsTermination {
+			names = append(names, container.Name)
 		}
 	}
 	return names
 }
 
-func statusOf(pod *corev1.Pod, name string) corev1.ContainerStatus {
+func isResizing(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodResizeInProgress
+	})
+}
+
+// hasOtherStopReason reports whether kubelet may have stopped the container because its image was
+// changed, or because its postStart hook failed. That hook runs before the container counts as running.
+func hasOtherStopReason(container corev1.Container, atStop, current corev1.ContainerStatus) bool {
+	imageChanged := atStop.ImageID != "" && current.ImageID != atStop.ImageID
+	hasPostStartHook := container.Lifecycle != nil && container.Lifecycle.PostStart != nil
+	hookMayHaveFailed := hasPostStartHook && atStop.State.Running == nil
+	waitsForOtherReason := current.State.Waiting != nil && current.State.Waiting.Reason != "CrashLoopBackOff"
+	return imageChanged || hookMayHaveFailed || waitsForOtherReason
+}
+
+// containerStatus returns the status of the named container, or the zero value if the pod has no status for it.
+func containerStatus(pod *corev1.Pod, name string) corev1.ContainerStatus {
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		if status.Name == name {
 			return status
@@ -46,6 +75,8 @@ func statusOf(pod *corev1.Pod, name string) corev1.ContainerStatus {
 	return corev1.ContainerStatus{}
 }
 
-func endedSince(state corev1.ContainerState, at time.Time) bool {
-	return state.Terminated != nil && !state.Terminated.FinishedAt.Time.Before(at.Truncate(time.Second))
+// terminatedSince reports whether state is a termination at or after since. It compares whole
+// seconds, because the API server stores no fractions.
+func terminatedSince(state corev1.ContainerState, since time.Time) bool {
+	return state.Terminated != nil && !state.Terminated.FinishedAt.Time.Before(since.Truncate(time.Second))
 }

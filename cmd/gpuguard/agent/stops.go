@@ -3,7 +3,6 @@ package agent
 import (
 	"cmp"
 	"context"
-	"maps"
 	"strings"
 	"time"
 
@@ -19,128 +18,170 @@ import (
 )
 
 const (
-	// causeWait outlasts the longest hold: kubelet states its reason only once
-	// every container has stopped.
-	causeWait = 3 * time.Minute
-	// longestStop bounds that wait for a pod with a long grace period.
-	longestStop = time.Hour
-	// The pod is read more seldom as the wait goes on.
-	causePoll    = time.Second
-	maxCausePoll = 10 * time.Second
+	// causeTimeout is how long the agent waits for the cause of a stop, in addition to the pod's
+	// grace period. It is longer than the shim can hold back SIGKILL, because kubelet reports
+	// its reason only after every container has stopped.
+	causeTimeout = 3 * time.Minute
+	// maxGracePeriod is the longest grace period that is added to causeTimeout.
+	maxGracePeriod = time.Hour
+
+	// The interval between two reads of the pod starts at minCausePollInterval, and grows by
+	// the time already waited divided by causePollBackoffDivisor.
+	minCausePollInterval    = time.Second
+	maxCausePollInterval    = 10 * time.Second
+	causePollBackoffDivisor = 10
 )
 
-// PodStopping reads the pod afresh. A cache could lag behind kubelet, and make
-// a forced deletion look like an eviction.
+// PodStopping tells a shim what the API server says about a pod's stop, and records the cause in
+// the background. It reads the pod on every call: a cache could lag behind kubelet, and make a
+// forced deletion look like an eviction.
 func (a *agent) PodStopping(ctx context.Context, request *api.Pod) (*api.PodStoppingResponse, error) {
 	pod := request.Workload()
 	return kubeapi.CallWithContext(ctx, func() (*api.PodStoppingResponse, error) {
-		// The cause is still wanted when the shim can wait no longer.
-		current, v, err := a.readStopStatus(a.ctx, pod)
+		// This uses a.ctx because the cause must be recorded even if the shim's call times out.
+		apiPod, status, err := a.readStopStatus(a.ctx, pod)
 		if err != nil {
-			log.G(a.ctx).WithError(err).WithField("pod", pod.String()).Warn("cannot ask the API server why the pod is stopping")
+			log.G(a.ctx).WithError(err).WithField("pod", pod.String()).
+				Warn("cannot ask the API server why the pod is stopping")
 		}
-		go a.recordStopCause(a.ctx, pod, current, v)
-		reply := &api.PodStoppingResponse{Deletion: v.deletion, Cause: string(v.cause), Detail: string(v.detail), Statement: v.message}
-		if current != nil {
-			reply.Delayed, reply.StorageLimits = containersWithPreStopHook(current), storageLimits(current)
+		go a.recordStopCause(a.ctx, pod, apiPod, status)
+
+		reply := &api.PodStoppingResponse{
+			Deletion:  status.deletion,
+			Cause:     string(status.cause),
+			Detail:    string(status.detail),
+			Statement: status.message,
+		}
+		if apiPod != nil {
+			reply.Delayed = containersWithPreStopHook(apiPod)
+			reply.StorageLimits = describeStorageLimits(apiPod)
 		}
 		return reply, err
 	})
 }
 
-// PodInterrupted gives the pod the condition that a Job's podFailurePolicy looks for.
+// PodInterrupted sets the pod's DisruptionTarget condition, which a Job's podFailurePolicy can match.
 func (a *agent) PodInterrupted(ctx context.Context, request *api.PodInterruptedRequest) (*api.PodInterruptedResponse, error) {
 	return kubeapi.CallWithContext(ctx, func() (*api.PodInterruptedResponse, error) {
 		client, err := a.kubeClient()
-		if err == nil {
-			err = client.MarkDisrupted(a.ctx, request.GetPod().Workload(), request.GetMessage())
+		if err != nil {
+			return &api.PodInterruptedResponse{}, err
 		}
+		err = client.MarkDisrupted(a.ctx, request.GetPod().Workload(), request.GetMessage())
 		return &api.PodInterruptedResponse{}, err
 	})
 }
 
-// readStopStatus returns no pod if it is gone, or cannot be read.
+// readStopStatus reads the pod from the API server and classifies its stop. The returned pod is nil
+// if the pod is gone or cannot be read, or if the API server's pod of that name has another UID.
 func (a *agent) readStopStatus(ctx context.Context, pod workload.Pod) (*corev1.Pod, stopStatus, error) {
 	client, err := a.kubeClient()
 	if err != nil {
 		return nil, stopStatus{final: true}, err
 	}
-	current, err := client.Pod(ctx, pod)
-	// The Node authorizer forbids a pod that is no longer bound to the node.
-	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) && strings.Contains(err.Error(), "no relationship found") {
+	apiPod, err := client.Pod(ctx, pod)
+	if isPodGone(err) {
 		return nil, classifyTermination(pod, nil), nil
 	}
 	if err != nil {
 		return nil, stopStatus{}, err
 	}
-	v := classifyTermination(pod, current)
-	if string(current.UID) != pod.UID {
-		current = nil
+	status := classifyTermination(pod, apiPod)
+	if string(apiPod.UID) != pod.UID {
+		return nil, status, nil
 	}
-	return current, v, nil
+	return apiPod, status, nil
 }
 
-// recordStopCause journals the cause, waiting for kubelet to state it if need be.
-func (a *agent) recordStopCause(ctx context.Context, pod workload.Pod, current *corev1.Pod, v stopStatus) {
-	if !v.final {
-		if !a.claim("await " + pod.UID) {
-			return
-		}
-		defer a.unclaim("await " + pod.UID)
-		// This deletion came after the stop, so it did not cause it.
-		if v = a.awaitCause(ctx, pod, current); v.cause == journal.CauseDeletion {
-			return
-		}
+// isPodGone reports whether an error from reading a pod means that the pod has been deleted.
+func isPodGone(err error) bool {
+	if apierrors.IsNotFound(err) {
+		return true
 	}
-	if v.cause != "" && a.claim("record "+pod.UID) {
-		a.journalQueue.Add(ctx, journal.Entry{Kind: journal.KindCause, Pod: pod, Cause: v.cause, Detail: v.detail, Message: v.message})
-	}
+	// The Node authorizer answers Forbidden for a pod that is no longer bound to the node.
+	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), "no relationship found")
 }
 
-// awaitCause journals failed probes on its way. A timeout leaves the node's own evidence as the only word.
-func (a *agent) awaitCause(ctx context.Context, pod workload.Pod, first *corev1.Pod) stopStatus {
-	patience := causeWait
-	if first != nil && first.Spec.TerminationGracePeriodSeconds != nil {
-		patience += time.Duration(min(*first.Spec.TerminationGracePeriodSeconds, int64(longestStop.Seconds()))) * time.Second
+// recordStopCause writes the cause of the pod's stop to the journal, once for the whole pod.
+// If status is not final, it first waits for kubelet to report the cause.
+func (a *agent) recordStopCause(ctx context.Context, pod workload.Pod, podAtStop *corev1.Pod, status stopStatus) {
+	if !status.final {
+		key := claimKey{task: taskAwaitCause, podUID: pod.UID}
+		if !a.claims.tryClaim(key) {
+			return
+		}
+		defer a.claims.release(key)
+
+		status = a.awaitCause(ctx, pod, podAtStop)
+		if status.cause == journal.CauseDeletion {
+			// The pod was deleted after the stop began, so the deletion did not cause the stop.
+			return
+		}
 	}
-	for began := time.Now(); time.Since(began) < patience; {
-		if !clock.Sleep(ctx, min(causePoll+time.Since(began)/10, maxCausePoll)) {
+
+	if status.cause == "" {
+		return
+	}
+	if !a.claims.tryClaim(claimKey{task: taskRecordCause, podUID: pod.UID}) {
+		return
+	}
+	a.journalQueue.Add(ctx, journal.Entry{
+		Kind:    journal.KindCause,
+		Pod:     pod,
+		Cause:   status.cause,
+		Detail:  status.detail,
+		Message: status.message,
+	})
+}
+
+// awaitCause polls the pod until its stop status is final, and records the probe failures that it
+// finds meanwhile. After a timeout it returns an empty status, so the journal has only what the shim
+// measured on the node. podAtStop is the pod when the stop began, or nil if it could not be read.
+func (a *agent) awaitCause(ctx context.Context, pod workload.Pod, podAtStop *corev1.Pod) stopStatus {
+	timeout := causeTimeout + cappedGracePeriod(podAtStop)
+	start := time.Now()
+	for time.Since(start) < timeout {
+		interval := min(minCausePollInterval+time.Since(start)/causePollBackoffDivisor, maxCausePollInterval)
+		if !clock.Sleep(ctx, interval) {
 			return stopStatus{}
 		}
 
-		current, v, _ := a.readStopStatus(ctx, pod)
-		if current != nil && v.cause == "" {
-			failed := failedProbes(cmp.Or(first, current), current, a.stops.of(pod.UID))
-			for _, name := range failed {
-				a.stops.forget(pod.UID, name)
-				a.journalQueue.Add(ctx, journal.Entry{
-					Kind: journal.KindCause, Pod: pod, Container: name, Cause: journal.CauseProbeFailure,
-					Message: "kubelet stopped the container, which has a probe, and states no cause for the pod",
-				})
+		apiPod, status, _ := a.readStopStatus(ctx, pod)
+		if apiPod != nil && status.cause == "" {
+			failed := containersWithFailedProbe(cmp.Or(podAtStop, apiPod), apiPod, a.stops.stopTimes(pod.UID))
+			a.recordProbeFailures(ctx, pod, failed)
+			probesExplainAllStops := len(failed) > 0 && len(a.stops.stopTimes(pod.UID)) == 0
+			if probesExplainAllStops {
+				status.final = true
 			}
-			v.final = v.final || len(failed) > 0 && len(a.stops.of(pod.UID)) == 0
 		}
-		if v.final {
-			return v
+		if status.final {
+			return status
 		}
 	}
 	return stopStatus{}
 }
 
-// claim lets one of a pod's containers do what the pod needs only once.
-func (a *agent) claim(task string) bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	maps.DeleteFunc(a.claimed, func(_ string, at time.Time) bool { return time.Since(at) > causeWait+longestStop })
-	if _, taken := a.claimed[task]; taken {
-		return false
+// cappedGracePeriod returns the pod's termination grace period, up to maxGracePeriod. It returns 0 for a nil pod.
+func cappedGracePeriod(pod *corev1.Pod) time.Duration {
+	if pod == nil || pod.Spec.TerminationGracePeriodSeconds == nil {
+		return 0
 	}
-	a.claimed[task] = time.Now()
-	return true
+	seconds := min(*pod.Spec.TerminationGracePeriodSeconds, int64(maxGracePeriod.Seconds()))
+	return time.Duration(seconds) * time.Second
 }
 
-func (a *agent) unclaim(task string) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	delete(a.claimed, task)
+// recordProbeFailures writes a probe failure to the journal for each container. It removes the
+// container from the stop log, so that the same stop is not recorded again.
+func (a *agent) recordProbeFailures(ctx context.Context, pod workload.Pod, containers []string) {
+	for _, name := range containers {
+		a.stops.remove(pod.UID, name)
+		a.journalQueue.Add(ctx, journal.Entry{
+			Kind:      journal.KindCause,
+			Pod:       pod,
+			Container: name,
+			Cause:     journal.CauseProbeFailure,
+			Message:   "kubelet stopped the container, which has a probe, and states no cause for the pod",
+		})
+	}
 }

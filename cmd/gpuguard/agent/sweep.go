@@ -13,21 +13,26 @@ import (
 )
 
 const (
-	sweepPeriod = 45 * time.Second
-	// youngSocket spares one that is bound and does not listen yet, which looks dead.
-	youngSocket = 5 * time.Second
+	sweepInterval = 45 * time.Second
+	// minSocketAge protects a new socket from removal. Between bind(2) and listen(2), a socket
+	// refuses connections just as the socket of a dead shim does.
+	minSocketAge = 5 * time.Second
 )
 
-// sweepSocketsPeriodically removes the sockets of killed shims. Their "delete" does so too,
-// but containerd may die before it has run that, or remove the bundle first.
+// sweepSocketsPeriodically removes the sockets of shims that were killed. The shim's "delete" command
+// also removes its socket, but containerd may die before it runs that command, or remove the bundle first.
 func sweepSocketsPeriodically(ctx context.Context) {
-	wait.UntilWithContext(ctx, func(ctx context.Context) { removeDeadSockets(ctx, paths.ShimSockets) }, sweepPeriod)
+	wait.UntilWithContext(ctx, func(ctx context.Context) { removeDeadSockets(ctx, paths.ShimSockets) }, sweepInterval)
 }
 
 func removeDeadSockets(ctx context.Context, dir string) {
 	sockets, _ := api.ShimSockets(dir)
 	for _, path := range sockets {
-		if info, err := os.Stat(path); err == nil && time.Since(info.ModTime()) > youngSocket {
+		info, err := os.Stat(path)
+		if err != nil {
+			continue
+		}
+		if time.Since(info.ModTime()) > minSocketAge {
 			socket.RemoveIfDead(ctx, path)
 		}
 	}

@@ -13,7 +13,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/api/v1"
 )
 
-func TestSweepRemovesOnlyOldSocketsThatNobodyServes(t *testing.T) {
+func TestRemoveDeadSocketsKeepsLiveAndNewSockets(t *testing.T) {
 	dir := t.TempDir()
 	listen := func(name string, age time.Duration) *net.UnixListener {
 		path := filepath.Join(dir, name)
@@ -28,7 +28,7 @@ func TestSweepRemovesOnlyOldSocketsThatNobodyServes(t *testing.T) {
 	require.NoError(t, listen("young.sock", -time.Hour).Close())
 
 	removeDeadSockets(t.Context(), dir)
-	left, err := api.ShimSockets(dir)
+	remaining, err := api.ShimSockets(dir)
 	require.NoError(t, err)
-	assert.Equal(t, []string{filepath.Join(dir, "live.sock"), filepath.Join(dir, "young.sock")}, left)
+	assert.Equal(t, []string{filepath.Join(dir, "live.sock"), filepath.Join(dir, "young.sock")}, remaining)
 }

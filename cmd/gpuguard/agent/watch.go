@@ -8,8 +8,8 @@ import (
 	"github.com/fsnotify/fsnotify"
 )
 
-// watchDir signals after any change in a directory, until ctx ends. Changes
-// that come close together may give one signal.
+// watchDir creates dir if it is missing, and returns a channel that receives a value after each
+// change in dir, until ctx ends. Changes that happen close together may produce only one value.
 func watchDir(ctx context.Context, dir string) (<-chan struct{}, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
@@ -19,8 +19,10 @@ func watchDir(ctx context.Context, dir string) (<-chan struct{}, error) {
 		return nil, err
 	}
 	if err := watcher.Add(dir); err != nil {
-		return nil, errors.Join(err, watcher.Close())
+		closeErr := watcher.Close()
+		return nil, errors.Join(err, closeErr)
 	}
+
 	changed := make(chan struct{}, 1)
 	go func() {
 		defer watcher.Close()
@@ -29,7 +31,7 @@ func watchDir(ctx context.Context, dir string) (<-chan struct{}, error) {
 			case <-ctx.Done():
 				return
 			case <-watcher.Events:
-			case <-watcher.Errors: // An overflow means that there were changes.
+			case <-watcher.Errors: // An error such as a queue overflow means that changes were missed.
 			}
 			select {
 			case changed <- struct{}{}:

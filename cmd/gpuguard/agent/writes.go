@@ -11,17 +11,18 @@ import (
 	"github.com/gpuguard/gpuguard/storage/poduse"
 )
 
-// measureTime leaves a shim, which waits for a second, time for the answer.
-const measureTime = 800 * time.Millisecond
+// measureTimeout is short enough for the reply to reach the shim, which waits for one second.
+const measureTimeout = 800 * time.Millisecond
 
-// PodWrites counts what kubelet's own message leaves out: emptyDirs and an image's volumes.
+// PodWrites returns how many bytes the pod has written. The sum includes emptyDirs and the
+// volumes that an image declares, which kubelet's eviction message leaves out.
 func (a *agent) PodWrites(ctx context.Context, request *api.Pod) (*api.PodWritesResponse, error) {
-	// All of the pod's containers ask at once.
+	// The calls for all containers of a pod arrive at the same time, so they share one measurement.
 	reply, err, _ := a.measurements.Do(request.GetUid(), func() (any, error) {
-		ctx, cancel := context.WithTimeout(ctx, measureTime)
+		ctx, cancel := context.WithTimeout(ctx, measureTimeout)
 		defer cancel()
-		use, err := a.measurePod(ctx, request.GetUid())
-		return &api.PodWritesResponse{Bytes: use.Written, Partial: use.Partial}, err
+		usage, err := a.measurePod(ctx, request.GetUid())
+		return &api.PodWritesResponse{Bytes: usage.Written, Partial: usage.Partial}, err
 	})
 	return reply.(*api.PodWritesResponse), err
 }
@@ -36,6 +37,7 @@ func (a *agent) measurePod(ctx context.Context, uid string) (poduse.Usage, error
 	if err != nil {
 		return poduse.Usage{}, err
 	}
+
 	pods, err := containerd.ListPods(ctx, conn)
 	if err != nil {
 		return poduse.Usage{}, err
@@ -44,5 +46,8 @@ func (a *agent) measurePod(ctx context.Context, uid string) (poduse.Usage, error
 	if !found {
 		return poduse.Usage{}, fmt.Errorf("containerd has no pod with the UID %s", uid)
 	}
-	return poduse.Meter{Store: store, KubeletRoot: a.nodeConfig().KubeletRoot}.Measure(ctx, []containerd.Pod{pod})[0], nil
+
+	meter := poduse.Meter{Store: store, KubeletRoot: a.nodeConfig().KubeletRoot}
+	usages := meter.Measure(ctx, []containerd.Pod{pod})
+	return usages[0], nil
 }

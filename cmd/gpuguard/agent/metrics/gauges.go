@@ -19,141 +19,201 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// gauges leaves out what it cannot measure, so that no alert fires on a guess.
-type gauges struct {
-	settings *config.Source
+const (
+	// scrapeTimeout is shorter than Prometheus's default scrape timeout of 10 s.
+	scrapeTimeout = 8 * time.Second
+	// cacheLifetime is how long the measured gauges are reused for further scrapes.
+	cacheLifetime = 5 * time.Second
+)
 
-	mu       sync.Mutex
-	measured time.Time
-	last     []prometheus.Metric
+// gaugeCollector is the Prometheus collector for all gauges. It leaves out a gauge that it
+// cannot measure, so that no alert fires on a guessed value.
+type gaugeCollector struct {
+	config *config.Source
+
+	// mu guards measuredAt and cached. Collect holds it while it sends the gauges, and during the whole
+	// measurement, which calls containerd and the gate for up to scrapeTimeout. Concurrent scrapes
+	// therefore share one measurement. mu is taken before scrape.mu.
+	mu         sync.Mutex
+	measuredAt time.Time
+	cached     []prometheus.Metric
 }
 
-// Describe sends nothing, which tells the registry that the series vary.
-func (*gauges) Describe(chan<- *prometheus.Desc) {}
+// Describe sends no descriptors, which tells the registry that the set of series can vary.
+func (*gaugeCollector) Describe(chan<- *prometheus.Desc) {}
 
-// Collect measures only so often, since any local user can ask, and that makes work for containerd.
-func (g *gauges) Collect(out chan<- prometheus.Metric) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if time.Since(g.measured) > reuseTime {
-		g.last, g.measured = g.measure(), time.Now()
+// Collect sends the gauges to out. It measures them at most once per cacheLifetime, because any
+// local user can request the metrics, and each measurement puts load on containerd.
+func (c *gaugeCollector) Collect(out chan<- prometheus.Metric) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if time.Since(c.measuredAt) > cacheLifetime {
+		c.cached = measureGauges(c.config)
+		c.measuredAt = time.Now()
 	}
-	for _, metric := range g.last {
+	for _, metric := range c.cached {
 		out <- metric
 	}
 }
 
-func (g *gauges) measure() []prometheus.Metric {
+func measureGauges(configSource *config.Source) []prometheus.Metric {
 	ctx, cancel := context.WithTimeout(context.Background(), scrapeTimeout)
 	defer cancel()
-	settings, fault := g.settings.Peek()
-	s := &scrape{settings: settings}
-	s.set("build_info", "Always 1, with the agent's version.", 1, "version", version.Version)
-	s.set("settings_valid", "0 if the settings file has an error.", truth(fault == nil))
-	for feature, mode := range map[string]config.Mode{"fence": settings.Fence.Mode, "reserve": settings.Reserve.Mode, "checkpoint": settings.Checkpoint.Mode} {
-		s.set("mode_info", "Always 1, with the mode of each of the three jobs.", 1, "feature", feature, "mode", string(mode))
-	}
-	var parts sync.WaitGroup
-	for _, part := range []func(context.Context){s.runtime, s.gate, s.notices} {
-		parts.Go(func() { part(ctx) })
-	}
-	parts.Wait()
+	cfg, configErr := configSource.Peek()
+	s := &scrape{config: cfg}
+	s.addGauge("build_info", "Always 1, with the agent's version.", 1, "version", version.Version)
+	s.addGauge("settings_valid", "0 if the config file has an error.", boolToFloat(configErr == nil))
+	s.addMode("fence", cfg.Fence.Mode)
+	s.addMode("reserve", cfg.Reserve.Mode)
+	s.addMode("checkpoint", cfg.Checkpoint.Mode)
+
+	var wg sync.WaitGroup
+	wg.Go(func() { s.measureRuntime(ctx) })
+	wg.Go(func() { s.measureGate(ctx) })
+	wg.Go(s.measureNotices)
+	wg.Wait()
 	return s.metrics
 }
 
+// scrape gathers the gauges of one measurement from several goroutines.
 type scrape struct {
-	settings config.Config
+	config config.Config
 
+	// mu guards metrics. No other lock is taken, and no slow work is done, while it is held.
 	mu      sync.Mutex
 	metrics []prometheus.Metric
 }
 
-// set takes labels as pairs of a name and a value.
-func (s *scrape) set(name, help string, value float64, labels ...string) {
-	fixed := prometheus.Labels{}
-	for pair := range slices.Chunk(labels, 2) {
-		fixed[pair[0]] = pair[1]
+// addGauge adds one series. labelPairs alternates between label names and their values.
+func (s *scrape) addGauge(name, help string, value float64, labelPairs ...string) {
+	labels := prometheus.Labels{}
+	for pair := range slices.Chunk(labelPairs, 2) {
+		labels[pair[0]] = pair[1]
 	}
-	desc := prometheus.NewDesc(prefix+name, help, nil, fixed)
+	desc := prometheus.NewDesc(namePrefix+name, help, nil, labels)
 	metric, err := prometheus.NewConstMetric(desc, prometheus.GaugeValue, value)
 	if err != nil {
 		metric = prometheus.NewInvalidMetric(desc, err)
 	}
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.metrics = append(s.metrics, metric)
 }
 
-func truth(b bool) float64 {
+func (s *scrape) addMode(feature string, mode config.Mode) {
+	s.addGauge("mode_info", "Always 1, with the mode of each of the three features.",
+		1, "feature", feature, "mode", string(mode))
+}
+
+func boolToFloat(b bool) float64 {
 	if b {
 		return 1
 	}
 	return 0
 }
 
-func (s *scrape) runtime(ctx context.Context) {
-	conn, err := containerd.Dial(s.settings.Containerd.Address)
+// measureRuntime adds the gauges for the runtime handler, the GPUs and the pods.
+func (s *scrape) measureRuntime(ctx context.Context) {
+	conn, err := containerd.Dial(s.config.Containerd.Address)
 	if err != nil {
 		return
 	}
 	defer conn.Close()
-	if handlers, err := containerd.ListHandlers(ctx, conn); err == nil && (s.settings.Fence.Mode != config.Off || s.settings.Checkpoint.Mode != config.Off) {
-		s.set("handler_registered", "0 if containerd has no handler gpuguard that runs the shim.", truth(handlers.ByName[containerd.HandlerName].IsGuarded()))
+
+	needsShim := s.config.Fence.Mode != config.Off || s.config.Checkpoint.Mode != config.Off
+	handlers, err := containerd.ListHandlers(ctx, conn)
+	if err == nil && needsShim {
+		s.addGauge("handler_registered", "0 if containerd has no handler named gpuguard that runs the shim.",
+			boolToFloat(handlers.ByName[containerd.HandlerName].IsGuarded()))
 	}
-	use, err := usage.Read(ctx, conn, s.settings)
-	s.set("gpu_owners_known", "0 if the driver or containerd does not answer, or a pod's GPUs are not known.", truth(err == nil && use.Err() == nil))
+
+	snapshot, err := usage.Read(ctx, conn, s.config)
+	s.addGauge("gpu_owners_known", "0 if the driver or containerd does not answer, or a pod's GPUs are not known.",
+		boolToFloat(err == nil && snapshot.Err() == nil))
 	if err != nil {
 		return
 	}
-	var allocated, guarded, unfenced float64
-	gpus := use.GPUs()
+	s.addGPUUsage(snapshot)
+}
+
+func (s *scrape) addGPUUsage(snapshot usage.Snapshot) {
+	gpus := snapshot.GPUs()
+	var allocatedGPUs float64
 	for _, gpu := range gpus {
-		allocated += truth(len(gpu.Pods) > 0)
+		if len(gpu.Pods) > 0 {
+			allocatedGPUs++
+		}
 	}
-	for _, pod := range use.Pods {
-		guarded += truth(pod.Guarded)
-		unfenced += truth(pod.Unfenced() && !slices.Contains(s.settings.Fence.ExemptNamespaces, pod.Namespace))
+	var guardedPods, unfencedPods float64
+	for _, pod := range snapshot.Pods {
+		if pod.Guarded {
+			guardedPods++
+		}
+		if pod.Unfenced() && !slices.Contains(s.config.Fence.ExemptNamespaces, pod.Namespace) {
+			unfencedPods++
+		}
 	}
-	s.set("gpus", "GPUs and MIG slices that can be given out.", float64(len(gpus)))
-	s.set("gpus_allocated", "Those that a running pod has.", allocated)
-	s.set("guarded_pods", "Pods that run under the shim.", guarded)
-	if s.settings.Fence.Mode != config.Off {
-		s.set("unfenced_pods", "Privileged pods with GPUs that run outside the RuntimeClass.", unfenced)
+
+	s.addGauge("gpus", "GPUs and MIG devices that can be allocated.", float64(len(gpus)))
+	s.addGauge("gpus_allocated", "GPUs and MIG devices that are allocated to a running pod.", allocatedGPUs)
+	s.addGauge("guarded_pods", "Pods that run under the shim.", guardedPods)
+	if s.config.Fence.Mode != config.Off {
+		s.addGauge("unfenced_pods", "Privileged pods with GPUs that run outside the RuntimeClass.", unfencedPods)
 	}
 }
 
-func (s *scrape) gate(ctx context.Context) {
-	// With Reserve off, a kubelet can still depend on the gate.
-	k, _ := kubelet.Find(ctx)
-	if s.settings.Reserve.Mode == config.Off && !socket.IsGate(k.Startup.ImageEndpoint) {
+// measureGate adds the gauges for the gate and its disk budget.
+func (s *scrape) measureGate(ctx context.Context) {
+	// Even when Reserve is off, kubelet depends on the gate if it is configured to use the gate.
+	kubeletConfig, _ := kubelet.Find(ctx)
+	if s.config.Reserve.Mode == config.Off && !socket.IsGate(kubeletConfig.Startup.ImageEndpoint) {
 		return
 	}
+
 	status, err := api.BudgetMethod.Call(ctx, paths.GateSocket, struct{}{})
-	s.set("gate_up", "0 if the gate does not answer, cannot reach containerd, or only forwards.", truth(err == nil))
+	s.addGauge("gate_up", "0 if the gate does not answer, cannot reach containerd, or forwards pulls without checking them.",
+		boolToFloat(err == nil))
 	if err != nil {
 		return
 	}
-	s.set("pulls_in_flight", "Pulls that the gate is following.", float64(len(status.Pulls)))
+	s.addGauge("pulls_in_flight", "Pulls in progress that the gate tracks.", float64(len(status.Pulls)))
 	for _, filesystem := range status.Filesystems {
-		room, path := filesystem.Bytes, filesystem.Path
-		s.set("filesystem_size_bytes", "The size of a filesystem that pulls write to.", float64(room.Capacity), "path", path)
-		s.set("filesystem_free_bytes", "Its free space.", float64(room.Free), "path", path)
-		s.set("filesystem_reserved_bytes", "What the pulls in flight have yet to write to it.", float64(room.Reserved), "path", path)
-		s.set("filesystem_floor_bytes", "The free space below which kubelet evicts.", float64(room.Threshold), "path", path)
-		s.set("filesystem_headroom_bytes", "What one more pull can have, without removing an image.", float64(room.AvailableForPulls()), "path", path)
+		s.addFilesystem(filesystem)
 	}
+
 	clients, err := api.ClientsMethod.Call(ctx, paths.GateSocket, struct{}{})
-	if serves, sure := clients.Serves(int(k.Startup.Process)); sure && err == nil && k.Startup.Process != 0 {
-		s.set("gate_serves_kubelet", "0 if the running kubelet pulls past the gate.", truth(serves))
+	if err != nil {
+		return
+	}
+	kubeletPID := int(kubeletConfig.Startup.Process)
+	if kubeletPID == 0 {
+		return
+	}
+	if connected, known := clients.Serves(kubeletPID); known {
+		s.addGauge("gate_serves_kubelet", "0 if the running kubelet pulls images without the gate.", boolToFloat(connected))
 	}
 }
 
-func (s *scrape) notices(context.Context) {
-	standing, _ := notice.Store(paths.Notices).ListActive(time.Now())
-	for _, n := range standing {
-		s.set("notice_info", "Always 1, for each notice or warning that stands.", 1, "source", n.Source)
+func (s *scrape) addFilesystem(filesystem api.Filesystem) {
+	add := func(name, help string, bytes int64) {
+		s.addGauge(name, help, float64(bytes), "path", filesystem.Path)
+	}
+	space := filesystem.Bytes
+	add("filesystem_size_bytes", "The size of a filesystem that pulls write to.", space.Capacity)
+	add("filesystem_free_bytes", "The free space of the filesystem.", space.Free)
+	add("filesystem_reserved_bytes", "The space that pulls in progress still need on the filesystem.", space.Reserved)
+	add("filesystem_floor_bytes", "The free space below which kubelet evicts pods.", space.Threshold)
+	add("filesystem_headroom_bytes", "The space that a new pull can use without removing an image.", space.AvailableForPulls())
+}
+
+func (s *scrape) measureNotices() {
+	active, _ := notice.Store(paths.Notices).ListActive(time.Now())
+	for _, n := range active {
+		s.addGauge("notice_info", "Always 1, for each active notice or warning.", 1, "source", n.Source)
 		if !n.IsWarning() {
-			s.set("notice_deadline_timestamp_seconds", "When the node goes away.", float64(n.Deadline.Unix()), "source", n.Source)
+			s.addGauge("notice_deadline_timestamp_seconds", "The time at which the node shuts down, according to the notice.",
+				float64(n.Deadline.Unix()), "source", n.Source)
 		}
 	}
 }

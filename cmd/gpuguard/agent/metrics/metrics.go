@@ -1,10 +1,9 @@
-// Package metrics describes the node for Prometheus. No label names a pod, so any
-// local user may read them, and their number is bounded.
+// Package metrics exports the state of the node to Prometheus. No label contains a pod name, so
+// it is safe for any local user to read the metrics, and the number of series is bounded.
 package metrics
 
 import (
 	"net/http"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -13,73 +12,118 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-const (
-	prefix = "gpuguard_"
-	// scrapeTimeout is within Prometheus's default of 10 s.
-	scrapeTimeout = 8 * time.Second
-	reuseTime     = 5 * time.Second
-)
+const namePrefix = "gpuguard_"
 
-// Metrics counts the journal's entries, and measures the rest at each scrape.
+// Metrics has counters, which count journal entries, and gauges, which are measured when Prometheus scrapes them.
 type Metrics struct {
 	registry *prometheus.Registry
-	byKind   map[journal.Kind]*prometheus.CounterVec
+	counters map[journal.Kind]*prometheus.CounterVec
 }
 
-var (
-	stopCauses = []journal.Cause{
-		journal.CauseDiskPressure, journal.CauseMemoryPressure, journal.CauseStorageLimit,
-		journal.CauseDisruption, journal.CauseDeletion, journal.CauseProbeFailure,
-	}
-	cancelCauses = []journal.Cause{journal.CauseImageTooLarge, journal.CausePullStalled, journal.CauseDeletion}
-)
+// counterSpec defines the counter for one kind of journal entry.
+type counterSpec struct {
+	kind journal.Kind
+	name string
+	help string
+	// causes has the expected values of the "cause" label. If it is nil, the counter has no labels.
+	causes []journal.Cause
+}
+
+var counterSpecs = []counterSpec{
+	{
+		kind: journal.KindStop,
+		name: "container_stops_total",
+		help: "Containers that were asked to stop.",
+	},
+	{
+		kind: journal.KindCause,
+		name: "pod_stops_total",
+		help: "Pod stops, by the cause that Kubernetes reported.",
+		causes: []journal.Cause{
+			journal.CauseDiskPressure, journal.CauseMemoryPressure, journal.CauseStorageLimit,
+			journal.CauseDisruption, journal.CauseDeletion, journal.CauseProbeFailure,
+		},
+	},
+	{
+		kind: journal.KindOOM,
+		name: "oom_kills_total",
+		help: "Containers in which the kernel killed a process for lack of memory.",
+	},
+	{
+		kind: journal.KindSignal,
+		name: "checkpoint_signals_total",
+		help: "Checkpoint signals that were due, whether or not a process caught them.",
+	},
+	{
+		kind: journal.KindHold,
+		name: "checkpoint_holds_total",
+		help: "Times that the shim began to hold back SIGKILL, or ended such a hold early.",
+	},
+	{
+		kind: journal.KindTimeout,
+		name: "checkpoint_timeouts_total",
+		help: "Checkpoints that ran out of time.",
+	},
+	{
+		kind: journal.KindStartRefused,
+		name: "starts_refused_total",
+		help: "Sandboxes and containers that the shim refused, with each repeat counted once in 5 minutes.",
+	},
+	{
+		kind: journal.KindPullRefused,
+		name: "pulls_refused_total",
+		help: "Pulls for pods that were refused for lack of free space.",
+	},
+	{
+		kind:   journal.KindPullCancelled,
+		name:   "pulls_cancelled_total",
+		help:   "Pulls for pods that the watchdog cancelled.",
+		causes: []journal.Cause{journal.CauseImageTooLarge, journal.CausePullStalled, journal.CauseDeletion},
+	},
+	{
+		kind: journal.KindAudit,
+		name: "audit_findings_total",
+		help: "Times that a feature in audit mode would have acted.",
+	},
+}
 
 // New returns metrics whose counters are all 0.
-func New(settings *config.Source) *Metrics {
-	m := &Metrics{registry: prometheus.NewRegistry(), byKind: map[journal.Kind]*prometheus.CounterVec{}}
-	for _, counter := range []struct {
-		kind       journal.Kind
-		name, help string
-		causes     []journal.Cause
-	}{
-		{journal.KindStop, "container_stops_total", "Containers that were asked to stop.", nil},
-		{journal.KindCause, "pod_stops_total", "Stops of pods, by the cause that Kubernetes gave.", stopCauses},
-		{journal.KindOOM, "oom_kills_total", "Containers in which the kernel killed a process for lack of memory.", nil},
-		{journal.KindSignal, "checkpoint_signals_total", "Checkpoint signals that were due, whether or not a process caught them.", nil},
-		{journal.KindHold, "checkpoint_holds_total", "Holds of SIGKILL that began or were cut short.", nil},
-		{journal.KindTimeout, "checkpoint_timeouts_total", "Saves that ran out of time.", nil},
-		{journal.KindStartRefused, "starts_refused_total", "Sandboxes and containers that the shim refused, with each repeat counted once in 5 minutes.", nil},
-		{journal.KindPullRefused, "pulls_refused_total", "Pulls for pods that were refused for lack of room.", nil},
-		{journal.KindPullCancelled, "pulls_cancelled_total", "Pulls for pods that the watchdog ended.", cancelCauses},
-		{journal.KindAudit, "audit_findings_total", "Times that a job in audit mode would have acted.", nil},
-	} {
-		var labels []string
-		if counter.causes != nil {
-			labels = []string{"cause"}
-		}
-		vector := prometheus.NewCounterVec(prometheus.CounterOpts{Name: prefix + counter.name, Help: counter.help}, labels)
-		// increase() misses the first event of a series that does not begin at 0.
-		for _, cause := range counter.causes {
-			vector.WithLabelValues(string(cause))
-		}
-		if labels == nil {
-			vector.WithLabelValues()
-		}
+func New(configSource *config.Source) *Metrics {
+	m := &Metrics{registry: prometheus.NewRegistry(), counters: map[journal.Kind]*prometheus.CounterVec{}}
+	for _, spec := range counterSpecs {
+		vector := newCounterVec(spec)
 		m.registry.MustRegister(vector)
-		m.byKind[counter.kind] = vector
+		m.counters[spec.kind] = vector
 	}
-	m.registry.MustRegister(&gauges{settings: settings})
+	m.registry.MustRegister(&gaugeCollector{config: configSource})
 	return m
 }
 
-// Count takes note of a new entry.
+// newCounterVec returns a counter in which every expected series already exists with the value 0.
+// PromQL's increase() misses the first increment of a series that does not start at 0.
+func newCounterVec(spec counterSpec) *prometheus.CounterVec {
+	opts := prometheus.CounterOpts{Name: namePrefix + spec.name, Help: spec.help}
+	if spec.causes == nil {
+		vector := prometheus.NewCounterVec(opts, nil)
+		vector.WithLabelValues()
+		return vector
+	}
+	vector := prometheus.NewCounterVec(opts, []string{"cause"})
+	for _, cause := range spec.causes {
+		vector.WithLabelValues(string(cause))
+	}
+	return vector
+}
+
+// Count increments the counter for the entry's kind, if that kind has a counter.
 func (m *Metrics) Count(entry journal.Entry) {
-	vector, counted := m.byKind[entry.Kind]
-	if !counted {
+	vector, ok := m.counters[entry.Kind]
+	if !ok {
 		return
 	}
 	counter, err := vector.GetMetricWithLabelValues()
 	if err != nil {
+		// The lookup without labels failed, so this counter has the "cause" label.
 		counter, err = vector.GetMetricWithLabelValues(string(entry.Cause))
 	}
 	if err == nil {
@@ -87,11 +131,12 @@ func (m *Metrics) Count(entry journal.Entry) {
 	}
 }
 
-// Handler serves /metrics.
+// Handler returns an HTTP handler that serves /metrics.
 func (m *Metrics) Handler() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{
-		ErrorHandling: promhttp.ContinueOnError, DisableCompression: true,
+		ErrorHandling:      promhttp.ContinueOnError,
+		DisableCompression: true,
 	}))
 	return mux
 }
