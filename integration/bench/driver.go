@@ -11,11 +11,11 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// A real driver has about as many files.
+// driverFiles is about the number of files that a real driver's CDI spec mounts.
 const driverFiles = 60
 
-// WriteDriverSpec gives the host a CDI spec of a real one's size. It has none of
-// the toolkit's hooks, which would add the same to both sides, and much noise.
+// WriteDriverSpec installs a CDI spec on the host that is as large as a real driver's spec. It leaves out the
+// hooks of NVIDIA's toolkit, which would add the same time to both sides of a comparison, and much noise.
 func WriteDriverSpec(b *testing.B) {
 	b.Helper()
 	var spec strings.Builder
@@ -28,11 +28,14 @@ func WriteDriverSpec(b *testing.B) {
 			}
 		}
 	}
+
 	spec.WriteString("containerEdits:\n  deviceNodes:\n  - path: /dev/nvidiactl\n  - path: /dev/nvidia-uvm\n  mounts:\n")
 	for index := range driverFiles {
-		name := fmt.Sprint("/usr/lib64/libcuda.so.", index)
-		require.NoError(b, node.WriteFile("/run/bench"+name, ""))
-		fmt.Fprintf(&spec, "  - hostPath: /run/bench%s\n    containerPath: %[1]s\n    options:\n    - ro\n    - nosuid\n    - nodev\n    - rbind\n    - rprivate\n", name)
+		containerPath := fmt.Sprint("/usr/lib64/libcuda.so.", index)
+		hostPath := "/run/bench" + containerPath
+		require.NoError(b, node.WriteFile(hostPath, ""))
+		fmt.Fprintf(&spec, "  - hostPath: %s\n    containerPath: %s\n", hostPath, containerPath)
+		spec.WriteString("    options:\n    - ro\n    - nosuid\n    - nodev\n    - rbind\n    - rprivate\n")
 	}
 	require.NoError(b, node.WriteFile("/etc/cdi/nvidia.yaml", spec.String()))
 }

@@ -9,23 +9,24 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Memory returns a figure of /proc/PID/status in megabytes.
+// Memory returns a field of /proc/PID/status, in megabytes.
 func Memory(tb testing.TB, pid int, field string) float64 {
 	tb.Helper()
-	return megabytes(tb, fmt.Sprintf("/proc/%d/status", pid), field)
+	return readMegabytes(tb, fmt.Sprintf("/proc/%d/status", pid), field)
 }
 
-// MappedMemory returns a figure of /proc/PID/smaps_rollup in megabytes.
+// MappedMemory returns a field of /proc/PID/smaps_rollup, in megabytes.
 func MappedMemory(tb testing.TB, pid int, field string) float64 {
 	tb.Helper()
-	return megabytes(tb, fmt.Sprintf("/proc/%d/smaps_rollup", pid), field)
+	return readMegabytes(tb, fmt.Sprintf("/proc/%d/smaps_rollup", pid), field)
 }
 
-func megabytes(tb testing.TB, path, field string) float64 {
+// readMegabytes reads a line such as "VmRSS: 1024 kB" from a file in /proc, and converts its value.
+func readMegabytes(tb testing.TB, path, field string) float64 {
 	tb.Helper()
-	figures, err := os.ReadFile(path)
+	content, err := os.ReadFile(path)
 	require.NoError(tb, err)
-	_, rest, _ := strings.Cut(string(figures), field+":")
+	_, rest, _ := strings.Cut(string(content), field+":")
 	var kibibytes float64
 	_, err = fmt.Sscan(rest, &kibibytes)
 	require.NoError(tb, err)

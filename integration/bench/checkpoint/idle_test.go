@@ -17,32 +17,43 @@ import (
 )
 
 const (
-	// idleTime is one sample. The samples of a run are taken together.
+	// idleTime is the length of one benchmark iteration. CPU time is measured over all iterations together.
 	idleTime = 6 * time.Second
-	quiet    = 7 * time.Second
+	// settleTime lets the processes finish their earlier work before the measurement starts.
+	settleTime = 7 * time.Second
+
+	// The targets for an idle agent.
+	targetCPUPercent = 0.5
+	targetMegabytes  = 60
+
+	stockPods = 8
 )
 
-// cpuTime is what the scheduler has given the threads of some processes.
-func cpuTime(b *testing.B, pids ...int) (total time.Duration) {
+// cpuTime returns the total time that the threads of the processes have run on a CPU.
+func cpuTime(b *testing.B, pids ...int) time.Duration {
 	b.Helper()
+	var total time.Duration
 	for _, pid := range pids {
-		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
-		require.NotEmpty(b, threads)
-		for _, thread := range threads {
-			var ran time.Duration
-			text, _ := os.ReadFile(thread)
-			_, _ = fmt.Sscan(string(text), &ran)
-			total += ran
+		statFiles, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
+		require.NotEmpty(b, statFiles)
+		for _, statFile := range statFiles {
+			var threadTime time.Duration
+			text, _ := os.ReadFile(statFile)
+			_, _ = fmt.Sscan(string(text), &threadTime)
+			total += threadTime
 		}
 	}
 	return total
 }
 
-// shares returns how much of a core a process of each group takes, in percent.
-func shares(b *testing.B, groups ...[]int) []float64 {
+// measureIdleCPU runs the benchmark's loop. For each group of PIDs, it returns the percentage of one core
+// that a process in the group used on average.
+func measureIdleCPU(b *testing.B, groups ...[]int) []float64 {
 	b.Helper()
-	time.Sleep(quiet)
-	began, before := time.Now(), make([]time.Duration, len(groups))
+	time.Sleep(settleTime)
+
+	start := time.Now()
+	before := make([]time.Duration, len(groups))
 	for i, pids := range groups {
 		before[i] = cpuTime(b, pids...)
 	}
@@ -50,39 +61,53 @@ func shares(b *testing.B, groups ...[]int) []float64 {
 		time.Sleep(idleTime)
 	}
 	b.ReportMetric(0, "ns/op")
+
 	percents := make([]float64, len(groups))
 	for i, pids := range groups {
-		percents[i] = 100 * float64(cpuTime(b, pids...)-before[i]) / float64(time.Since(began)) / float64(len(pids))
+		used := cpuTime(b, pids...) - before[i]
+		percents[i] = 100 * float64(used) / float64(time.Since(start)) / float64(len(pids))
 	}
 	return percents
 }
 
+// benchmarkIdle measures what the agent and the shims use while they wait for a notice.
 func benchmarkIdle(b *testing.B, n *node.Node) {
 	b.Helper()
-	for name, simulate := range map[config.Cloud]func(testing.TB) *cloud.Server{config.CloudGCP: cloud.GCP, config.CloudAWS: cloud.AWS, config.CloudAzure: cloud.Azure} {
+	clouds := map[config.Cloud]func(testing.TB) *cloud.Server{
+		config.CloudGCP:   cloud.GCP,
+		config.CloudAWS:   cloud.AWS,
+		config.CloudAzure: cloud.Azure,
+	}
+	for name, newServer := range clouds {
 		b.Run("agent-"+string(name), func(b *testing.B) {
 			n.StartLogind(b, time.Minute)
-			n.FollowCloud(b, name, simulate(b))
-			// A new agent sends the recent Events again.
-			time.Sleep(2 * quiet)
-			percent, megabytes := shares(b, []int{n.Agent.PID()})[0], bench.Memory(b, n.Agent.PID(), "VmRSS")
+			n.FollowCloud(b, name, newServer(b))
+			// A restarted agent sends the recent Events again. Wait until it has finished.
+			time.Sleep(2 * settleTime)
+
+			percent := measureIdleCPU(b, []int{n.Agent.PID()})[0]
+			megabytes := bench.Memory(b, n.Agent.PID(), "VmRSS")
 			b.ReportMetric(percent, "%core")
-			b.ReportMetric(percent/0.5, "cpu/target")
+			b.ReportMetric(percent/targetCPUPercent, "cpu/target")
 			b.ReportMetric(megabytes, "MB")
-			b.ReportMetric(megabytes/60, "memory/target")
+			b.ReportMetric(megabytes/targetMegabytes, "memory/target")
 		})
 	}
+
 	b.Run("shims", func(b *testing.B) {
-		for i := range 8 {
-			require.NoError(b, n.Start(b.Context(), node.Pod(fmt.Sprint("stock-", i), node.Stock, node.Container("main"))))
+		for i := range stockPods {
+			pod := node.Pod(fmt.Sprint("stock-", i), node.Stock, node.Container("main"))
+			require.NoError(b, n.Start(b.Context(), pod))
 		}
-		stock, err := exec.LookPath("containerd-shim-runc-v2")
+		stockShim, err := exec.LookPath("containerd-shim-runc-v2")
 		require.NoError(b, err)
-		// Their requests for statistics would wake every shim.
+		// Kubelet and containerd request statistics regularly, which would wake every shim.
 		n.Kubelet.FreezeFor(b)
 		n.Containerd.FreezeFor(b)
-		percents := shares(b, node.Processes(node.ShimPath()), node.Processes(stock))
-		b.ReportMetric(percents[0], "%core")
-		b.ReportMetric(percents[0]/percents[1], "ratio-to-stock")
+
+		percents := measureIdleCPU(b, node.Processes(node.ShimPath()), node.Processes(stockShim))
+		guardedPercent, stockPercent := percents[0], percents[1]
+		b.ReportMetric(guardedPercent, "%core")
+		b.ReportMetric(guardedPercent/stockPercent, "ratio-to-stock")
 	})
 }

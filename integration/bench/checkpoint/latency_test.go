@@ -19,115 +19,161 @@ import (
 )
 
 const (
-	target = 50 * time.Millisecond
-	// quietPerPod lets the node finish with one round's Events before the next.
-	quietPerPod = 60 * time.Millisecond
+	// targetLatency is the target for the 99th percentile, not counting the poll interval of the source.
+	targetLatency = 50 * time.Millisecond
+	// settleTimePerPod lets the node finish sending one round's Events before the next round starts.
+	settleTimePerPod = 60 * time.Millisecond
+
+	// The intervals at which the agent polls these clouds. The other sources are not polled.
+	awsPollInterval   = 500 * time.Millisecond
+	azurePollInterval = time.Second
 )
 
-// fleet is the node's pods, each with one job that saves at once and stays.
-type fleet []incident.Trainer
-
-// grown returns a fleet of the given size.
-func (f fleet) grown(b *testing.B, n *node.Node, size int) fleet {
+// addTrainers starts pods until the node has total trainers, and returns all the trainers. Each pod has one
+// trainer, which saves immediately when it is signalled and then keeps running.
+func addTrainers(b *testing.B, n *node.Node, trainers []incident.Trainer, total int) []incident.Trainer {
 	b.Helper()
+	existing := len(trainers)
 	var pods []*corev1.Pod
-	for i := len(f); i < size; i++ {
-		job := incident.Trainer(fmt.Sprint("job-", i))
-		pod := incident.TrainerPod(string(job), node.Guarded, node.Container("trainer", job.Command(0, "-stay", "-immortal")...))
-		pod.Spec.HostNetwork, pod.Spec.TerminationGracePeriodSeconds = true, new(int64(3))
-		f, pods = append(f, job), append(pods, pod)
+	for i := existing; i < total; i++ {
+		trainer := incident.Trainer(fmt.Sprint("job-", i))
+		container := node.Container("trainer", trainer.Command(0, "-stay", "-immortal")...)
+		pod := incident.TrainerPod(string(trainer), node.Guarded, container)
+		pod.Spec.HostNetwork = true
+		pod.Spec.TerminationGracePeriodSeconds = new(int64(3))
+		trainers = append(trainers, trainer)
+		pods = append(pods, pod)
 	}
+
 	require.NoError(b, incident.MakeTraceDir())
 	require.NoError(b, n.Start(b.Context(), pods...))
-	for _, job := range f[size-len(pods):] {
-		require.NoError(b, job.Wait(b.Context(), "ready"))
+	for _, trainer := range trainers[existing:] {
+		require.NoError(b, trainer.Wait(b.Context(), "ready"))
 	}
-	return f
+	return trainers
 }
 
-// time returns, for each job, how long after raise its handler ran.
-func (f fleet) time(b *testing.B, raise func()) (latencies []time.Duration) {
+// measureRound calls raise once. For each trainer, it returns the time from that call until the trainer's
+// signal handler ran.
+func measureRound(b *testing.B, trainers []incident.Trainer, raise func()) []time.Duration {
 	b.Helper()
-	for _, job := range f {
-		require.NoError(b, os.Truncate(job.Path(), 0))
+	for _, trainer := range trainers {
+		require.NoError(b, os.Truncate(trainer.Path(), 0))
 	}
-	// The random part keeps the rounds out of step with a poll.
-	time.Sleep(time.Duration(len(f))*quietPerPod + rand.N(time.Second))
-	raised := time.Now()
+	// The random part keeps the rounds from being in step with the agent's polling.
+	time.Sleep(time.Duration(len(trainers))*settleTimePerPod + rand.N(time.Second))
+
+	raisedAt := time.Now()
 	raise()
-	// Reading the traces would compete with the signals.
+	// Do not read the traces yet: that would take CPU time from the delivery of the signals.
 	time.Sleep(2 * time.Second)
-	for _, job := range f {
-		require.NoError(b, job.Wait(b.Context(), "signal"))
-		latencies = append(latencies, job.Marks("signal")[0].Time.Sub(raised))
+
+	var latencies []time.Duration
+	for _, trainer := range trainers {
+		require.NoError(b, trainer.Wait(b.Context(), "signal"))
+		latencies = append(latencies, trainer.Marks("signal")[0].Time.Sub(raisedAt))
 	}
 	return latencies
 }
 
-// BenchmarkNotices times each source to the handlers of every pod. The floor, in
-// the same run, is this program signalling the same processes in a loop.
+// noticeSource is a way to get a signal to every trainer.
+type noticeSource struct {
+	// pollInterval is zero for a source that the agent does not poll.
+	pollInterval time.Duration
+	// raise creates the notice, and withdraw cancels it before the next round.
+	raise    func()
+	withdraw func()
+}
+
+// measureSource runs one round in each benchmark iteration, and reports the latencies of all rounds together.
+func measureSource(b *testing.B, trainers []incident.Trainer, source noticeSource) {
+	b.Helper()
+	var latencies []time.Duration
+	for b.Loop() {
+		latencies = append(latencies, measureRound(b, trainers, source.raise)...)
+		source.withdraw()
+		require.NoError(b, node.WaitNoNotices(b.Context()))
+	}
+
+	p99 := bench.Quantile(latencies, 0.99)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(bench.Milliseconds(bench.Quantile(latencies, 0.5)), "p50-ms")
+	b.ReportMetric(bench.Milliseconds(p99), "p99-ms")
+	b.ReportMetric(float64(p99)/float64(source.pollInterval+targetLatency), "p99/target")
+}
+
+func runCommand(b *testing.B, args ...string) {
+	b.Helper()
+	_, err := node.Run(b.Context(), args...)
+	require.NoError(b, err)
+}
+
+// BenchmarkNotices measures the time from a notice at each source to the signal handler in every pod.
+// The sub-benchmark "floor" gives a lower bound: in it, this program signals the same processes in a loop.
 func BenchmarkNotices(b *testing.B) {
 	n := suite.Node(b)
-	var jobs fleet
-	for _, size := range []int{10, 100} {
-		jobs = jobs.grown(b, n, size)
-		b.Run(fmt.Sprint(size, "-pods"), func(b *testing.B) { benchmarkSources(b, n, jobs) })
+	var trainers []incident.Trainer
+	for _, podCount := range []int{10, 100} {
+		trainers = addTrainers(b, n, trainers, podCount)
+		b.Run(fmt.Sprint(podCount, "-pods"), func(b *testing.B) { benchmarkSources(b, n, trainers) })
 	}
 	b.Run("idle", func(b *testing.B) { benchmarkIdle(b, n) })
 }
 
-func benchmarkSources(b *testing.B, n *node.Node, jobs fleet) {
+func benchmarkSources(b *testing.B, n *node.Node, trainers []incident.Trainer) {
 	b.Helper()
-	run := func(b *testing.B, args ...string) {
-		b.Helper()
-		_, err := node.Run(b.Context(), args...)
-		require.NoError(b, err)
-	}
-	measure := func(b *testing.B, interval time.Duration, raise, withdraw func()) {
-		b.Helper()
-		var latencies []time.Duration
-		for b.Loop() {
-			latencies = append(latencies, jobs.time(b, raise)...)
-			withdraw()
-			require.NoError(b, node.WaitNoNotices(b.Context()))
-		}
-		p99 := bench.Quantile(latencies, 0.99)
-		b.ReportMetric(0, "ns/op")
-		b.ReportMetric(bench.Milliseconds(bench.Quantile(latencies, 0.5)), "p50-ms")
-		b.ReportMetric(bench.Milliseconds(p99), "p99-ms")
-		b.ReportMetric(float64(p99)/float64(interval+target), "p99/target")
-	}
 	b.Run("floor", func(b *testing.B) {
 		pids := node.Processes("-immortal")
-		require.Len(b, pids, len(jobs))
-		measure(b, 0, func() {
-			for _, pid := range pids {
-				require.NoError(b, syscall.Kill(pid, syscall.SIGUSR1))
-			}
-		}, func() {})
+		require.Len(b, pids, len(trainers))
+		measureSource(b, trainers, noticeSource{
+			raise: func() {
+				for _, pid := range pids {
+					require.NoError(b, syscall.Kill(pid, syscall.SIGUSR1))
+				}
+			},
+			withdraw: func() {},
+		})
 	})
 	b.Run("notify", func(b *testing.B) {
-		measure(b, 0, func() { run(b, "gpuguard", "notify", "--reason=reclaim", "--in=60s") }, func() { run(b, "gpuguard", "notify", "--cancel") })
+		measureSource(b, trainers, noticeSource{
+			raise:    func() { runCommand(b, "gpuguard", "notify", "--reason=reclaim", "--in=60s") },
+			withdraw: func() { runCommand(b, "gpuguard", "notify", "--cancel") },
+		})
 	})
 	b.Run("gcp", func(b *testing.B) {
 		gcp := cloud.GCP(b)
 		n.FollowCloud(b, config.CloudGCP, gcp)
-		measure(b, 0, func() { gcp.Set(cloud.GCPPreempted, "TRUE") }, func() { gcp.Set(cloud.GCPPreempted, "FALSE") })
+		measureSource(b, trainers, noticeSource{
+			raise:    func() { gcp.Set(cloud.GCPPreempted, "TRUE") },
+			withdraw: func() { gcp.Set(cloud.GCPPreempted, "FALSE") },
+		})
 	})
 	b.Run("aws", func(b *testing.B) {
 		aws := cloud.AWS(b)
 		n.FollowCloud(b, config.CloudAWS, aws)
-		measure(b, 500*time.Millisecond, func() { aws.Set(cloud.AWSSpot, cloud.SpotAction(time.Now().Add(2*time.Minute))) }, func() { aws.Set(cloud.AWSSpot, "") })
+		measureSource(b, trainers, noticeSource{
+			pollInterval: awsPollInterval,
+			raise:        func() { aws.Set(cloud.AWSSpot, cloud.SpotAction(time.Now().Add(2*time.Minute))) },
+			withdraw:     func() { aws.Set(cloud.AWSSpot, "") },
+		})
 	})
 	b.Run("azure", func(b *testing.B) {
 		azure := cloud.Azure(b)
 		n.FollowCloud(b, config.CloudAzure, azure)
-		measure(b, time.Second, func() {
-			azure.Set(cloud.AzureEvents, cloud.AzureDocument(cloud.AzureEvent("Preempt", cloud.AzureMachine, time.Now().Add(30*time.Second))))
-		}, func() { azure.Set(cloud.AzureEvents, cloud.AzureDocument()) })
+		measureSource(b, trainers, noticeSource{
+			pollInterval: azurePollInterval,
+			raise: func() {
+				event := cloud.AzureEvent("Preempt", cloud.AzureMachine, time.Now().Add(30*time.Second))
+				azure.Set(cloud.AzureEvents, cloud.AzureDocument(event))
+			},
+			withdraw: func() { azure.Set(cloud.AzureEvents, cloud.AzureDocument()) },
+		})
 	})
 	b.Run("logind", func(b *testing.B) {
 		logind := n.StartLogind(b, 30*time.Second)
-		measure(b, 0, func() { require.NoError(b, logind.PowerOff(b.Context())) }, func() { require.NoError(b, logind.CancelShutdown(b.Context())) })
+		measureSource(b, trainers, noticeSource{
+			raise:    func() { require.NoError(b, logind.PowerOff(b.Context())) },
+			withdraw: func() { require.NoError(b, logind.CancelShutdown(b.Context())) },
+		})
 	})
 }

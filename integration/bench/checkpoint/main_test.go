@@ -1,4 +1,5 @@
-// Package checkpoint measures how soon a notice reaches the jobs, and what waiting for one costs. The clouds are simulated.
+// Package checkpoint measures how long a notice takes to reach the workloads, and how much CPU and
+// memory gpuguard uses while it waits for a notice. The clouds are simulated.
 package checkpoint
 
 import (

@@ -16,10 +16,11 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// neighbours is how many other pods kubelet's record lists.
-const neighbours = 7
+// otherPods is the number of other pods in kubelet's device checkpoint.
+const otherPods = 7
 
-// newPod returns a pod for which the fence, once the pod runs, is in the given mode.
+// newPod sets fence.mode in gpuguard's config file. It returns a pod that will use this mode if it is started
+// next, and the entry for the pod's GPUs in kubelet's device checkpoint.
 func newPod(b *testing.B, n *node.Node, mode config.Mode, gpus int) (*node.Sandbox, node.CheckpointEntry) {
 	b.Helper()
 	require.NoError(b, node.WriteFile(paths.Config, fmt.Sprintf("fence.mode = %q", mode)))
@@ -28,24 +29,41 @@ func newPod(b *testing.B, n *node.Node, mode config.Mode, gpus int) (*node.Sandb
 	return pod, pod.Entry("main", fencetest.UUIDs(node.GPUs[:gpus]...)...)
 }
 
-func writeRecord(b *testing.B, n *node.Node, own node.CheckpointEntry) {
+// writeDeviceCheckpoint writes kubelet's device checkpoint, with the given entry if that entry has any GPUs,
+// and with entries for the other pods.
+func writeDeviceCheckpoint(b *testing.B, n *node.Node, entry node.CheckpointEntry) {
 	b.Helper()
+	// Kubelet lists devices by NUMA node.
+	const noNUMANode = "-1"
 	var entries []node.CheckpointEntry
-	if len(own.DeviceIDs["-1"]) > 0 {
-		entries = append(entries, own)
+	if len(entry.DeviceIDs[noNUMANode]) > 0 {
+		entries = append(entries, entry)
 	}
-	for range neighbours {
+	for range otherPods {
 		entries = append(entries, n.NewSandbox().Entry("main", node.GPUs[3].UUID))
 	}
 	node.WriteCheckpoint(b, entries...)
 }
 
-// BenchmarkFenceOnAContainer times CRI's StartContainer, in which the shim creates
-// and starts it, with the fence off and on. A GPU comes as a CDI device on both sides.
+// timeStart creates a container, starts it and removes it. It returns how long the start took.
+func timeStart(b *testing.B, n *node.Node, pod *node.Sandbox, container node.CRIContainer) time.Duration {
+	b.Helper()
+	id := pod.Create(b, container)
+	elapsed := bench.Timed(func() {
+		_, err := n.Runtime.StartContainer(b.Context(), &cri.StartContainerRequest{ContainerId: id})
+		require.NoError(b, err)
+	})
+	_, err := n.Runtime.RemoveContainer(b.Context(), &cri.RemoveContainerRequest{ContainerId: id})
+	require.NoError(b, err)
+	return elapsed
+}
+
+// BenchmarkFenceOnAContainer times CRI's StartContainer with the fence off and on. During that call the shim
+// both creates and starts the container. In both modes, a GPU is requested as a CDI device.
 func BenchmarkFenceOnAContainer(b *testing.B) {
 	n := suite.Node(b)
 	bench.WriteDriverSpec(b)
-	for _, c := range []struct {
+	cases := []struct {
 		name        string
 		gpus        int
 		privileged  bool
@@ -54,53 +72,57 @@ func BenchmarkFenceOnAContainer(b *testing.B) {
 		{name: "plain"},
 		{name: "privileged", privileged: true},
 		{name: "gpu", gpus: 1},
-		{name: "privileged-gpu", gpus: 1, privileged: true, annotations: map[string]string{config.AnnotationPrefix + "nested": "off"}},
+		{
+			name:        "privileged-gpu",
+			gpus:        1,
+			privileged:  true,
+			annotations: map[string]string{config.AnnotationPrefix + "nested": "off"},
+		},
 		{name: "privileged-gpu-docker", gpus: 1, privileged: true},
-	} {
-		b.Run(c.name, func(b *testing.B) {
-			container := node.CRIContainer{Name: "main", Image: node.Image("base"), Privileged: c.privileged}
-			for _, gpu := range node.GPUs[:c.gpus] {
+	}
+	for _, tc := range cases {
+		b.Run(tc.name, func(b *testing.B) {
+			container := node.CRIContainer{Name: "main", Image: node.Image("base"), Privileged: tc.privileged}
+			for _, gpu := range node.GPUs[:tc.gpus] {
 				container.CDIDevices = append(container.CDIDevices, &cri.CDIDevice{Name: "nvidia.com/gpu=" + gpu.UUID})
 			}
-			creator := func(mode config.Mode) func() time.Duration {
-				pod, entry := newPod(b, n, mode, c.gpus)
-				writeRecord(b, n, entry)
-				pod.Config.Annotations = c.annotations
+			sampler := func(mode config.Mode) func() time.Duration {
+				pod, entry := newPod(b, n, mode, tc.gpus)
+				writeDeviceCheckpoint(b, n, entry)
+				pod.Config.Annotations = tc.annotations
 				pod.Run(b, node.Guarded)
-				return func() time.Duration {
-					id := pod.Create(b, container)
-					took := bench.Timed(func() {
-						_, err := n.Runtime.StartContainer(b.Context(), &cri.StartContainerRequest{ContainerId: id})
-						require.NoError(b, err)
-					})
-					_, err := n.Runtime.RemoveContainer(b.Context(), &cri.RemoveContainerRequest{ContainerId: id})
-					require.NoError(b, err)
-					return took
-				}
+				return func() time.Duration { return timeStart(b, n, pod, container) }
 			}
-			bench.Compare(b, creator(config.Off), creator(config.Enforce))
+			bench.Compare(b, sampler(config.Off), sampler(config.Enforce))
 		})
 	}
 }
 
-// BenchmarkFenceOnASandbox times RunPodSandbox, where a pod pays once for its
-// grant, the kernel's program and reading the driver's CDI spec.
+// BenchmarkFenceOnASandbox times CRI's RunPodSandbox with the fence off and on. That call includes the work
+// that is done once for each pod: finding its grant, loading the BPF program and reading the driver's CDI spec.
 func BenchmarkFenceOnASandbox(b *testing.B) {
 	n := suite.Node(b)
 	bench.WriteDriverSpec(b)
-	for gpus, name := range []string{"plain", "gpu"} {
-		b.Run(name, func(b *testing.B) {
-			creator := func(mode config.Mode) func() time.Duration {
+	cases := []struct {
+		name string
+		gpus int
+	}{
+		{name: "plain"},
+		{name: "gpu", gpus: 1},
+	}
+	for _, tc := range cases {
+		b.Run(tc.name, func(b *testing.B) {
+			sampler := func(mode config.Mode) func() time.Duration {
 				return func() time.Duration {
-					pod, entry := newPod(b, n, mode, gpus)
-					writeRecord(b, n, entry)
-					took := bench.Timed(func() { pod.Run(b, node.Guarded) })
+					pod, entry := newPod(b, n, mode, tc.gpus)
+					writeDeviceCheckpoint(b, n, entry)
+					elapsed := bench.Timed(func() { pod.Run(b, node.Guarded) })
 					pod.Remove(b)
 					require.NoError(b, os.Remove("/sys/fs/cgroup"+pod.Config.GetLinux().GetCgroupParent()))
-					return took
+					return elapsed
 				}
 			}
-			bench.Compare(b, creator(config.Off), creator(config.Enforce))
+			bench.Compare(b, sampler(config.Off), sampler(config.Enforce))
 		})
 	}
 }

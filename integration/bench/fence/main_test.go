@@ -1,4 +1,4 @@
-// Package fence measures what the fence costs, side by side in one run, on simulated GPUs.
+// Package fence compares start times with the fence off and on, in the same run, on simulated GPUs.
 package fence
 
 import (

@@ -14,39 +14,55 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// BenchmarkEstimate sets each estimate beside the most that statfs shows a direct pull to take.
+// BenchmarkEstimate compares the gate's estimate for an image with the peak disk usage, measured with statfs,
+// of pulling that image directly through containerd.
 func BenchmarkEstimate(b *testing.B) {
 	for _, content := range []string{"debian", "python", "libraries", "bfloat16", "float32"} {
 		for _, codec := range []string{"gzip", "zstd"} {
-			b.Run(content+"/"+codec, func(b *testing.B) {
-				n, service := start(b)
-				var layer registry.Layer
-				mediaType := ocispec.MediaTypeImageLayer + "+" + codec
-				if width, weights := map[string]int{"bfloat16": bfloat16Size, "float32": float32Size}[content]; weights {
-					layer = packWeights(b, mediaType, width, 300e6)
-				} else {
-					layer = packDir(b, mediaType, content)
-				}
-				require.NoError(b, n.PushImage("sample", layer))
-				for b.Loop() {
-					forget(b, n, service)
-					quote, err := api.EstimateMethod.Call(b.Context(), paths.GateSocket, api.EstimateRequest{Image: node.Image("sample")})
-					require.NoError(b, err)
-					read := n.Registry.Served(layer)
-
-					watching, stop := context.WithCancel(b.Context())
-					lowest := gatetest.WatchDisk(watching, n)
-					before := lowest()
-					require.NoError(b, pull(b, n.Images, "sample"))
-					peak := before - lowest()
-					stop()
-					b.ReportMetric(0, "ns/op")
-					b.ReportMetric(float64(layer.Size)/1e6, "blob-MB")
-					b.ReportMetric(float64(peak)/1e6, "peak-MB")
-					b.ReportMetric(100*(float64(quote.Need.Bytes)/float64(peak)-1), "%-error")
-					b.ReportMetric(100*float64(read)/float64(layer.Size), "%-read")
-				}
-			})
+			b.Run(content+"/"+codec, func(b *testing.B) { benchmarkEstimate(b, content, codec) })
 		}
+	}
+}
+
+func benchmarkEstimate(b *testing.B, content, codec string) {
+	b.Helper()
+	n, gate := connectToGate(b)
+	layer := packContent(b, ocispec.MediaTypeImageLayer+"+"+codec, content)
+	require.NoError(b, n.PushImage("sample", layer))
+
+	for b.Loop() {
+		resetImages(b, n, gate)
+		request := api.EstimateRequest{Image: node.Image("sample")}
+		estimate, err := api.EstimateMethod.Call(b.Context(), paths.GateSocket, request)
+		require.NoError(b, err)
+		bytesRead := n.Registry.Served(layer)
+
+		watchCtx, stopWatching := context.WithCancel(b.Context())
+		lowestFree := gatetest.WatchDisk(watchCtx, n)
+		freeBefore := lowestFree()
+		require.NoError(b, pull(b, n.Images, "sample"))
+		peakUsage := freeBefore - lowestFree()
+		stopWatching()
+
+		b.ReportMetric(0, "ns/op")
+		b.ReportMetric(float64(layer.Size)/1e6, "blob-MB")
+		b.ReportMetric(float64(peakUsage)/1e6, "peak-MB")
+		b.ReportMetric(100*(float64(estimate.Need.Bytes)/float64(peakUsage)-1), "%-error")
+		b.ReportMetric(100*float64(bytesRead)/float64(layer.Size), "%-read")
+	}
+}
+
+// packContent builds a layer of model weights if content names a number format, and otherwise a layer of
+// the corpus that content names.
+func packContent(b *testing.B, mediaType, content string) registry.Layer {
+	b.Helper()
+	const weightsSize = 300e6
+	switch content {
+	case "bfloat16":
+		return packWeights(b, mediaType, bfloat16Size, weightsSize)
+	case "float32":
+		return packWeights(b, mediaType, float32Size, weightsSize)
+	default:
+		return packCorpus(b, mediaType, content)
 	}
 }

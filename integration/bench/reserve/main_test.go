@@ -1,4 +1,4 @@
-// Package reserve measures the gate beside direct calls to containerd.
+// Package reserve compares calls through the gate with direct calls to containerd.
 package reserve
 
 import (
@@ -20,8 +20,8 @@ func TestMain(m *testing.M) {
 	suite.Run(m, node.Options{Kind: node.Kubernetes, DiskSize: 8e9})
 }
 
-// start returns the node, and its image service through the gate.
-func start(b *testing.B) (*node.Node, cri.ImageServiceClient) {
+// connectToGate returns the node, and a client for CRI's image service that goes through the gate.
+func connectToGate(b *testing.B) (*node.Node, cri.ImageServiceClient) {
 	b.Helper()
 	n := suite.Node(b)
 	conn, err := containerd.Dial(paths.GateSocket)
@@ -37,15 +37,19 @@ func start(b *testing.B) (*node.Node, cri.ImageServiceClient) {
 
 func pull(b *testing.B, service cri.ImageServiceClient, name string) error {
 	b.Helper()
-	_, err := service.PullImage(b.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image(name)}}, grpc.WaitForReady(true))
+	request := &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image(name)}}
+	_, err := service.PullImage(b.Context(), request, grpc.WaitForReady(true))
 	return err
 }
 
-// forget leaves neither the gate nor containerd with anything of the images so far.
-func forget(b *testing.B, n *node.Node, gate cri.ImageServiceClient) {
+// resetImages removes the benchmark's images, gpuguard's leases and the gate's history, so that the next
+// pull is of an image that neither the gate nor containerd has seen.
+func resetImages(b *testing.B, n *node.Node, gate cri.ImageServiceClient) {
 	b.Helper()
 	require.NoError(b, n.RemoveImages(b.Context()))
-	_, err := node.Run(b.Context(), "sh", "-c", `ctr -n k8s.io leases ls -q | grep gpuguard | xargs -r ctr -n k8s.io leases rm --sync; sync -f "$1"`, "sh", paths.State)
+	const removeLeasesAndSync = `ctr -n k8s.io leases ls -q | grep gpuguard | ` +
+		`xargs -r ctr -n k8s.io leases rm --sync; sync -f "$1"`
+	_, err := node.Run(b.Context(), "sh", "-c", removeLeasesAndSync, "sh", paths.State)
 	require.NoError(b, err)
 	require.NoError(b, n.RestartGateWithoutHistory(b.Context()))
 	require.NoError(b, pull(b, gate, "base"))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,59 +20,84 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// BenchmarkMemory has kubelet pull 20 images at once, each with two large layers and eight small ones.
+// BenchmarkMemory measures the gate's memory while kubelet pulls 20 images at the same time.
+// Each image has two large layers and eight small layers.
 func BenchmarkMemory(b *testing.B) {
-	const pulls = 20
-	n, service := start(b)
+	const (
+		pulls       = 20
+		smallLayers = 8
+	)
+	n, gate := connectToGate(b)
 	require.NoError(b, n.StartKubelet(b.Context(), node.Guarded, "serializeImagePulls: false", "registryPullQPS: 0"))
 	b.Cleanup(func() { require.NoError(b, n.StartKubelet(context.WithoutCancel(b.Context()), node.Guarded)) })
-	// Each image is in a repository of its own, so the gate samples these anew for each.
-	shared := []registry.Layer{packDir(b, ocispec.MediaTypeImageLayerZstd, "python"), packDir(b, ocispec.MediaTypeImageLayerGzip, "debian")}
+
+	// Each image is in its own repository, so the gate samples these shared layers again for every image.
+	largeLayers := []registry.Layer{
+		packCorpus(b, ocispec.MediaTypeImageLayerZstd, "python"),
+		packCorpus(b, ocispec.MediaTypeImageLayerGzip, "debian"),
+	}
 	for i := range pulls {
-		layers := shared[:2:2]
-		for j := range 8 {
-			layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerGzip, registry.RandomFile(fmt.Sprint("part", j), 2e6))
-			require.NoError(b, err)
-			layers = append(layers, layer)
-		}
+		layers := slices.Concat(largeLayers, randomLayers(b, smallLayers))
 		require.NoError(b, n.PushImage(fmt.Sprint("app", i), layers...))
 	}
+
 	for b.Loop() {
-		forget(b, n, service)
-		idle := bench.Memory(b, n.Gate.PID(), "VmRSS")
-		// No layer arrives before all the pulls are in flight.
-		all := make(chan struct{})
-		n.Registry.Intercept(func(next http.Handler) http.Handler {
-			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				if strings.HasSuffix(r.URL.Path, shared[0].Digest.String()) && strings.HasPrefix(r.UserAgent(), "containerd/") {
-					<-all
-				}
-				next.ServeHTTP(w, r)
-			})
-		})
+		resetImages(b, n, gate)
+		idleMB := bench.Memory(b, n.Gate.PID(), "VmRSS")
+
+		// Keep every pull from finishing until all the pulls are in progress.
+		unblock := blockDownload(n, largeLayers[0])
 		pods := make([]*corev1.Pod, pulls)
 		for i := range pods {
-			pods[i] = gatetest.Pod(fmt.Sprint("app", i), fmt.Sprint("app", i), 1e6)
+			name := fmt.Sprint("app", i)
+			pods[i] = gatetest.Pod(name, name, 1e6)
 			require.NoError(b, n.Create(b.Context(), pods[i]))
 		}
-		err := node.Eventually(b.Context(), node.Timeout(), "all the pulls to be in flight", func() error {
-			status, err := api.StatusMethod.Call(b.Context(), paths.GateSocket, struct{}{})
-			if err == nil && len(status.Pulls) < pulls {
-				err = fmt.Errorf("%d are", len(status.Pulls))
-			}
-			return err
-		})
-		close(all)
+		err := waitForPulls(b.Context(), pulls)
+		unblock()
 		require.NoError(b, err)
 		for _, pod := range pods {
-			require.NoError(b, n.WaitPod(b.Context(), pod, "run", func() bool { return pod.Status.Phase == corev1.PodRunning }))
+			running := func() bool { return pod.Status.Phase == corev1.PodRunning }
+			require.NoError(b, n.WaitPod(b.Context(), pod, "run", running))
 		}
-		peak := bench.Memory(b, n.Gate.PID(), "VmHWM")
+
+		peakMB := bench.Memory(b, n.Gate.PID(), "VmHWM")
 		b.ReportMetric(0, "ns/op")
-		b.ReportMetric(idle, "idle-MB")
-		b.ReportMetric(peak, "peak-MB")
+		b.ReportMetric(idleMB, "idle-MB")
+		b.ReportMetric(peakMB, "peak-MB")
 		b.ReportMetric(bench.Memory(b, n.Gate.PID(), "RssFile"), "of-it-files-MB")
-		b.ReportMetric(peak/bench.Memory(b, n.Containerd.PID(), "VmHWM"), "ratio-to-containerd")
+		b.ReportMetric(peakMB/bench.Memory(b, n.Containerd.PID(), "VmHWM"), "ratio-to-containerd")
 		require.NoError(b, n.Delete(b.Context(), pods...))
 	}
+}
+
+// blockDownload makes containerd's requests for the layer wait until unblock is called.
+// The gate can still read the layer.
+func blockDownload(n *node.Node, layer registry.Layer) (unblock func()) {
+	unblocked := make(chan struct{})
+	n.Registry.Intercept(func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			forLayer := strings.HasSuffix(r.URL.Path, layer.Digest.String())
+			fromContainerd := strings.HasPrefix(r.UserAgent(), "containerd/")
+			if forLayer && fromContainerd {
+				<-unblocked
+			}
+			next.ServeHTTP(w, r)
+		})
+	})
+	return func() { close(unblocked) }
+}
+
+// waitForPulls waits until the gate reports at least count pulls in progress.
+func waitForPulls(ctx context.Context, count int) error {
+	return node.Eventually(ctx, node.Timeout(), "all the pulls to be in progress", func() error {
+		status, err := api.StatusMethod.Call(ctx, paths.GateSocket, struct{}{})
+		if err != nil {
+			return err
+		}
+		if len(status.Pulls) < count {
+			return fmt.Errorf("only %d pulls are in progress", len(status.Pulls))
+		}
+		return nil
+	})
 }

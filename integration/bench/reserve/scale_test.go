@@ -5,31 +5,24 @@ import (
 	"testing"
 	"time"
 
-	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuguard/gpuguard/integration/bench"
-	"github.com/gpuguard/gpuguard/integration/registry"
 )
 
-// BenchmarkTenTimesTheLayers compares the gate's processor time for pulls of 10 and of 100 new layers.
-// A ratio of 10 is growth in proportion.
+// BenchmarkTenTimesTheLayers compares the gate's CPU time for a pull of 10 new layers and a pull of 100.
+// A ratio of 10 means that the time grows linearly.
 func BenchmarkTenTimesTheLayers(b *testing.B) {
-	n, gate := start(b)
-	pullOf := func(count int) func() time.Duration {
-		name, layers := fmt.Sprint("layers", count), make([]registry.Layer, count)
-		for i := range layers {
-			var err error
-			layers[i], err = registry.NewLayer(ocispec.MediaTypeImageLayerGzip, registry.RandomFile(fmt.Sprint("part", i), 2e6))
-			require.NoError(b, err)
-		}
-		require.NoError(b, n.PushImage(name, layers...))
+	n, gate := connectToGate(b)
+	sampler := func(layerCount int) func() time.Duration {
+		name := fmt.Sprint("layers", layerCount)
+		require.NoError(b, n.PushImage(name, randomLayers(b, layerCount)...))
 		return func() time.Duration {
-			forget(b, n, gate)
-			before := processorTime(b, n.Gate)
+			resetImages(b, n, gate)
+			before := cpuTime(b, n.Gate)
 			require.NoError(b, pull(b, gate, name))
-			return processorTime(b, n.Gate) - before
+			return cpuTime(b, n.Gate) - before
 		}
 	}
-	bench.Compare(b, pullOf(10), pullOf(100))
+	bench.Compare(b, sampler(10), sampler(100))
 }

@@ -15,11 +15,13 @@ import (
 	"github.com/gpuguard/gpuguard/integration/registry"
 )
 
+// BenchmarkCalls compares read-only calls to the image service, made directly and through the gate.
 func BenchmarkCalls(b *testing.B) {
-	n, gate := start(b)
-	for name, call := range map[string]func(cri.ImageServiceClient) (any, error){
+	n, gate := connectToGate(b)
+	calls := map[string]func(cri.ImageServiceClient) (any, error){
 		"ImageStatus": func(service cri.ImageServiceClient) (any, error) {
-			return service.ImageStatus(b.Context(), &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: node.Image("base")}})
+			request := &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: node.Image("base")}}
+			return service.ImageStatus(b.Context(), request)
 		},
 		"ListImages": func(service cri.ImageServiceClient) (any, error) {
 			return service.ListImages(b.Context(), &cri.ListImagesRequest{})
@@ -27,9 +29,10 @@ func BenchmarkCalls(b *testing.B) {
 		"ImageFsInfo": func(service cri.ImageServiceClient) (any, error) {
 			return service.ImageFsInfo(b.Context(), &cri.ImageFsInfoRequest{})
 		},
-	} {
+	}
+	for name, call := range calls {
 		b.Run(name, func(b *testing.B) {
-			through := func(service cri.ImageServiceClient) func() time.Duration {
+			sampler := func(service cri.ImageServiceClient) func() time.Duration {
 				return func() time.Duration {
 					return bench.Timed(func() {
 						_, err := call(service)
@@ -37,76 +40,87 @@ func BenchmarkCalls(b *testing.B) {
 					})
 				}
 			}
-			bench.Compare(b, through(n.Images), through(gate))
+			bench.Compare(b, sampler(n.Images), sampler(gate))
 		})
 	}
 }
 
-// pushLarge stores an image of a little over 1 GB: a Debian root, a Python environment and weights.
-func pushLarge(b *testing.B, n *node.Node) []registry.Layer {
+// pushLargeImage pushes the image "large", and returns its layers. It has a little over 1 GB: a Debian
+// root filesystem, a Python environment and model weights.
+func pushLargeImage(b *testing.B, n *node.Node) []registry.Layer {
 	b.Helper()
 	layers := []registry.Layer{
-		packDir(b, ocispec.MediaTypeImageLayerGzip, "debian"),
-		packDir(b, ocispec.MediaTypeImageLayerGzip, "python"),
+		packCorpus(b, ocispec.MediaTypeImageLayerGzip, "debian"),
+		packCorpus(b, ocispec.MediaTypeImageLayerGzip, "python"),
 		packWeights(b, ocispec.MediaTypeImageLayerGzip, float32Size, 900e6),
 	}
 	require.NoError(b, n.PushImage("large", layers...))
 	return layers
 }
 
+// BenchmarkLargePull compares pulls of a large image, made directly and through the gate. The disk makes the
+// time of a pull vary by more than the gate adds, so it also reports the gate's CPU time, which is steady.
 func BenchmarkLargePull(b *testing.B) {
-	n, gate := start(b)
-	pushLarge(b, n)
-	// The disk makes a pull's time vary by more than the gate adds. The gate's own work does not vary.
-	var pulling, working time.Duration
-	through := func(service cri.ImageServiceClient) func() time.Duration {
+	n, gate := connectToGate(b)
+	pushLargeImage(b, n)
+	// Both totals cover only the pulls through the gate.
+	var totalPullTime, totalGateCPU time.Duration
+	sampler := func(service cri.ImageServiceClient) func() time.Duration {
 		return func() time.Duration {
-			forget(b, n, gate)
-			before := processorTime(b, n.Gate)
-			took := bench.Timed(func() { require.NoError(b, pull(b, service, "large")) })
+			resetImages(b, n, gate)
+			cpuBefore := cpuTime(b, n.Gate)
+			elapsed := bench.Timed(func() { require.NoError(b, pull(b, service, "large")) })
 			if service == gate {
-				pulling, working = pulling+took, working+processorTime(b, n.Gate)-before
+				totalPullTime += elapsed
+				totalGateCPU += cpuTime(b, n.Gate) - cpuBefore
 			}
-			return took
+			return elapsed
 		}
 	}
-	bench.Compare(b, through(n.Images), through(gate))
-	b.ReportMetric(100*float64(working)/float64(pulling), "%-of-it-gate-cpu")
+	bench.Compare(b, sampler(n.Images), sampler(gate))
+	b.ReportMetric(100*float64(totalGateCPU)/float64(totalPullTime), "%-of-it-gate-cpu")
 }
 
-func processorTime(b *testing.B, daemon *node.Daemon) time.Duration {
+// cpuTime returns the CPU time that the daemon has used since it started.
+func cpuTime(b *testing.B, daemon *node.Daemon) time.Duration {
 	b.Helper()
-	// This is what clock_getcpuclockid(3) returns.
-	clock := int32(^daemon.PID()<<3 | 2)
+	// This is the ID of the process's CPU clock, as clock_getcpuclockid(3) computes it.
+	clockID := int32(^daemon.PID()<<3 | 2)
 	var used unix.Timespec
-	require.NoError(b, unix.ClockGettime(clock, &used))
+	require.NoError(b, unix.ClockGettime(clockID, &used))
 	return time.Duration(used.Nano())
 }
 
+// BenchmarkRefusal measures how long the gate takes to refuse an image that does not fit, and how much of
+// the image it reads to decide.
 func BenchmarkRefusal(b *testing.B) {
-	n, gate := start(b)
-	layers := pushLarge(b, n)
-	direct := bench.Timed(func() { require.NoError(b, pull(b, n.Images, "large")) })
-	forget(b, n, gate)
+	n, gate := connectToGate(b)
+	layers := pushLargeImage(b, n)
+	directPullTime := bench.Timed(func() { require.NoError(b, pull(b, n.Images, "large")) })
+	resetImages(b, n, gate)
 	require.NoError(b, n.LeaveFree(0.25))
-	var (
-		times      []time.Duration
-		size, read int64
-	)
+
+	var times []time.Duration
+	var maxBytesRead int64
 	for b.Loop() {
-		forget(b, n, gate)
-		before := n.Registry.Served(layers...)
-		times = append(times, bench.Timed(func() { require.ErrorContains(b, pull(b, gate, "large"), "does not fit") }))
-		read = max(read, n.Registry.Served(layers...)-before)
+		resetImages(b, n, gate)
+		servedBefore := n.Registry.Served(layers...)
+		elapsed := bench.Timed(func() { require.ErrorContains(b, pull(b, gate, "large"), "does not fit") })
+		times = append(times, elapsed)
+		maxBytesRead = max(maxBytesRead, n.Registry.Served(layers...)-servedBefore)
 	}
+
+	var imageSize int64
 	for _, layer := range layers {
-		size += layer.Size
+		imageSize += layer.Size
 	}
 	slices.Sort(times)
+	median := times[len(times)/2]
+	slowest := times[len(times)-1]
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(float64(size)/1e6, "image-MB")
-	b.ReportMetric(times[len(times)/2].Seconds()*1000, "median-ms")
-	b.ReportMetric(times[len(times)-1].Seconds()*1000, "slowest-ms")
-	b.ReportMetric(100*float64(times[len(times)/2])/float64(direct), "%-of-pull-time")
-	b.ReportMetric(100*float64(read)/float64(size), "%-read")
+	b.ReportMetric(float64(imageSize)/1e6, "image-MB")
+	b.ReportMetric(median.Seconds()*1000, "median-ms")
+	b.ReportMetric(slowest.Seconds()*1000, "slowest-ms")
+	b.ReportMetric(100*float64(median)/float64(directPullTime), "%-of-pull-time")
+	b.ReportMetric(100*float64(maxBytesRead)/float64(imageSize), "%-read")
 }

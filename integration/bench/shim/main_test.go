@@ -1,8 +1,7 @@
-// Package shim measures gpuguard's shim beside the stock one, on simulated GPUs.
+// Package shim compares gpuguard's shim with containerd's stock runc shim, on simulated GPUs.
 package shim
 
 import (
-	"fmt"
 	"os"
 	"testing"
 
@@ -18,9 +17,11 @@ var suite node.Suite
 
 func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.CgroupV2}) }
 
-// workload is a kind of pod with one container.
+// workload describes a pod with one container.
 type workload struct {
-	gpu, privileged, checkpoint bool
+	gpu        bool
+	privileged bool
+	checkpoint bool
 }
 
 var workloads = []struct {
@@ -33,8 +34,9 @@ var workloads = []struct {
 	{"gpu-privileged", workload{gpu: true, privileged: true}},
 }
 
-// pod returns one on the node's network, since CNI would add the same to both sides and hide the difference.
-func (w workload) pod(n *node.Node) *node.Sandbox {
+// newPod returns a pod that uses the host's network. CNI would add the same time under both shims, and so
+// hide the difference between them.
+func (w workload) newPod(n *node.Node) *node.Sandbox {
 	pod := n.NewSandbox()
 	pod.Config.Linux.SecurityContext.NamespaceOptions = &cri.NamespaceOption{Network: cri.NamespaceMode_NODE}
 	if w.checkpoint {
@@ -43,11 +45,12 @@ func (w workload) pod(n *node.Node) *node.Sandbox {
 	return pod
 }
 
-// record writes kubelet's record of devices, with the pods' own and some neighbours'.
-func (w workload) record(b *testing.B, n *node.Node, neighbours int, pods ...*node.Sandbox) {
+// writeDeviceCheckpoint writes kubelet's device checkpoint, with entries for a number of other pods.
+// If the workload uses a GPU, each of the given pods gets an entry too.
+func (w workload) writeDeviceCheckpoint(b *testing.B, n *node.Node, otherPods int, pods ...*node.Sandbox) {
 	b.Helper()
 	var entries []node.CheckpointEntry
-	for range neighbours {
+	for range otherPods {
 		entries = append(entries, n.NewSandbox().Entry("main", node.GPUs[3].UUID))
 	}
 	for _, pod := range pods {
@@ -58,18 +61,24 @@ func (w workload) record(b *testing.B, n *node.Node, neighbours int, pods ...*no
 	node.WriteCheckpoint(b, entries...)
 }
 
-// container asks for its GPU as a runtime expects: NVIDIA's by a variable, and the others as a CDI device.
+// container returns the workload's container. It requests its GPU in the way that the runtime expects:
+// with an environment variable for nvidia-container-runtime, and otherwise as a CDI device.
 func (w workload) container(runtime node.Runtime, command ...string) node.CRIContainer {
-	c := node.CRIContainer{Name: "main", Image: node.Image("base"), Command: command, Privileged: w.privileged}
-	if w.gpu && runtime == node.StockNVIDIA {
-		c.Env = []*cri.KeyValue{{Key: "NVIDIA_VISIBLE_DEVICES", Value: []byte(node.GPUs[0].UUID)}}
-	} else if w.gpu {
-		c.CDIDevices = []*cri.CDIDevice{{Name: fmt.Sprint("nvidia.com/gpu=", node.GPUs[0].UUID)}}
+	container := node.CRIContainer{Name: "main", Image: node.Image("base"), Command: command, Privileged: w.privileged}
+	if !w.gpu {
+		return container
 	}
-	return c
+	uuid := node.GPUs[0].UUID
+	if runtime == node.StockNVIDIA {
+		container.Env = []*cri.KeyValue{{Key: "NVIDIA_VISIBLE_DEVICES", Value: []byte(uuid)}}
+	} else {
+		container.CDIDevices = []*cri.CDIDevice{{Name: "nvidia.com/gpu=" + uuid}}
+	}
+	return container
 }
 
-func remove(b *testing.B, pod *node.Sandbox) {
+// removePod removes the pod, and then its cgroup as kubelet would.
+func removePod(b *testing.B, pod *node.Sandbox) {
 	b.Helper()
 	pod.Remove(b)
 	require.NoError(b, os.Remove(cgroup.Mountpoint+pod.Config.GetLinux().GetCgroupParent()))

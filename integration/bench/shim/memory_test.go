@@ -11,31 +11,38 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// BenchmarkMemory reads ten pairs of shims, each with a sandbox and a running container. What is resident
-// of the program's file is shared by all pods, and the anonymous part is each one's own.
+// shimPairs is the number of stock shims, and also of gpuguard shims, whose memory is measured.
+const shimPairs = 10
+
+// BenchmarkMemory compares the memory of ten pairs of shims. Each shim has a sandbox and a running container.
+// The resident pages of the shim's binary are shared by all pods, while anonymous memory is private to each shim.
 func BenchmarkMemory(b *testing.B) {
-	// containerd's library has any shim give its garbage back every 30 s.
-	const settling = 35 * time.Second
+	// containerd's shim library makes every shim return its unused memory to the kernel every 30 s.
+	const settleTime = 35 * time.Second
 	n := suite.Node(b)
 	bench.WriteDriverSpec(b)
 	for _, w := range workloads {
 		b.Run(w.name, func(b *testing.B) {
 			for b.Loop() {
 				var pods []*node.Sandbox
-				for i := range 2 * usualNeighbours {
-					pod, runtime := w.pod(n), [...]node.Runtime{node.Stock, node.Guarded}[i%2]
-					pods = append(pods, pod)
-					w.record(b, n, 0, pods...)
-					require.NoError(b, pod.TryRun(b.Context(), runtime))
-					pod.Start(b, w.container(runtime))
+				for range shimPairs {
+					for _, runtime := range []node.Runtime{node.Stock, node.Guarded} {
+						pod := w.newPod(n)
+						pods = append(pods, pod)
+						w.writeDeviceCheckpoint(b, n, 0, pods...)
+						require.NoError(b, pod.TryRun(b.Context(), runtime))
+						pod.Start(b, w.container(runtime))
+					}
 				}
+
 				compareMemory(b, "new-resident", "Rss")
-				time.Sleep(settling)
+				time.Sleep(settleTime)
 				compareMemory(b, "resident", "Rss")
 				compareMemory(b, "own", "Anonymous")
 				compareMemory(b, "proportional", "Pss")
+
 				for _, pod := range pods {
-					remove(b, pod)
+					removePod(b, pod)
 				}
 			}
 			b.ReportMetric(0, "ns/op")
@@ -43,18 +50,24 @@ func BenchmarkMemory(b *testing.B) {
 	}
 }
 
-func compareMemory(b *testing.B, name, field string) {
+// compareMemory reports the median of a field of smaps_rollup for the stock shims, and the ratio of
+// gpuguard's shims to the stock shims.
+func compareMemory(b *testing.B, metric, field string) {
 	b.Helper()
 	stockShim, err := exec.LookPath("containerd-shim-runc-v2")
 	require.NoError(b, err)
-	stock, guarded := node.Processes(stockShim), node.Processes(node.ShimPath())
-	require.Len(b, stock, usualNeighbours)
-	require.Len(b, guarded, usualNeighbours)
-	var bases, ratios []float64
-	for i := range stock {
-		base := bench.MappedMemory(b, stock[i], field)
-		bases, ratios = append(bases, base), append(ratios, bench.MappedMemory(b, guarded[i], field)/base)
+	stockPIDs := node.Processes(stockShim)
+	guardedPIDs := node.Processes(node.ShimPath())
+	require.Len(b, stockPIDs, shimPairs)
+	require.Len(b, guardedPIDs, shimPairs)
+
+	var baselines, ratios []float64
+	for i := range stockPIDs {
+		stockMB := bench.MappedMemory(b, stockPIDs[i], field)
+		guardedMB := bench.MappedMemory(b, guardedPIDs[i], field)
+		baselines = append(baselines, stockMB)
+		ratios = append(ratios, guardedMB/stockMB)
 	}
-	b.ReportMetric(bench.Quantile(bases, 0.5), name+"-stock-MB")
-	bench.ReportRatio(b, name+"-ratio", ratios)
+	b.ReportMetric(bench.Quantile(baselines, 0.5), metric+"-stock-MB")
+	bench.ReportRatio(b, metric+"-ratio", ratios)
 }
