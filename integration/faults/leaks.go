@@ -1,4 +1,4 @@
-// Package faults holds what the tests of faults and of load share.
+// Package faults has the helpers that the fault injection tests and the load tests share.
 package faults
 
 import (
@@ -21,58 +21,70 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// ForbidLeaks looks at a node that has no pods. The result waits until it has no more than it had then.
-func ForbidLeaks(t *testing.T, g gatetest.Gate) (check func()) {
+// NewLeakCheck records the processes, pod cgroups and mounts of a node that has no pods. The returned function
+// waits until the node has no others, and no reservations or leftovers of containers. It fails the test if
+// that does not happen in time.
+func NewLeakCheck(t *testing.T, g gatetest.Gate) (check func()) {
 	t.Helper()
-	before := holdings(t)
+	before := listResources(t)
+	existedBefore := func(resource string) bool { return slices.Contains(before, resource) }
 	return func() {
 		t.Helper()
-		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "nothing to be left", func() error {
-			if left := slices.DeleteFunc(holdings(t), func(held string) bool { return slices.Contains(before, held) }); len(left) > 0 {
-				return errors.New(strings.Join(left, "\n"))
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "all resources to be released", func() error {
+			leaked := slices.DeleteFunc(listResources(t), existedBefore)
+			if len(leaked) > 0 {
+				return errors.New(strings.Join(leaked, "\n"))
 			}
 			return nil
 		}))
-		g.AwaitStatus(t, "no reservation to be left", func(status api.Status) bool {
+		g.AwaitStatus(t, "all reservations to be released", func(status api.Status) bool {
 			return len(status.Pulls) == 0 && status.Filesystems[0].Bytes.Reserved == 0
 		})
-		// containerd runs no "delete" after a "start" that was killed, so nothing can remove that one's socket.
+		// Allow task sockets. If a shim's "start" command is killed, containerd does not run the shim's
+		// "delete" command, so nothing can remove that shim's socket.
 		g.RequireNoLeftovers(t, node.TaskSockets)
 	}
 }
 
-func holdings(t *testing.T) []string {
+// listResources describes each process, pod cgroup and mount of the node.
+func listResources(t *testing.T) []string {
 	t.Helper()
 	mounts, err := mountinfo.GetMounts(nil)
 	require.NoError(t, err)
-	held := slices.Concat(processes(), cgroups())
+	resources := slices.Concat(listProcesses(), listPodCgroups())
 	for _, mount := range mounts {
-		held = append(held, "the mount "+mount.Mountpoint)
+		resources = append(resources, "the mount "+mount.Mountpoint)
 	}
-	return held
+	return resources
 }
 
-// processes goes by command lines, since a daemon that was killed has a new PID.
-func processes() (held []string) {
+// listProcesses describes each process by its command line and not by its PID, because a daemon that was
+// killed and restarted has a new PID. Processes with the same command line are numbered.
+func listProcesses() []string {
+	var processes []string
+	countByCommand := map[string]int{}
 	files, _ := filepath.Glob("/proc/[0-9]*/cmdline")
-	copies := map[string]int{}
 	for _, file := range files {
-		// The agent may be scanning at any time.
-		if command, _ := os.ReadFile(file); len(command) > 0 && !strings.Contains(string(command), agent.ScanCommand) {
-			copies[string(command)]++
-			held = append(held, fmt.Sprintf("process %d of %q", copies[string(command)], command))
+		cmdline, _ := os.ReadFile(file)
+		command := string(cmdline)
+		// Skip the agent's GPU scan, which can be running at any time.
+		if command == "" || strings.Contains(command, agent.ScanCommand) {
+			continue
 		}
+		countByCommand[command]++
+		processes = append(processes, fmt.Sprintf("process %d of %q", countByCommand[command], command))
 	}
-	return held
+	return processes
 }
 
-// cgroups returns those of pods, and all below them.
-func cgroups() (held []string) {
+// listPodCgroups describes the cgroup of each pod, and every cgroup below it.
+func listPodCgroups() []string {
+	var cgroups []string
 	_ = filepath.WalkDir(cgroup.Mountpoint, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() && strings.Contains(path, "/pod") {
-			held = append(held, "the cgroup "+path)
+			cgroups = append(cgroups, "the cgroup "+path)
 		}
 		return nil
 	})
-	return held
+	return cgroups
 }

@@ -11,32 +11,37 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// GPUProber is a job that tries every GPU for as long as it lives, and heeds no signal.
+// GPUProber is a workload that keeps trying to open every GPU until it is killed. It records the checkpoint
+// signal and the stop signal in its trace, but does not exit on them.
 type GPUProber struct{ incident.Trainer }
 
-// Command returns its command line.
-func (s GPUProber) Command() []string { return []string{"workload", "sentry", s.Path()} }
+// Command returns the prober's command line.
+func (p GPUProber) Command() []string {
+	return []string{"workload", "sentry", p.Path()}
+}
 
-// Allocated returns the GPUs that kubelet told it of.
-func (s GPUProber) Allocated() (uuids []string) {
-	for _, mark := range s.Marks("allocated") {
+// Allocated returns the UUIDs of the GPUs that kubelet allocated to the prober's container.
+func (p GPUProber) Allocated() (uuids []string) {
+	for _, mark := range p.Marks("allocated") {
 		uuids = append(uuids, strings.Split(mark.Detail, ",")...)
 	}
 	return uuids
 }
 
-// Ran reports whether it has tried the GPUs.
-func (s GPUProber) Ran() bool { return len(s.Marks("alive")) > 0 }
-
-// RequireOpenedOnly fails if it ever opened another GPU than the given ones.
-func (s GPUProber) RequireOpenedOnly(t *testing.T, uuids ...string) {
-	t.Helper()
-	require.Subset(t, node.Minors(uuids...), s.Opened(), "%s opened a foreign GPU", s.Trainer)
+// Ran reports whether the prober has tried to open every GPU at least once.
+func (p GPUProber) Ran() bool {
+	return len(p.Marks("alive")) > 0
 }
 
-// Opened returns the minors that it has opened.
-func (s GPUProber) Opened() (minors []int) {
-	for _, mark := range s.Marks("opened") {
+// RequireOpenedOnly fails the test if the prober has ever opened a GPU other than those with the given UUIDs.
+func (p GPUProber) RequireOpenedOnly(t *testing.T, uuids ...string) {
+	t.Helper()
+	require.Subset(t, node.Minors(uuids...), p.Opened(), "%s opened a GPU that was not allocated to it", p.Trainer)
+}
+
+// Opened returns the minor numbers of the GPUs that the prober has opened.
+func (p GPUProber) Opened() (minors []int) {
+	for _, mark := range p.Marks("opened") {
 		minor := -1
 		_, _ = fmt.Sscan(mark.Detail, &minor)
 		minors = append(minors, minor)

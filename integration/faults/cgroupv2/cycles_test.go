@@ -3,6 +3,7 @@
 package cgroupv2
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -21,64 +22,103 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-// use is a process's, after each cycle.
-type use struct{ megabytes, descriptors []float64 }
-
-// fifths returns the medians of the second fifth of some samples, when caches have filled, and of the last.
-func fifths(samples []float64) (early, late float64) {
-	fifth := len(samples) / 5
-	return bench.Quantile(samples[fifth:2*fifth], 0.5), bench.Quantile(samples[4*fifth:], 0.5)
+// resourceUsage holds one sample for each cycle of a process's anonymous memory and open file descriptors.
+type resourceUsage struct {
+	megabytes   []float64
+	descriptors []float64
 }
 
-// Each cycle is a whole pod, a container in a pod that stays, and a pull and removal through the gate.
-func TestCyclesLeaveMemoryAndDescriptorsFlat(t *testing.T) {
-	g, ctx := gatetest.New(t, suite.Node(t)), t.Context()
+// withSample returns the usage with the current values of the process appended.
+func (u resourceUsage) withSample(t *testing.T, pid int) resourceUsage {
+	t.Helper()
+	descriptors, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
+	require.NoError(t, err)
+	u.megabytes = append(u.megabytes, bench.Memory(t, pid, "RssAnon"))
+	u.descriptors = append(u.descriptors, float64(len(descriptors)))
+	return u
+}
+
+// earlyAndLateMedians returns the medians of the second fifth and the last fifth of the samples.
+// It skips the first fifth, during which caches are still filling.
+func earlyAndLateMedians(samples []float64) (early, late float64) {
+	fifth := len(samples) / 5
+	early = bench.Quantile(samples[fifth:2*fifth], 0.5)
+	late = bench.Quantile(samples[4*fifth:], 0.5)
+	return early, late
+}
+
+// runTrainer runs a trainer in the pod and stops it. It returns an error unless the trainer saved a checkpoint.
+func runTrainer(ctx context.Context, pod *node.Sandbox, cycle int) error {
+	trainer := incident.Trainer(fmt.Sprint(pod.UID(), "-", cycle))
+	if err := runContainer(ctx, pod, trainer, "ready", trainer.Command(0)); err != nil {
+		return err
+	}
+	if !trainer.Saved() {
+		return errors.New("the trainer did not save a checkpoint")
+	}
+	return nil
+}
+
+// Each cycle does three things in parallel: it runs a container in a long-lived pod, it runs and removes a
+// new pod, and it pulls and removes an image through the gate.
+func TestMemoryAndDescriptorsDoNotGrowOverManyCycles(t *testing.T) {
+	const (
+		maxMemoryRatio      = 1.25
+		maxExtraDescriptors = 2
+	)
+	g := gatetest.New(t, suite.Node(t))
+	ctx := t.Context()
 	require.NoError(t, incident.MakeTraceDir())
-	requireNoLeaks := faults.ForbidLeaks(t, g)
-	staying := newPod(g.Node)
-	staying.Allocate(t, "main", granted)
-	staying.Run(t, node.Guarded)
-	pids := map[string]int{"shim": slices.Max(node.Processes(node.ShimPath())), "agent": g.Agent.PID(), "gate": g.Gate.PID()}
-	uses := map[string]use{}
-	var seen programs
+	requireNoLeaks := faults.NewLeakCheck(t, g)
+	longLivedPod := newPod(g.Node)
+	longLivedPod.Allocate(t, "main", grantedGPU)
+	longLivedPod.Run(t, node.Guarded)
+	pids := map[string]int{
+		"shim":  slices.Max(node.Processes(node.ShimPath())),
+		"agent": g.Agent.PID(),
+		"gate":  g.Gate.PID(),
+	}
+	usages := map[string]resourceUsage{}
+	var programs devicePrograms
 
 	for cycle := range *cycles {
-		pod, image := newPod(g.Node), fmt.Sprint("image-", cycle%20)
-		node.WriteCheckpoint(t, staying.Entry("main", granted), pod.Entry("main", node.GPUs[1].UUID))
+		pod := newPod(g.Node)
+		image := fmt.Sprint("image-", cycle%20)
+		node.WriteCheckpoint(t, longLivedPod.Entry("main", grantedGPU), pod.Entry("main", node.GPUs[1].UUID))
 		g.PushSized(t, image, 1000)
-		save := func(in *node.Sandbox) error {
-			job := incident.Trainer(fmt.Sprint(in.UID(), "-", cycle))
-			if err := runJob(ctx, in, job, "ready", job.Command(0)); err != nil || job.Saved() {
-				return err
-			}
-			return errors.New("the job did not save")
-		}
+
 		var group errgroup.Group
-		group.Go(func() error { return save(staying) })
+		group.Go(func() error { return runTrainer(ctx, longLivedPod, cycle) })
 		group.Go(func() error {
-			return errors.Join(pod.TryRun(ctx, node.Guarded), save(pod), pod.TryRemove(ctx), seen.removeCgroup(pod))
+			startErr := pod.TryRun(ctx, node.Guarded)
+			trainerErr := runTrainer(ctx, pod, cycle)
+			removeErr := removePod(ctx, pod, &programs)
+			return errors.Join(startErr, trainerErr, removeErr)
 		})
 		group.Go(func() error {
 			pullErr := g.Pull(ctx, image)
-			_, err := g.Client.RemoveImage(ctx, &cri.RemoveImageRequest{Image: &cri.ImageSpec{Image: node.Image(image)}})
-			return errors.Join(pullErr, err)
+			request := &cri.RemoveImageRequest{Image: &cri.ImageSpec{Image: node.Image(image)}}
+			_, removeErr := g.Client.RemoveImage(ctx, request)
+			return errors.Join(pullErr, removeErr)
 		})
 		require.NoError(t, group.Wait(), "cycle %d", cycle)
+
 		for name, pid := range pids {
-			descriptors, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
-			require.NoError(t, err)
-			uses[name] = use{append(uses[name].megabytes, bench.Memory(t, pid, "RssAnon")), append(uses[name].descriptors, float64(len(descriptors)))}
+			usages[name] = usages[name].withSample(t, pid)
 		}
 	}
-	for name, use := range uses {
-		earlyMB, lateMB := fifths(use.megabytes)
-		early, late := fifths(use.descriptors)
-		t.Logf("%s: %.1f to %.1f MB of its own, %.0f to %.0f descriptors", name, earlyMB, lateMB, early, late)
-		assert.Less(t, lateMB/earlyMB, 1.25, "the memory of the %s", name)
-		assert.LessOrEqual(t, late, early+2, "the descriptors of the %s", name)
+
+	for name, usage := range usages {
+		earlyMB, lateMB := earlyAndLateMedians(usage.megabytes)
+		earlyFDs, lateFDs := earlyAndLateMedians(usage.descriptors)
+		t.Logf("%s: %.1f to %.1f MB of anonymous memory, %.0f to %.0f descriptors",
+			name, earlyMB, lateMB, earlyFDs, lateFDs)
+		assert.Less(t, lateMB/earlyMB, maxMemoryRatio, "the memory of the %s grew", name)
+		assert.LessOrEqual(t, lateFDs, earlyFDs+maxExtraDescriptors, "the %s has more open descriptors", name)
 	}
-	staying.Remove(t)
-	require.NoError(t, seen.removeCgroup(staying))
-	seen.requireUnloaded(t)
+
+	longLivedPod.Remove(t)
+	require.NoError(t, removePodCgroup(longLivedPod, &programs))
+	programs.requireUnloaded(t)
 	requireNoLeaks()
 }

@@ -4,7 +4,6 @@ package cgroupv2
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"syscall"
@@ -20,51 +19,63 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-func TestAKillAtAnyMomentOfAPodLeavesNothing(t *testing.T) {
+func TestKillingTheShimOrContainerdAtARandomTimeLeaksNothing(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	random := rand.New(rand.NewPCG(*seed, 0))
 	require.NoError(t, incident.MakeTraceDir())
-	requireNoLeaks := faults.ForbidLeaks(t, g)
-	var seen programs
+	requireNoLeaks := faults.NewLeakCheck(t, g)
+	var programs devicePrograms
 
-	// life runs a pod to its end, or until a fault breaks it, and then removes it as kubelet would.
-	life := func(name string, fault func()) (took time.Duration, ran bool) {
-		pod, sentry := newPod(g.Node), faults.GPUProber{Trainer: incident.Trainer(name)}
-		pod.Allocate(t, "main", granted)
+	// runPod runs a pod until it ends or the fault breaks it, and then removes the pod as kubelet would.
+	// It returns how long the pod took, and whether its workload ran.
+	runPod := func(name string, injectFault func()) (elapsed time.Duration, ran bool) {
+		pod := newPod(g.Node)
+		prober := faults.GPUProber{Trainer: incident.Trainer(name)}
+		pod.Allocate(t, "main", grantedGPU)
 		ctx, cancel := context.WithCancel(t.Context())
-		ended := make(chan struct{})
+		done := make(chan struct{})
 		go func() {
-			defer close(ended)
-			took = bench.Timed(func() {
-				if pod.TryRun(ctx, node.Guarded) == nil {
-					_ = runJob(ctx, pod, sentry.Trainer, "alive", sentry.Command())
+			defer close(done)
+			elapsed = bench.Timed(func() {
+				if err := pod.TryRun(ctx, node.Guarded); err != nil {
+					return
 				}
+				_ = runContainer(ctx, pod, prober.Trainer, "alive", prober.Command())
 			})
 		}()
-		fault()
-		// A job that was killed before its first line would be waited for.
-		defer time.AfterFunc(5*time.Second, cancel).Stop()
-		<-ended
-		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), name+" to go", func() error {
-			return errors.Join(pod.TryRemove(t.Context()), seen.removeCgroup(pod))
+
+		injectFault()
+		// If the fault killed the prober before it wrote to its trace, runContainer would keep waiting for it.
+		timer := time.AfterFunc(5*time.Second, cancel)
+		defer timer.Stop()
+		<-done
+
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "pod "+name+" to be removed", func() error {
+			return removePod(t.Context(), pod, &programs)
 		}))
-		sentry.RequireOpenedOnly(t, granted)
+		prober.RequireOpenedOnly(t, grantedGPU)
 		requireNoLeaks()
-		return took, sentry.Ran()
+		return elapsed, prober.Ran()
 	}
-	life("first", func() {})
-	span, ran := life("undisturbed", func() {})
+
+	// Warm up with one pod, and then measure how long a pod takes without a fault.
+	noFault := func() {}
+	runPod("first", noFault)
+	normalDuration, ran := runPod("undisturbed", noFault)
 	require.True(t, ran)
 
-	jobs := 0
+	// The shim is chosen twice as often as containerd.
+	targets := []string{"shim", "shim", "containerd"}
+	workloadsRan := 0
 	for round := range *rounds {
-		// Most of the span is the stop's grace, and most of the work comes before it.
-		moment := time.Duration(float64(span) * random.Float64() * random.Float64())
-		victim := [...]string{"shim", "shim", "containerd"}[random.IntN(3)]
-		t.Logf("round %d: kill %s at %d ms", round, victim, moment.Milliseconds())
-		if _, ran := life(fmt.Sprint("round-", round), func() {
-			time.Sleep(moment)
-			if victim == "containerd" {
+		// Multiplying two random numbers makes short delays more likely. Most of a pod's duration is the
+		// grace period of its stop, and most of the work happens before that.
+		delay := time.Duration(float64(normalDuration) * random.Float64() * random.Float64())
+		target := targets[random.IntN(len(targets))]
+		t.Logf("round %d: kill %s at %d ms", round, target, delay.Milliseconds())
+		killTarget := func() {
+			time.Sleep(delay)
+			if target == "containerd" {
 				g.Containerd.Stop(syscall.SIGKILL)
 				require.NoError(t, g.Containerd.Start(t.Context()))
 				return
@@ -72,10 +83,13 @@ func TestAKillAtAnyMomentOfAPodLeavesNothing(t *testing.T) {
 			for _, pid := range node.Processes(node.ShimPath()) {
 				_ = syscall.Kill(pid, syscall.SIGKILL)
 			}
-		}); ran {
-			jobs++
+		}
+		_, ran := runPod(fmt.Sprint("round-", round), killTarget)
+		if ran {
+			workloadsRan++
 		}
 	}
-	t.Logf("%d faults; %d came late enough for the job to run; %d programs were loaded", *rounds, jobs, len(seen))
-	seen.requireUnloaded(t)
+	t.Logf("%d faults; %d came late enough for the workload to run; %d BPF programs were loaded",
+		*rounds, workloadsRan, len(programs))
+	programs.requireUnloaded(t)
 }

@@ -1,6 +1,7 @@
 //go:build slow
 
-// Package cgroupv2 has the faults and the cycles where the fence is a BPF program, through CRI alone.
+// Package cgroupv2 runs fault injection tests and load tests on cgroup v2, where the fence is a BPF program.
+// The node has no kubelet, so the tests call CRI directly.
 package cgroupv2
 
 import (
@@ -12,8 +13,8 @@ import (
 
 var (
 	suite  node.Suite
-	seed   = flag.Uint64("seed", 1, "decides the faults and their moments")
-	rounds = flag.Int("rounds", 60, "how many faults to run")
+	seed   = flag.Uint64("seed", 1, "random seed that chooses the faults and their timing")
+	rounds = flag.Int("rounds", 60, "how many faults to inject")
 	cycles = flag.Int("cycles", 1000, "how many pods and containers to create and delete")
 )
 

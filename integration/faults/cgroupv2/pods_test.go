@@ -24,9 +24,9 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-var granted = node.GPUs[0].UUID
+var grantedGPU = node.GPUs[0].UUID
 
-// newPod returns one that has opted in to checkpoints, on the node's network.
+// newPod returns a pod that has opted in to checkpoints and uses the host's network.
 func newPod(n *node.Node) *node.Sandbox {
 	pod := n.NewSandbox()
 	pod.Config.Annotations = map[string]string{config.AnnotationPrefix + "checkpoint-signal": "SIGUSR1"}
@@ -34,62 +34,85 @@ func newPod(n *node.Node) *node.Sandbox {
 	return pod
 }
 
-// runJob takes a privileged container from its creation to its removal. It is stopped once its trace has a word.
-func runJob(ctx context.Context, pod *node.Sandbox, job incident.Trainer, word string, command []string) error {
-	return pod.Cycle(ctx, node.CRIContainer{
-		Name: "main", Image: node.Image("base"), Privileged: true, Command: command,
-		Mounts: []*cri.Mount{{HostPath: incident.TraceDir, ContainerPath: incident.TraceDir}},
-	}, func(ctx context.Context) error { return job.Wait(ctx, word) })
+// runContainer creates and starts a privileged container. As soon as the trainer's trace has a line that
+// starts with mark, it stops and removes the container.
+func runContainer(ctx context.Context, pod *node.Sandbox, trainer incident.Trainer, mark string, command []string) error {
+	container := node.CRIContainer{
+		Name:       "main",
+		Image:      node.Image("base"),
+		Privileged: true,
+		Command:    command,
+		Mounts:     []*cri.Mount{{HostPath: incident.TraceDir, ContainerPath: incident.TraceDir}},
+	}
+	return pod.Cycle(ctx, container, func(ctx context.Context) error { return trainer.Wait(ctx, mark) })
 }
 
-// programs are the device programs that have been seen on pods' cgroups.
-type programs []ebpf.ProgramID
+// removePod removes the pod's sandbox, and then calls [removePodCgroup] even if that failed.
+func removePod(ctx context.Context, pod *node.Sandbox, programs *devicePrograms) error {
+	sandboxErr := pod.TryRemove(ctx)
+	cgroupErr := removePodCgroup(pod, programs)
+	return errors.Join(sandboxErr, cgroupErr)
+}
 
-// removeCgroup does what kubelet would after a pod.
-func (p *programs) removeCgroup(pod *node.Sandbox) error {
+// removePodCgroup removes the pod's cgroup, as kubelet does after a pod has ended. First it adds the device
+// program that is attached to the cgroup to programs. More than one attached program is an error.
+func removePodCgroup(pod *node.Sandbox, programs *devicePrograms) error {
 	path := cgroup.Mountpoint + pod.Config.GetLinux().GetCgroupParent()
 	dir, err := os.Open(path)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	defer dir.Close()
+
 	attached, err := link.QueryPrograms(link.QueryOptions{Target: int(dir.Fd()), Attach: ebpf.AttachCGroupDevice})
 	if err != nil {
 		return err
 	}
 	if len(attached.Programs) > 1 {
-		return fmt.Errorf("%s has %d programs", path, len(attached.Programs))
+		return fmt.Errorf("cgroup %s has %d device programs attached", path, len(attached.Programs))
 	}
 	for _, program := range attached.Programs {
-		*p = append(*p, program.ID)
+		*programs = append(*programs, program.ID)
 	}
-	return removeTree(path)
+	return removeCgroupTree(path)
 }
 
-// removeTree takes the empty cgroup that a killed runc leaves, but unlike kubelet kills no process.
-func removeTree(path string) error {
-	children, _ := filepath.Glob(path + "/*/cgroup.procs")
-	var err error
-	for _, child := range children {
-		err = errors.Join(err, removeTree(filepath.Dir(child)))
+// removeCgroupTree removes a cgroup and its children, such as the empty cgroup that a killed runc leaves
+// behind. Unlike kubelet it kills no process: a cgroup that still has a process is an error.
+func removeCgroupTree(path string) error {
+	var errs []error
+	childProcsFiles, _ := filepath.Glob(path + "/*/cgroup.procs")
+	for _, procsFile := range childProcsFiles {
+		errs = append(errs, removeCgroupTree(filepath.Dir(procsFile)))
 	}
-	if pids, _ := os.ReadFile(path + "/cgroup.procs"); len(pids) > 0 {
+
+	pids, _ := os.ReadFile(path + "/cgroup.procs")
+	if len(pids) > 0 {
 		pid, _ := strconv.Atoi(strings.Fields(string(pids))[0])
-		return fmt.Errorf("%s still has %q", path, procfs.Process(pid).Args())
+		return fmt.Errorf("cgroup %s still has the process %q", path, procfs.Process(pid).Args())
 	}
-	return errors.Join(err, os.Remove(path))
+	errs = append(errs, os.Remove(path))
+	return errors.Join(errs...)
 }
 
-func (p programs) requireUnloaded(t *testing.T) {
+// devicePrograms lists the BPF device programs that were found attached to the cgroups of pods.
+type devicePrograms []ebpf.ProgramID
+
+// requireUnloaded waits until the kernel has unloaded all the programs. The list must not be empty.
+func (p devicePrograms) requireUnloaded(t *testing.T) {
 	t.Helper()
 	require.NotEmpty(t, p)
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the kernel to unload the programs", func() error {
 		for _, id := range p {
-			if program, err := ebpf.NewProgramFromID(id); !errors.Is(err, os.ErrNotExist) {
-				return errors.Join(fmt.Errorf("program %d is loaded", id), err, program.Close())
+			program, err := ebpf.NewProgramFromID(id)
+			if errors.Is(err, os.ErrNotExist) {
+				continue
 			}
+			closeErr := program.Close()
+			return errors.Join(fmt.Errorf("program %d is still loaded", id), err, closeErr)
 		}
 		return nil
 	}))

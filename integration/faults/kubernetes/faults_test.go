@@ -4,7 +4,6 @@ package kubernetes
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -29,44 +28,51 @@ import (
 
 const (
 	faultsPerRound = 4
-	// window is about as long as a round's creation, pull and stop take.
-	window        = 2 * time.Second
-	longestFault  = 3 * time.Second
-	registryDelay = 150 * time.Millisecond
+	// faultWindow is the time in which a round's faults start. It is about as long as the round takes to
+	// create its pods, pull its image and stop the old pods.
+	faultWindow      = 2 * time.Second
+	maxFaultDuration = 3 * time.Second
 
-	grace = 2 * time.Second
-	// stopSlack is for kubelet, which begins a stop again after an error, and after a pause of up to 15 s.
-	stopSlack = 30 * time.Second
+	gracePeriod = 2 * time.Second
+	// stopRetryAllowance is added to a pod's deadline for stopping. After an error, kubelet waits for up to
+	// 15 s and then starts the stop again from the beginning.
+	stopRetryAllowance = 30 * time.Second
 )
 
-// sentryPod is a privileged pod with one GPU, which only the fence keeps from the others.
-type sentryPod struct {
+// proberPod is a privileged pod that has one GPU and runs a [faults.GPUProber].
+// Only the fence keeps it from opening the other GPUs.
+type proberPod struct {
 	*corev1.Pod
 	faults.GPUProber
 }
 
-func newSentryPod(name, image string) sentryPod {
-	sentry := faults.GPUProber{Trainer: incident.Trainer(name)}
-	container := node.Privileged(node.WithGPUs(node.Container("main", sentry.Command()...), 1))
+func newProberPod(name, image string) proberPod {
+	prober := faults.GPUProber{Trainer: incident.Trainer(name)}
+	container := node.Privileged(node.WithGPUs(node.Container("main", prober.Command()...), 1))
 	container.Image = node.Image(image)
 	pod := incident.TrainerPod(name, node.Guarded, container)
-	pod.Spec.TerminationGracePeriodSeconds = new(int64(grace.Seconds()))
-	// Under Never, kubelet leaves a pod pending for good if its sandbox dies between a container's creation and its start.
+	pod.Spec.TerminationGracePeriodSeconds = new(int64(gracePeriod.Seconds()))
+	// With RestartPolicyNever, kubelet leaves a pod Pending forever if the sandbox dies after a container
+	// was created but before it was started.
 	pod.Spec.RestartPolicy = corev1.RestartPolicyOnFailure
-	return sentryPod{pod, sentry}
+	return proberPod{Pod: pod, GPUProber: prober}
 }
 
-// strike runs some faults, each at its own moment and for its own time, and returns when all have passed.
-func strike(ctx context.Context, t *testing.T, random *rand.Rand, chosen []fault) error {
+// injectFaults injects the faults in parallel, each after a random delay and for a random duration.
+// It returns when all the faults have ended.
+func injectFaults(ctx context.Context, t *testing.T, random *rand.Rand, chosen []fault) error {
 	t.Helper()
 	var group errgroup.Group
 	for _, f := range chosen {
-		moment, length := time.Duration(random.Int64N(int64(window))), time.Duration(random.Int64N(int64(longestFault)))
-		own := rand.New(rand.NewPCG(random.Uint64(), 0))
-		t.Logf("  at %4d ms, for %4d ms: %s", moment.Milliseconds(), length.Milliseconds(), f.name)
+		delay := time.Duration(random.Int64N(int64(faultWindow)))
+		duration := time.Duration(random.Int64N(int64(maxFaultDuration)))
+		// Each fault gets its own generator, because a rand.Rand is not safe for concurrent use.
+		faultRandom := rand.New(rand.NewPCG(random.Uint64(), 0))
+		t.Logf("  at %4d ms, for %4d ms: %s", delay.Milliseconds(), duration.Milliseconds(), f.name)
 		group.Go(func() error {
-			time.Sleep(moment)
-			if err := f.strike(ctx, own, func() { time.Sleep(length) }); err != nil {
+			time.Sleep(delay)
+			wait := func() { time.Sleep(duration) }
+			if err := f.inject(ctx, faultRandom, wait); err != nil {
 				return fmt.Errorf("%s: %w", f.name, err)
 			}
 			return nil
@@ -75,70 +81,107 @@ func strike(ctx context.Context, t *testing.T, random *rand.Rand, chosen []fault
 	return group.Wait()
 }
 
-// In each round one pod is created, one pulls a new image, and the two of the round before are stopped.
-func TestTheNodeRecoversFromRandomFaults(t *testing.T) {
-	g, ctx := gatetest.New(t, suite.Node(t)), t.Context()
+// stopStats summarizes the pods that were stopped.
+type stopStats struct {
+	// podsRan counts the pods whose prober ran.
+	podsRan int
+	// longestStop is the longest time that a prober kept running after its round's faults had ended.
+	longestStop time.Duration
+}
+
+// beginDeletion deletes the pods in the API server, and does not wait for them to stop.
+func beginDeletion(t *testing.T, g gatetest.Gate, pods []proberPod) {
+	t.Helper()
+	for _, pod := range pods {
+		require.NoError(t, g.API.Pods(pod.Namespace).Delete(t.Context(), pod.Name, metav1.DeleteOptions{}))
+	}
+}
+
+// finishDeletion waits until the pods are gone. It checks that each pod opened only its own GPU and stopped in
+// time, and adds the pod to stats. The time counts from this call, which must directly follow the round's faults.
+func finishDeletion(t *testing.T, g gatetest.Gate, pods []proberPod, stats *stopStats) {
+	t.Helper()
+	faultsEnded := time.Now()
+	for _, pod := range pods {
+		require.NoError(t, g.Delete(t.Context(), pod.Pod))
+		require.Empty(t, node.Processes(pod.Path()), "the prober of %s still runs after the pod was deleted", pod.Name)
+		pod.RequireOpenedOnly(t, pod.Allocated()...)
+
+		heartbeats := pod.Marks("alive")
+		if len(heartbeats) == 0 {
+			continue
+		}
+		require.NotEmpty(t, pod.Opened(), "%s could not open its own GPU", pod.Name)
+		stopTime := heartbeats[len(heartbeats)-1].Time.Sub(faultsEnded)
+		require.Less(t, stopTime, gracePeriod+stopRetryAllowance, "%s kept running after its deadline", pod.Name)
+		stats.podsRan++
+		stats.longestStop = max(stats.longestStop, stopTime)
+	}
+}
+
+// Each round creates two pods, one of which pulls a new image, and stops the two pods of the previous round.
+// Random faults are injected while that happens.
+func TestNodeRecoversFromRandomFaults(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	ctx := t.Context()
 	random := rand.New(rand.NewPCG(*seed, 0))
 	require.NoError(t, incident.MakeTraceDir())
-	makeEveryStateFile(t, g)
-	requireNoLeaks := faults.ForbidLeaks(t, g)
-	s := newSaboteur(g.Node)
-	kinds := s.faults()
+	createOptionalStateFiles(t, g)
+	requireNoLeaks := faults.NewLeakCheck(t, g)
+	injector := newFaultInjector(g.Node)
+	allFaults := injector.faults()
 
-	var stopping []sentryPod
-	struck, ran, longestStop := map[string]int{}, 0, time.Duration(0)
-	stop := func(afterwards func()) {
-		for _, pod := range stopping {
-			require.NoError(t, g.API.Pods(pod.Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{}))
-		}
-		afterwards()
-		passed := time.Now()
-		for _, pod := range stopping {
-			require.NoError(t, g.Delete(ctx, pod.Pod))
-			require.Empty(t, node.Processes(pod.Path()), "%s outlives its pod", pod.Name)
-			pod.RequireOpenedOnly(t, pod.Allocated()...)
-			if alive := pod.Marks("alive"); len(alive) > 0 {
-				require.NotEmpty(t, pod.Opened(), "%s lacks its own GPU", pod.Name)
-				took := alive[len(alive)-1].Time.Sub(passed)
-				require.Less(t, took, grace+stopSlack, "%s outlived its deadline", pod.Name)
-				ran, longestStop = ran+1, max(longestStop, took)
-			}
-		}
-	}
+	var oldPods []proberPod
+	var stats stopStats
+	countByFault := map[string]int{}
 	for round := range *rounds {
 		t.Log("round", round, time.Now().Format(time.TimeOnly))
 		image := fmt.Sprint("image-", round)
 		g.PushSized(t, image, 2e6)
-		starting := []sentryPod{newSentryPod(fmt.Sprint("created-", round), "base"), newSentryPod(fmt.Sprint("pulled-", round), image)}
-		for _, pod := range starting {
+		newPods := []proberPod{
+			newProberPod(fmt.Sprint("created-", round), "base"),
+			newProberPod(fmt.Sprint("pulled-", round), image),
+		}
+		for _, pod := range newPods {
 			require.NoError(t, g.Create(ctx, pod.Pod))
 		}
-		random.Shuffle(len(kinds), func(i, j int) { kinds[i], kinds[j] = kinds[j], kinds[i] })
-		stop(func() { require.NoError(t, strike(ctx, t, random, kinds[:faultsPerRound])) })
-		for _, f := range kinds[:faultsPerRound] {
-			struck[f.name]++
+
+		random.Shuffle(len(allFaults), func(i, j int) { allFaults[i], allFaults[j] = allFaults[j], allFaults[i] })
+		chosen := allFaults[:faultsPerRound]
+		beginDeletion(t, g, oldPods)
+		require.NoError(t, injectFaults(ctx, t, random, chosen))
+		finishDeletion(t, g, oldPods, &stats)
+		for _, f := range chosen {
+			countByFault[f.name]++
 		}
-		// A fault may fail a pod, but must leave none waiting.
-		for _, pod := range starting {
-			require.NoError(t, g.WaitPod(ctx, pod.Pod, "start or fail", func() bool { return pod.Status.Phase != corev1.PodPending }))
+
+		// A fault may make a pod fail, but it must not leave a pod Pending.
+		for _, pod := range newPods {
+			notPending := func() bool { return pod.Status.Phase != corev1.PodPending }
+			require.NoError(t, g.WaitPod(ctx, pod.Pod, "start or fail", notPending))
 		}
-		stopping = starting
-		// As if the rounds were far apart: a gate that crashes this often would only forward.
+		oldPods = newPods
+		// Clear the gate's record of its starts, as if the rounds were far apart. A gate that crashes this
+		// often would detect a crash loop, and then only forward calls to containerd.
 		require.NoError(t, os.RemoveAll(paths.GateStarts))
 	}
-	stop(func() {})
-	t.Logf("%d faults: %v", *rounds*faultsPerRound, struck)
-	t.Logf("%d of %d pods ran; the last to stop did so %v after its round's faults", ran, *rounds*2, longestStop.Round(time.Second/10))
-	t.Log("truncated:", slices.Sorted(maps.Keys(s.truncated)))
-	assert.Greater(t, ran, *rounds, "most pods never ran, and so show nothing")
+	beginDeletion(t, g, oldPods)
+	finishDeletion(t, g, oldPods, &stats)
+
+	t.Logf("%d faults: %v", *rounds*faultsPerRound, countByFault)
+	t.Logf("%d of %d pods ran; the slowest stopped %v after its round's faults",
+		stats.podsRan, *rounds*2, stats.longestStop.Round(time.Second/10))
+	t.Log("truncated files:", slices.Sorted(maps.Keys(injector.truncatedFiles)))
+	assert.Greater(t, stats.podsRan, *rounds, "too few pods ran for the test to be meaningful")
 
 	g.Registry.Intercept(nil)
 	requireNoLeaks()
-	requireAllThreeJobs(t, g)
+	requireAllFeaturesWork(t, g)
 }
 
-// makeEveryStateFile has the node store those that only some events bring.
-func makeEveryStateFile(t *testing.T, g gatetest.Gate) {
+// createOptionalStateFiles makes gpuguard write the state files that exist only after certain events, so that
+// the fault that truncates state files reaches them too.
+func createOptionalStateFiles(t *testing.T, g gatetest.Gate) {
 	t.Helper()
 	node.Configure(t, "checkpoint.max_hold = 5")
 	g.UseVerifier(t)
@@ -147,22 +190,30 @@ func makeEveryStateFile(t *testing.T, g gatetest.Gate) {
 	node.Must(t, node.Run, "gpuguard", "notify", "--warning", "--reason=a test")
 }
 
-func requireAllThreeJobs(t *testing.T, g gatetest.Gate) {
+// requireAllFeaturesWork checks Fence, Reserve and Checkpoint once each.
+func requireAllFeaturesWork(t *testing.T, g gatetest.Gate) {
 	t.Helper()
-	require.NoError(t, errors.Join(g.ClearDiskPressure(t.Context()), node.WaitScan(t.Context(), func(report inventory.ScanReport) bool { return len(report.GPUs) > 0 })))
-	job := incident.Trainer("afterwards")
-	pod := incident.TrainerPod(string(job), node.Guarded, node.Privileged(node.WithGPUs(node.Container("main", job.Command(time.Second)...), 1)))
+	require.NoError(t, g.ClearDiskPressure(t.Context()))
+	hasGPUs := func(report inventory.ScanReport) bool { return len(report.GPUs) > 0 }
+	require.NoError(t, node.WaitScan(t.Context(), hasGPUs))
+
+	// Fence: a privileged pod sees only its own GPU.
+	trainer := incident.Trainer("afterwards")
+	container := node.Privileged(node.WithGPUs(node.Container("main", trainer.Command(time.Second)...), 1))
+	pod := incident.TrainerPod(string(trainer), node.Guarded, container)
 	pod.Spec.Containers[0].Image = g.GlibcImage(t)
-	incident.RunTrainers(t, g.Node, pod, job)
+	incident.RunTrainers(t, g.Node, pod, trainer)
 	assert.Regexp(t, `^GPU 0: .*\n$`, node.Must(t, node.In(pod, "main"), "nvidia-smi", "-L"))
 
+	// Reserve: a pull that does not fit is refused.
 	g.Push(t, "large")
 	g.LeaveSpaceForPulls(t, 20e6)
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), gatetest.Refused)
 
+	// Checkpoint: a notice makes the trainer save, and its reason is reported.
 	node.Must(t, node.Run, "gpuguard", "notify", "--reason=the end", "--in=60s")
 	defer node.Must(t, node.Run, "gpuguard", "notify", "--cancel")
-	require.NoError(t, job.Wait(t.Context(), "saved"))
+	require.NoError(t, trainer.Wait(t.Context(), "saved"))
 	_, err := g.WaitEvent(t.Context(), pod, "the end")
 	require.NoError(t, err)
 	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", pod.Name), "the end")

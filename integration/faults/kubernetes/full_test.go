@@ -17,39 +17,43 @@ import (
 	"github.com/gpuguard/gpuguard/integration/node"
 )
 
-func TestAFullNodeStartsAndStopsAtOnce(t *testing.T) {
-	const kubeletsLimit = 110
+func TestMaximumNumberOfPodsStartAndStopTogether(t *testing.T) {
+	// This is kubelet's default limit.
+	const maxPods = 110
 	g := gatetest.New(t, suite.Node(t))
 	require.NoError(t, incident.MakeTraceDir())
-	requireNoLeaks := faults.ForbidLeaks(t, g)
-	pods := make([]*corev1.Pod, kubeletsLimit)
+	requireNoLeaks := faults.NewLeakCheck(t, g)
+
+	pods := make([]*corev1.Pod, maxPods)
 	for i := range pods {
-		job := incident.Trainer(fmt.Sprint("one-of-many-", i))
-		container := node.Privileged(node.Container("main", job.Command(0)...))
+		trainer := incident.Trainer(fmt.Sprint("one-of-many-", i))
+		container := node.Privileged(node.Container("main", trainer.Command(0)...))
 		if i < len(node.GPUs) {
 			container = node.WithGPUs(container, 1)
 		}
-		pods[i] = incident.TrainerPod(string(job), node.Guarded, container)
+		pods[i] = incident.TrainerPod(string(trainer), node.Guarded, container)
 	}
-	began := time.Now()
+	start := time.Now()
 	g.RunPods(t, pods...)
-	t.Log("all ran after", time.Since(began).Round(time.Second))
+	t.Log("all pods were running after", time.Since(start).Round(time.Second))
 
-	var opened []int
+	var openedMinors []int
 	for i, pod := range pods {
 		require.NoError(t, incident.Trainer(pod.Name).Wait(t.Context(), "ready"))
 		access, err := incident.Probe(t.Context(), g.InContainer(node.ContainerID(pod)))
 		require.NoError(t, err)
-		assert.Equal(t, i < len(node.GPUs), len(access.OpenedAfterMknod) > 0, pod.Name)
-		opened = append(opened, access.OpenedAfterMknod...)
+		requestedGPU := i < len(node.GPUs)
+		openedGPU := len(access.OpenedAfterMknod) > 0
+		assert.Equal(t, requestedGPU, openedGPU, pod.Name)
+		openedMinors = append(openedMinors, access.OpenedAfterMknod...)
 	}
-	assert.ElementsMatch(t, []int{0, 1, 2, 3}, opened)
+	assert.ElementsMatch(t, []int{0, 1, 2, 3}, openedMinors)
 
 	require.NoError(t, g.Delete(t.Context(), pods...))
 	for _, pod := range pods {
-		job := incident.Trainer(pod.Name)
-		assert.True(t, job.Saved(), pod.Name)
-		assert.Equal(t, []string{incident.USR1}, job.Signals(), pod.Name)
+		trainer := incident.Trainer(pod.Name)
+		assert.True(t, trainer.Saved(), pod.Name)
+		assert.Equal(t, []string{incident.USR1}, trainer.Signals(), pod.Name)
 	}
 	requireNoLeaks()
 }

@@ -15,31 +15,37 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// Other deadlines are containerd's and kubelet's to keep. That of a hold is the shim's alone.
-func TestAHoldEndsWithEveryDaemonDead(t *testing.T) {
-	const hold = 6 * time.Second
+// containerd and kubelet enforce the other deadlines of a stop, but only the shim enforces checkpoint.max_hold.
+func TestShimEnforcesMaxHoldWhileAllDaemonsAreDown(t *testing.T) {
+	const maxHold = 6 * time.Second
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	node.Configure(t, "checkpoint.max_hold = '"+hold.String()+"'")
-	pod := newSentryPod("held", "base")
+	node.Configure(t, "checkpoint.max_hold = '"+maxHold.String()+"'")
+	pod := newProberPod("held", "base")
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(120))
 	incident.RunTrainers(t, n, pod.Pod)
 	require.NoError(t, pod.Wait(t.Context(), "alive"))
+
+	// Cause an eviction, and wait until the shim has started the hold.
 	require.NoError(t, n.LeaveFree(incident.PressureShare))
 	incident.Why(t, pod.Pod, journal.KindHold)
 
-	t.Run("alone", func(t *testing.T) {
+	// The daemons are restarted when this subtest ends.
+	t.Run("daemons are down", func(t *testing.T) {
 		for _, daemon := range []*node.Daemon{n.Kubelet, n.Agent, n.Gate, n.Containerd} {
 			daemon.KillFor(t)
 		}
-		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the job to be killed", func() error {
+		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the workload to be killed", func() error {
 			if len(node.Processes(pod.Path())) > 0 {
-				return errors.New("it runs")
+				return errors.New("the workload is still running")
 			}
 			return nil
 		}))
 	})
-	alive := pod.Marks("alive")
-	assert.InDelta(t, hold.Seconds(), alive[len(alive)-1].Time.Sub(pod.Marks("signal")[0].Time).Seconds(), 2)
+
+	heartbeats := pod.Marks("alive")
+	lastAliveAt := heartbeats[len(heartbeats)-1].Time
+	signalledAt := pod.Marks("signal")[0].Time
+	assert.InDelta(t, maxHold.Seconds(), lastAliveAt.Sub(signalledAt).Seconds(), 2)
 	require.NoError(t, n.AwaitKubelet(t.Context()))
 }

@@ -1,6 +1,7 @@
 //go:build slow
 
-// Package kubernetes breaks the parts of a whole node while pods come and go, and fills it with pods.
+// Package kubernetes injects faults into a node with kubelet and an API server while pods start and stop.
+// It also tests the node with the maximum number of pods.
 package kubernetes
 
 import (
@@ -12,7 +13,7 @@ import (
 
 var (
 	suite  node.Suite
-	seed   = flag.Uint64("seed", 1, "decides the faults and their moments")
+	seed   = flag.Uint64("seed", 1, "random seed that chooses the faults and their timing")
 	rounds = flag.Int("rounds", 50, "how many rounds of faults to run")
 )
 
