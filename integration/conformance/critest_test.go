@@ -1,6 +1,7 @@
 //go:build slow
 
-// Package conformance holds gpuguard to the stock runtime's results in cri-tools' critest.
+// Package conformance checks that critest, from cri-tools, gives the same results with gpuguard as with
+// containerd's stock runc shim.
 package conformance
 
 import (
@@ -25,58 +26,74 @@ import (
 
 var (
 	suite node.Suite
-	focus = flag.String("focus", "", "run only the specs that match this")
+	focus = flag.String("focus", "", "run only the specs that match this regular expression")
 )
 
 func TestMain(m *testing.M) { suite.Run(m, node.Options{Kind: node.Kubernetes}) }
 
+// The states of a spec in Ginkgo's report.
 const (
-	passed = "passed"
-	failed = "failed"
-	// leftOut are the specs that need a fixed digest, which no stand-in can have, and those
-	// that would load a profile into the machine's kernel.
-	leftOut = `public image with digest|AppArmor`
+	statePassed = "passed"
+	stateFailed = "failed"
 )
 
-type result struct {
+// skippedSpecs matches the specs that pull an image by a fixed digest, which a locally built image cannot
+// have, and the specs that would load an AppArmor profile into the host's kernel.
+const skippedSpecs = `public image with digest|AppArmor`
+
+// specResult is the outcome of one spec in Ginkgo's JSON report.
+type specResult struct {
 	State   string
 	Failure struct{ Message string }
 }
 
-// critest returns the result of each spec, by its name.
-func critest(t *testing.T, n *node.Node, handler node.Runtime, imageSocket string) map[string]result {
-	t.Helper()
-	report := filepath.Join(t.TempDir(), "report.json")
-	command := exec.CommandContext(t.Context(), node.Tool(t, "bin/critest"),
-		"-runtime-endpoint=unix://"+node.ContainerdSocket, "-image-endpoint=unix://"+imageSocket, "-runtime-handler="+string(handler),
-		"-ginkgo.json-report="+report, "-ginkgo.seed=1", "-ginkgo.skip="+leftOut, "-ginkgo.focus="+cmp.Or(*focus, "."))
-	// It fails if any spec does.
-	output, _ := command.CombinedOutput()
-	text, err := os.ReadFile(report)
-	require.NoError(t, err, "%s", output)
-	var suites []struct {
-		SpecReports []struct {
-			result
+// suiteReport holds the fields of Ginkgo's JSON report that the test uses.
+type suiteReport struct {
+	SpecReports []struct {
+		specResult
 
-			ContainerHierarchyTexts    []string
-			LeafNodeType, LeafNodeText string
-		}
+		ContainerHierarchyTexts []string
+		LeafNodeType            string
+		LeafNodeText            string
 	}
-	require.NoError(t, json.Unmarshal(text, &suites))
-	results := map[string]result{}
-	for _, spec := range suites[0].SpecReports {
+}
+
+// runCritest runs critest against a runtime handler and an image service. It returns the results by spec name.
+func runCritest(t *testing.T, n *node.Node, handler node.Runtime, imageSocket string) map[string]specResult {
+	t.Helper()
+	reportPath := filepath.Join(t.TempDir(), "report.json")
+	command := exec.CommandContext(t.Context(), node.Tool(t, "bin/critest"),
+		"-runtime-endpoint=unix://"+node.ContainerdSocket,
+		"-image-endpoint=unix://"+imageSocket,
+		"-runtime-handler="+string(handler),
+		"-ginkgo.json-report="+reportPath,
+		"-ginkgo.seed=1",
+		"-ginkgo.skip="+skippedSpecs,
+		"-ginkgo.focus="+cmp.Or(*focus, "."),
+	)
+	// Ignore the exit status: critest fails if any spec fails, and some specs fail on the stock runtime too.
+	output, _ := command.CombinedOutput()
+
+	text, err := os.ReadFile(reportPath)
+	require.NoError(t, err, "%s", output)
+	var reports []suiteReport
+	require.NoError(t, json.Unmarshal(text, &reports))
+	results := map[string]specResult{}
+	for _, spec := range reports[0].SpecReports {
 		name := strings.Join(append(spec.ContainerHierarchyTexts, spec.LeafNodeText), " ")
 		if spec.LeafNodeType == "It" && !strings.Contains(name, "benchmark") {
 			require.NotContains(t, results, name)
-			results[name] = spec.result
+			results[name] = spec.specResult
 		}
 	}
-	sweep(t, n)
+
+	removePodsAndImages(t, n)
 	return results
 }
 
-// sweep removes what failed specs have left, and the images, so that the next run pulls them too.
-func sweep(t *testing.T, n *node.Node) {
+// removePodsAndImages removes the pods that failed specs have left behind. It also removes the images, so
+// that the next run of critest has to pull them too.
+func removePodsAndImages(t *testing.T, n *node.Node) {
 	t.Helper()
 	sandboxes, err := n.Runtime.ListPodSandbox(t.Context(), &cri.ListPodSandboxRequest{})
 	require.NoError(t, err)
@@ -87,25 +104,28 @@ func sweep(t *testing.T, n *node.Node) {
 	require.NoError(t, n.RemoveImages(t.Context()))
 }
 
-func TestCritestFindsNoDifference(t *testing.T) {
+func TestCritestResultsMatchTheStockRuntime(t *testing.T) {
 	n := suite.Node(t)
-	// It would remove the pods, which it does not know.
+	// Kubelet would remove critest's pods, because it did not create them.
 	n.Kubelet.KillFor(t)
-	pushStandIns(t, n)
+	pushSubstituteImages(t, n)
 	n.RouteToPods(t)
-	stock := critest(t, n, node.Stock, node.ContainerdSocket)
-	guarded := critest(t, n, node.Guarded, paths.GateSocket)
+	stock := runCritest(t, n, node.Stock, node.ContainerdSocket)
+	guarded := runCritest(t, n, node.Guarded, paths.GateSocket)
 
 	require.Len(t, guarded, len(stock))
-	counts := map[string]int{}
+	countByState := map[string]int{}
 	for _, name := range slices.Sorted(maps.Keys(stock)) {
 		want, got := stock[name], guarded[name]
-		counts[want.State]++
-		if assert.Equal(t, want.State, got.State, "%s\nstock: %s\ngpuguard: %s", name, want.Failure.Message, got.Failure.Message) && want.State == failed {
-			t.Logf("%s on both: %s: %.500q", want.State, name, want.Failure.Message)
+		countByState[want.State]++
+		sameState := assert.Equal(t, want.State, got.State,
+			"%s\nstock: %s\ngpuguard: %s", name, want.Failure.Message, got.Failure.Message)
+		if sameState && want.State == stateFailed {
+			t.Logf("%s on both runtimes: %s: %.500q", want.State, name, want.Failure.Message)
 		}
 	}
-	t.Log("on the stock runtime:", counts)
-	assert.Greater(t, counts[passed], 10*counts[failed], "a node that fails much on both shows nothing")
+	t.Log("results on the stock runtime:", countByState)
+	assert.Greater(t, countByState[statePassed], 10*countByState[stateFailed],
+		"too many specs fail on the stock runtime for the comparison to be meaningful")
 	n.RequireNoLeftovers(t)
 }

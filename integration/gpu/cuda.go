@@ -1,6 +1,6 @@
 //go:build gpu
 
-// Package gpu tests the inventory and the fence against the host's own driver.
+// Package gpu tests the inventory and the fence against the real NVIDIA driver of the host.
 package gpu
 
 /*
@@ -9,7 +9,7 @@ package gpu
 
 #define NOT_LOADED -1
 
-// count_devices returns CUDA's status.
+// count_devices stores the number of devices in count. It returns CUDA's status code, or NOT_LOADED.
 static int count_devices(int *count) {
 	void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
 	if (!cuda)
@@ -32,15 +32,16 @@ import (
 // cudaNoDevice is CUDA_ERROR_NO_DEVICE.
 const cudaNoDevice = 100
 
-// cudaDevices returns how many devices CUDA offers this process.
-func cudaDevices() (int, error) {
+// cudaDeviceCount returns the number of devices that CUDA reports to this process.
+func cudaDeviceCount() (int, error) {
 	var count C.int
-	switch status := C.count_devices(&count); status {
+	status := C.count_devices(&count)
+	switch status {
 	case 0, cudaNoDevice:
 		return int(count), nil
 	case C.NOT_LOADED:
 		return 0, errors.New("cannot load libcuda.so.1")
 	default:
-		return 0, fmt.Errorf("CUDA's status is %d", status)
+		return 0, fmt.Errorf("CUDA returned status %d", status)
 	}
 }

@@ -18,50 +18,83 @@ import (
 
 var torchrun = []string{"torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"}
 
-func torchPod(name, env, image, signal string, command []string) *corev1.Pod {
+// torchPod returns a pod that has the recipes, and the Python environment in the host's directory envDir.
+// signal is the pod's checkpoint signal.
+func torchPod(name, envDir, image, signal string, command []string) *corev1.Pod {
 	container := node.Container("trainer", command...)
 	container.Image = image
-	container.Env = []corev1.EnvVar{{Name: "PATH", Value: env + "/bin:/bin"}, {Name: "USER", Value: "root"}, {Name: "GLOO_SOCKET_IFNAME", Value: "lo"}, {Name: "OMP_NUM_THREADS", Value: "1"}}
+	container.Env = []corev1.EnvVar{
+		{Name: "PATH", Value: envDir + "/bin:/bin"},
+		{Name: "USER", Value: "root"},
+		{Name: "GLOO_SOCKET_IFNAME", Value: "lo"},
+		{Name: "OMP_NUM_THREADS", Value: "1"},
+	}
 	pod := incident.WithRecipes(incident.TrainerPod(name, node.Guarded, container))
 	pod.Annotations["gpuguard.io/checkpoint-signal"] = signal
-	node.Mount(pod, env, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: env}})
+	node.Mount(pod, envDir, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: envDir}})
 	return pod
 }
 
-func TestTorchrunLetsASaveOutlastItsOwn30Seconds(t *testing.T) {
+func TestSaveUnderTorchrunCanExceedItsThirtySecondTimeout(t *testing.T) {
 	n := suite.Node(t)
-	job := incident.Trainer("slow")
-	pod := torchPod(string(job), node.TorchDir(t), n.PythonBaseImage(t), "SIGTERM",
-		append([]string{"torchrun", "--master-addr=127.0.0.1", "--no-python"}, job.Command(35*time.Second)...))
+	trainer := incident.Trainer("slow")
+	command := append([]string{"torchrun", "--master-addr=127.0.0.1", "--no-python"}, trainer.Command(35*time.Second)...)
+	pod := torchPod(string(trainer), node.TorchDir(t), n.PythonBaseImage(t), "SIGTERM", command)
 	pod.Annotations["gpuguard.io/checkpoint-target"] = "main"
-	incident.RunTrainers(t, n, pod, job)
+	incident.RunTrainers(t, n, pod, trainer)
+
 	require.NoError(t, n.Delete(t.Context(), pod))
-	assert.True(t, job.Saved())
+	assert.True(t, trainer.Saved())
 }
 
-func TestAPreemptedRunResumes(t *testing.T) {
+func TestRecipesResumeAfterPreemption(t *testing.T) {
+	// This script runs the PyTorch recipe with SIGTERM in place of SIGUSR1.
+	const recipeWithSIGTERM = "import runpy, signal; signal.SIGUSR1 = signal.SIGTERM; " +
+		"runpy.run_path('/recipes/pytorch.py', run_name='__main__')"
+	shellWrapper := []string{"sh", "-c", `"$@"; exit $?`, "sh"}
+
 	n := suite.Node(t)
-	env, image := node.TorchDir(t), n.PythonBaseImage(t)
-	for name, c := range map[string]struct {
+	envDir := node.TorchDir(t)
+	image := n.PythonBaseImage(t)
+	cases := map[string]struct {
 		signal  string
 		command []string
 		ranks   int
 	}{
-		"pytorch":     {"SIGUSR1", slices.Concat([]string{"sh", "-c", `"$@"; exit $?`, "sh"}, torchrun, []string{"/recipes/pytorch.py"}), 2},
-		"lightning":   {"SIGTERM", []string{"python", "/recipes/lightning_trainer.py"}, 1},
-		"huggingface": {"SIGUSR1", []string{"python", "/recipes/huggingface_trainer.py"}, 1},
-		// torchrun catches SIGTERM, and would pass it to the DataLoader's workers, which die of it.
-		"launched-sigterm": {"SIGTERM", append(slices.Clone(torchrun), "--no-python", "python", "-c",
-			"import runpy, signal; signal.SIGUSR1 = signal.SIGTERM; runpy.run_path('/recipes/pytorch.py', run_name='__main__')"), 2},
-	} {
+		"pytorch": {
+			signal:  "SIGUSR1",
+			command: slices.Concat(shellWrapper, torchrun, []string{"/recipes/pytorch.py"}),
+			ranks:   2,
+		},
+		"lightning": {
+			signal:  "SIGTERM",
+			command: []string{"python", "/recipes/lightning_trainer.py"},
+			ranks:   1,
+		},
+		"huggingface": {
+			signal:  "SIGUSR1",
+			command: []string{"python", "/recipes/huggingface_trainer.py"},
+			ranks:   1,
+		},
+		// torchrun handles SIGTERM too, but must not get it: it would forward the signal to the DataLoader's
+		// workers, and the signal would kill them.
+		"launched-sigterm": {
+			signal:  "SIGTERM",
+			command: slices.Concat(torchrun, []string{"--no-python", "python", "-c", recipeWithSIGTERM}),
+			ranks:   2,
+		},
+	}
+	for name, tc := range cases {
 		t.Run(name, func(t *testing.T) {
-			report := incident.PreemptAndResume(t, n, name, func(name string, args ...string) *corev1.Pod {
-				return torchPod(name, env, image, c.signal, slices.Concat(c.command, args))
+			report := incident.PreemptAndResume(t, n, name, func(podName string, args ...string) *corev1.Pod {
+				return torchPod(podName, envDir, image, tc.signal, slices.Concat(tc.command, args))
 			})
 			index := slices.Index(incident.Kinds(report), journal.KindSignal)
 			require.GreaterOrEqual(t, index, 0)
-			assert.Len(t, report.Timeline[index].Signalled, c.ranks, "every rank, and neither the launcher nor a worker")
-			t.Log(report.Timeline[index].Message)
+			signalEntry := report.Timeline[index]
+			assert.Len(t, signalEntry.Signalled, tc.ranks,
+				"every rank must be signalled, but not the launcher or a DataLoader worker")
+			t.Log(signalEntry.Message)
 		})
 	}
 }

@@ -16,65 +16,77 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// reload has systemd apply its own idea of every cgroup again.
-func reload(t *testing.T) {
+// reloadSystemd makes systemd apply its own settings to every cgroup again, and waits until it has done so.
+func reloadSystemd(t *testing.T) {
 	t.Helper()
 	node.Must(t, node.Run, "systemctl", "daemon-reload")
-	// It answers once it has worked through its queue of cgroups.
+	// systemd answers this query only after it has processed its queue of cgroups.
 	node.Must(t, node.Run, "systemctl", "show", "--property=Version")
 }
 
-func TestAccessAndDenialSurviveAReload(t *testing.T) {
+func TestFenceOfAPodSurvivesASystemdReload(t *testing.T) {
 	n := suite.Node(t)
 	t.Log("cgroup v2:", cgroup.Unified())
-	pod := n.RunPod(t, node.Pod("reload", node.Guarded,
-		node.WithGPUs(node.Container("plain", "workload", "pause", "plain-marker"), 1), node.WithGPUs(node.Privileged(node.Container("privileged")), 1)))
+	plain := node.WithGPUs(node.Container("plain", "workload", "pause", "plain-marker"), 1)
+	privileged := node.WithGPUs(node.Privileged(node.Container("privileged")), 1)
+	pod := n.RunPod(t, node.Pod("reload", node.Guarded, plain, privileged))
 	group, err := cgroup.Of(node.Processes("plain-marker")[0])
 	require.NoError(t, err)
-	require.Regexp(t, `\.slice/cri-containerd-\w+\.scope$`, group.Path, "the systemd driver")
+	require.Regexp(t, `\.slice/cri-containerd-\w+\.scope$`, group.Path, "the node must use the systemd cgroup driver")
 
-	own := fencetest.Allocated(t, pod.In["plain"])
-	pods := append(fencetest.Allocated(t, pod.In["privileged"]), own...)
-	check := func(t *testing.T) {
+	// The plain container can open only its own GPU. The privileged container can open all the GPUs of the pod.
+	plainGPUs := fencetest.Allocated(t, pod.In["plain"])
+	podGPUs := append(fencetest.Allocated(t, pod.In["privileged"]), plainGPUs...)
+	checkAccess := func(t *testing.T) {
 		t.Helper()
-		fencetest.AssertExactly(t, pod.In["plain"], fencetest.Guarded(), fencetest.Nodes(own...))
-		fencetest.AssertExactly(t, pod.In["privileged"], fencetest.Guarded(), fencetest.Nodes(pods...))
-		shared := []inventory.DeviceNode{{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}}
-		assert.Equal(t, fencetest.Paths(shared), fencetest.Opened(t, pod.In["plain"], shared))
+		fencetest.AssertExactly(t, pod.In["plain"], fencetest.Guarded(), fencetest.Nodes(plainGPUs...))
+		fencetest.AssertExactly(t, pod.In["privileged"], fencetest.Guarded(), fencetest.Nodes(podGPUs...))
+		sharedNodes := []inventory.DeviceNode{{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}}
+		assert.Equal(t, fencetest.Paths(sharedNodes), fencetest.Opened(t, pod.In["plain"], sharedNodes))
 	}
-	t.Run("at first", check)
-	reload(t)
-	t.Run("after daemon-reload", check)
+
+	t.Run("before any reload", checkAccess)
+	reloadSystemd(t)
+	t.Run("after daemon-reload", checkAccess)
 	node.Must(t, node.Run, "systemctl", "daemon-reexec")
-	reload(t)
-	t.Run("after daemon-reexec", check)
+	reloadSystemd(t)
+	t.Run("after daemon-reexec", checkAccess)
 }
 
-// With no pod, the rules are on a cgroup that systemd itself manages.
-func TestAContainerOfCtrSurvivesAReload(t *testing.T) {
+// A container that ctr starts has no pod, so its device rules are on a cgroup that systemd itself manages.
+func TestFenceOfACtrContainerSurvivesASystemdReload(t *testing.T) {
 	n := suite.Node(t)
 	_, err := n.Images.PullImage(t.Context(), &cri.PullImageRequest{Image: &cri.ImageSpec{Image: node.Image("base")}})
 	require.NoError(t, err)
 	ctr := func(ctx context.Context, args ...string) (string, error) {
 		return node.Run(ctx, append([]string{"ctr", "--namespace=k8s.io"}, args...)...)
 	}
-	options := t.TempDir() + "/options.toml"
-	require.NoError(t, node.WriteFile(options, "SystemdCgroup = true"))
-	node.Must(t, ctr, "run", "--detach", "--null-io", "--privileged", "--runtime=io.containerd.gpuguard.v2", "--runtime-config-path="+options, "--cgroup=system.slice:ctr:alone",
-		"--annotation=gpuguard.io/gpus=1", node.Image("base"), "alone")
-	in := func(ctx context.Context, command ...string) (string, error) {
+	optionsPath := t.TempDir() + "/options.toml"
+	require.NoError(t, node.WriteFile(optionsPath, "SystemdCgroup = true"))
+	node.Must(t, ctr, "run", "--detach", "--null-io", "--privileged",
+		"--runtime=io.containerd.gpuguard.v2",
+		"--runtime-config-path="+optionsPath,
+		"--cgroup=system.slice:ctr:alone",
+		"--annotation=gpuguard.io/gpus=1",
+		node.Image("base"), "alone",
+	)
+	inContainer := func(ctx context.Context, command ...string) (string, error) {
 		return ctr(ctx, append([]string{"task", "exec", "--exec-id=probe", "alone"}, command...)...)
 	}
-	reload(t)
-	assert.Equal(t, fencetest.Paths(fencetest.Nodes(node.GPUs[1])), fencetest.Opened(t, in, fencetest.Guarded()))
+
+	reloadSystemd(t)
+	wantPaths := fencetest.Paths(fencetest.Nodes(node.GPUs[1]))
+	assert.Equal(t, wantPaths, fencetest.Opened(t, inContainer, fencetest.Guarded()))
+
 	node.Must(t, ctr, "task", "delete", "--force", "alone")
 	assert.NoDirExists(t, cgroup.Mountpoint+"/devices/system.slice/ctr-alone.scope")
 }
 
 func TestNestedDocker(t *testing.T) {
 	env := fencetest.UnderKubelet(suite.Node(t))
-	env.Disturb = reload
-	// As on Talos and Bottlerocket, whose kernels then show nobody a BPF program.
+	env.Disturb = reloadSystemd
+	// Talos and Bottlerocket use this setting. With it, the kernel lets no process read back the instructions
+	// of a BPF program.
 	require.NoError(t, node.WriteFile("/proc/sys/net/core/bpf_jit_harden", "2"))
 	fencetest.NestedDocker(t, env)
 }

@@ -1,11 +1,11 @@
 //go:build vm
 
-// Package install takes a virtual machine with no gpuguard through its whole life with the deb.
+// Package install installs, upgrades and removes the Debian package in a virtual machine that starts
+// without gpuguard.
 package install
 
 import (
 	"encoding/json"
-	"errors"
 	"os"
 	"strings"
 	"testing"
@@ -24,85 +24,112 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	// atFirst has the configuration from before the installation, across the reboot.
-	atFirst = "/root/configuration.json"
-	timeout = "--timeout=10m"
+	// originalConfigFile keeps the node's configuration from before the installation across the reboot.
+	originalConfigFile = "/root/configuration.json"
+	timeoutFlag        = "--timeout=10m"
 
-	// A kubelet with no API server knows no RuntimeClass, so the operator makes the handler the default.
-	stockDefault, guardedDefault = `default_runtime_name = "runc"`, `default_runtime_name = "gpuguard"`
+	// A kubelet without an API server cannot use a RuntimeClass. On such a node, the operator makes gpuguard
+	// the default runtime in containerd's config.
+	stockDefault   = `default_runtime_name = "runc"`
+	guardedDefault = `default_runtime_name = "gpuguard"`
 )
 
-func TestLifeOfANode(t *testing.T) {
+// This test runs once in each of two boots. The first boot ends in PressPowerButton, which does not return.
+func TestInstallRebootUpgradeAndUninstall(t *testing.T) {
 	n := suite.Node(t)
 	if node.Reboots() == 0 {
 		install(t, n)
-		useAllThreeJobs(t, n, "first").AssertSavesOnDeletion(t)
+		workload := checkNodeAndStartWorkload(t, n, "first")
+		workload.AssertSavesOnDeletion(t)
 		node.PressPowerButton(t)
 	}
-	job := useAllThreeJobs(t, n, "second")
+
+	// After the reboot, everything still works, and kubelet has started without a restart.
+	workload := checkNodeAndStartWorkload(t, n, "second")
 	for _, unit := range []string{"gpuguard-gate.socket", "gpuguard-gate.service"} {
-		assert.Less(t, activeSince(t, unit), activeSince(t, "kubelet.service"), "%s comes before kubelet", unit)
+		assert.Less(t, activeSince(t, unit), activeSince(t, "kubelet.service"), "%s must start before kubelet", unit)
 	}
 	assert.Equal(t, "0\n", node.Must(t, node.Run, "systemctl", "show", "--value", "--property=NRestarts", "kubelet"))
 
+	// The workload stays fenced across an upgrade.
 	node.Must(t, installtest.Dpkg, "--install", installtest.Deb(node.NextRelease))
 	assert.Contains(t, node.Must(t, installtest.Gpuguard, "--version"), node.NextRelease)
 	node.Must(t, node.Run, "systemctl", "restart", "containerd")
 	installtest.RequireHealthy(t, installtest.Program)
-	job.AssertFenced(t)
+	workload.AssertFenced(t)
+
+	// gpuguard cannot be removed while it is the default runtime, or while a pod still uses it.
 	_, err := installtest.Gpuguard(t.Context(), "uninstall", "--restart")
 	require.ErrorContains(t, err, `default_runtime_name is "gpuguard"`)
-	replaceDefault(t, guardedDefault, stockDefault)
+	replaceInContainerdConfig(t, guardedDefault, stockDefault)
 	_, err = installtest.Dpkg(t.Context(), "--remove", "gpuguard")
 	require.ErrorContains(t, err, "these still run under gpuguard: default/second")
-	job.AssertSavesOnDeletion(t)
+
+	workload.AssertSavesOnDeletion(t)
 	uninstall(t, n)
 }
 
+// install saves the node's configuration, installs gpuguard and makes it the default runtime.
 func install(t *testing.T, n *node.Node) {
 	t.Helper()
-	configuration, err := json.Marshal(installtest.Configuration(t))
-	require.NoError(t, errors.Join(err, os.WriteFile(atFirst, configuration, 0o600)))
+	original, err := json.Marshal(installtest.Configuration(t))
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(originalConfigFile, original, 0o600))
+
 	node.Must(t, installtest.Dpkg, "--install", installtest.Deb(node.Release))
-	t.Log(node.Must(t, installtest.Gpuguard, "install", "--restart", timeout))
+	t.Log(node.Must(t, installtest.Gpuguard, "install", "--restart", timeoutFlag))
 	require.NoError(t, n.AwaitKubelet(t.Context()))
-	replaceDefault(t, stockDefault, guardedDefault)
+
+	replaceInContainerdConfig(t, stockDefault, guardedDefault)
 	node.Must(t, node.Run, "systemctl", "restart", "containerd")
-	assert.Contains(t, node.Must(t, installtest.Gpuguard, "install", "--restart", timeout), "Nothing to change.")
+	assert.Contains(t, node.Must(t, installtest.Gpuguard, "install", "--restart", timeoutFlag), "Nothing to change.")
 }
 
-func useAllThreeJobs(t *testing.T, n *node.Node, name string) installtest.Workload {
+// checkNodeAndStartWorkload checks that a pull that does not fit is refused, that a new workload is fenced,
+// and that "gpuguard doctor" finds no problem. It returns the workload, which is still running.
+func checkNodeAndStartWorkload(t *testing.T, n *node.Node, name string) installtest.Workload {
 	t.Helper()
 	installtest.AssertKubeletsPullIsRefused(t, n, installtest.Program, "huge-"+name)
-	job := installtest.Start(t, n, name)
-	job.AssertFenced(t)
+	workload := installtest.Start(t, n, name)
+	workload.AssertFenced(t)
 	installtest.RequireHealthy(t, installtest.Program)
-	return job
+	return workload
 }
 
+// uninstall removes gpuguard. It checks that the node has its original configuration and can still run a pod.
 func uninstall(t *testing.T, n *node.Node) {
 	t.Helper()
 	n.RequireNoLeftovers(t)
-	t.Log(node.Must(t, installtest.Gpuguard, "uninstall", "--restart", timeout))
+	t.Log(node.Must(t, installtest.Gpuguard, "uninstall", "--restart", timeoutFlag))
 	node.Must(t, installtest.Dpkg, "--purge", "gpuguard")
+
+	text, err := os.ReadFile(originalConfigFile)
+	require.NoError(t, err)
 	var original map[string]string
-	text, err := os.ReadFile(atFirst)
-	require.NoError(t, errors.Join(err, json.Unmarshal(text, &original)))
+	require.NoError(t, json.Unmarshal(text, &original))
 	assert.Equal(t, original, installtest.Configuration(t))
-	assert.Equal(t, "t 5000000\n", node.Must(t, node.Run, "busctl", "get-property", "org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager", "InhibitDelayMaxUSec"))
+
+	inhibitDelay := node.Must(t, node.Run, "busctl", "get-property",
+		"org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager", "InhibitDelayMaxUSec")
+	assert.Equal(t, "t 5000000\n", inhibitDelay, "logind must be back at its default of 5 s")
+
 	require.NoError(t, n.AwaitKubelet(t.Context()))
 	n.RunPod(t, node.Pod("stock", node.Stock, node.Container("main")))
 }
 
-func replaceDefault(t *testing.T, old, wanted string) {
+func replaceInContainerdConfig(t *testing.T, oldText, newText string) {
 	t.Helper()
-	text, err := os.ReadFile(node.ContainerdConfigFile)
-	require.NoError(t, errors.Join(err, node.WriteFile(node.ContainerdConfigFile, strings.Replace(string(text), old, wanted, 1))))
+	content, err := os.ReadFile(node.ContainerdConfigFile)
+	require.NoError(t, err)
+	edited := strings.Replace(string(content), oldText, newText, 1)
+	require.NoError(t, node.WriteFile(node.ContainerdConfigFile, edited))
 }
 
+// activeSince returns the time after boot at which a systemd unit became active.
 func activeSince(t *testing.T, unit string) (microseconds int64) {
 	t.Helper()
-	require.NoError(t, json.Unmarshal([]byte(node.Must(t, node.Run, "systemctl", "show", "--value", "--property=ActiveEnterTimestampMonotonic", unit)), &microseconds))
+	output := node.Must(t, node.Run, "systemctl", "show", "--value", "--property=ActiveEnterTimestampMonotonic", unit)
+	require.NoError(t, json.Unmarshal([]byte(output), &microseconds))
 	require.Positive(t, microseconds)
 	return microseconds
 }

@@ -3,7 +3,6 @@
 package power
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -20,34 +19,35 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// pastLogind is a save that outlasts logind's default delay of 5 s by far.
-const pastLogind = 25 * time.Second
+// slowSave is the duration of a save that takes much longer than logind's default shutdown delay of 5 s.
+const slowSave = 25 * time.Second
 
-// TestPower runs once in each boot, and begins by checking how the last one ended.
-func TestPower(t *testing.T) {
+// This test runs once in each of four boots. Each later boot first checks how the previous boot ended.
+func TestShutdownAndPowerCut(t *testing.T) {
 	n := suite.Node(t)
 	node.KeepOffTheMachine(t, incident.TraceDir)
 	notices, err := notice.Store(paths.Notices).List()
 	require.NoError(t, err)
-	require.Empty(t, notices, "no notice survives a reboot")
+	require.Empty(t, notices, "no notice may survive a reboot")
 
-	button, bypass := incident.NewSpotWorker("button", pastLogind, false), incident.NewSpotWorker("bypass", pastLogind, true)
+	buttonWorker := incident.NewSpotWorker("button", slowSave, false)
+	bypassWorker := incident.NewSpotWorker("bypass", slowSave, true)
 	switch node.Reboots() {
 	case 0:
 		n.AgentUnderSystemd(t)
-		start(t, n, button)
+		startWorker(t, n, buttonWorker)
 		node.PressPowerButton(t)
 	case 1:
-		assertSavedAndSent(t, button)
+		assertSavedAndUploaded(t, buttonWorker)
 		n.AgentUnderSystemd(t)
-		start(t, n, bypass)
-		// As acpid's script does, this goes to systemd and not to logind.
+		startWorker(t, n, bypassWorker)
+		// Request the shutdown directly from systemd and bypass logind, as acpid's script does.
 		node.Reboot(t, func() {
 			node.Must(t, node.Run, "systemctl", "start", "--no-block", "--job-mode=replace-irreversibly", "poweroff.target")
 		})
 	case 2:
-		assertSavedAndSent(t, bypass)
-		preempt(t, n)
+		assertSavedAndUploaded(t, bypassWorker)
+		startPodAndPreempt(t, n)
 		node.CutPower(t)
 	default:
 		report, err := incident.WaitReport(t.Context(), "cut-"+node.Name, journal.KindNotice)
@@ -57,38 +57,51 @@ func TestPower(t *testing.T) {
 	}
 }
 
-func start(t *testing.T, n *node.Node, w incident.SpotWorker) {
+func startWorker(t *testing.T, n *node.Node, worker incident.SpotWorker) {
 	t.Helper()
-	n.RunPod(t, w.Pod)
-	require.NoError(t, errors.Join(w.Trainer.Wait(t.Context(), "ready"), w.Uploader.Wait(t.Context(), "ready")))
+	n.RunPod(t, worker.Pod)
+	require.NoError(t, worker.Trainer.Wait(t.Context(), "ready"))
+	require.NoError(t, worker.Uploader.Wait(t.Context(), "ready"))
 }
 
-func assertSavedAndSent(t *testing.T, w incident.SpotWorker) {
+// assertSavedAndUploaded checks that the worker saved and uploaded its checkpoint during the previous
+// shutdown, and that "gpuguard why" names the shutdown as the cause.
+func assertSavedAndUploaded(t *testing.T, worker incident.SpotWorker) {
 	t.Helper()
-	name := w.Pod.Name + "-" + node.Name
-	t.Log(node.Must(t, node.Run, "gpuguard", "why", name))
-	assert.Equal(t, []string{incident.USR1}, w.Trainer.Signals(), "one signal, and none from systemd")
-	assert.True(t, w.Trainer.Saved())
-	assert.True(t, w.Uploaded())
-	report, err := incident.WaitReport(t.Context(), name, journal.KindExit)
+	// Kubelet appends the node's name to the name of a static pod.
+	podName := worker.Pod.Name + "-" + node.Name
+	t.Log(node.Must(t, node.Run, "gpuguard", "why", podName))
+	assert.Equal(t, []string{incident.USR1}, worker.Trainer.Signals(),
+		"the trainer must get the checkpoint signal once, and no signal from systemd")
+	assert.True(t, worker.Trainer.Saved())
+	assert.True(t, worker.Uploaded())
+
+	report, err := incident.WaitReport(t.Context(), podName, journal.KindExit)
 	require.NoError(t, err)
 	assert.Equal(t, journal.DetailNodeShutdown, report.Detail)
 }
 
-// preempt returns as soon as the cause is in journald and the journal. The pod has no annotation.
-func preempt(t *testing.T, n *node.Node) {
+// startPodAndPreempt starts a pod that has no checkpoint annotation, and makes the simulated cloud preempt the
+// node. It returns shortly after the preemption is recorded in journald and in gpuguard's journal.
+func startPodAndPreempt(t *testing.T, n *node.Node) {
 	t.Helper()
 	gcp := cloud.GCP(t)
 	n.FollowCloud(t, "gcp", gcp)
 	n.RunPod(t, node.Pod("cut", node.Guarded, node.Container("trainer")))
+
 	gcp.Set(cloud.GCPPreempted, "TRUE")
-	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the line in journald", func() error {
-		lines, err := node.Run(t.Context(), "journalctl", "--boot", "--identifier=gpuguard", "--output=cat", "_TRANSPORT=syslog")
-		if err == nil && (!strings.HasPrefix(lines, `{"version":1,`) || !strings.Contains(lines, `"detail":"cloud-preemption"`)) {
-			return fmt.Errorf("it has %q", lines)
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the preemption to appear in journald", func() error {
+		lines, err := node.Run(t.Context(),
+			"journalctl", "--boot", "--identifier=gpuguard", "--output=cat", "_TRANSPORT=syslog")
+		if err != nil {
+			return err
 		}
-		return err
+		if !strings.HasPrefix(lines, `{"version":1,`) || !strings.Contains(lines, `"detail":"cloud-preemption"`) {
+			return fmt.Errorf("journald has %q", lines)
+		}
+		return nil
 	}))
-	// Well short of the 30 s after which the kernel writes pages back by itself.
+	// Wait much less than the 30 s after which the kernel writes dirty pages to disk on its own. The entry
+	// then survives the power cut only if gpuguard has synced it.
 	time.Sleep(time.Second)
 }
