@@ -18,9 +18,9 @@ type Server struct {
 	mu     sync.Mutex
 	values map[string]string
 	// changed is closed, and replaced, whenever a value or the fault is set.
-	changed  chan struct{}
-	fault    int
-	requests []string
+	changed    chan struct{}
+	failStatus int
+	requests   []string
 }
 
 func (s *Server) start(tb testing.TB, values map[string]string, serve http.HandlerFunc) {
@@ -29,7 +29,7 @@ func (s *Server) start(tb testing.TB, values map[string]string, serve http.Handl
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.mu.Lock()
 		s.requests = append(s.requests, r.Method+" "+r.URL.Path)
-		fault := s.fault
+		fault := s.failStatus
 		s.mu.Unlock()
 		if fault != 0 {
 			w.WriteHeader(fault)
@@ -45,7 +45,7 @@ func (s *Server) start(tb testing.TB, values map[string]string, serve http.Handl
 	s.URL = server.URL
 }
 
-func (s *Server) edit(change func()) {
+func (s *Server) update(change func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	change()
@@ -54,10 +54,10 @@ func (s *Server) edit(change func()) {
 }
 
 // Set gives a key a value. An empty one removes the key.
-func (s *Server) Set(key, value string) { s.edit(func() { s.values[key] = value }) }
+func (s *Server) Set(key, value string) { s.update(func() { s.values[key] = value }) }
 
 // Fail answers every request with a status, until it is called with 0.
-func (s *Server) Fail(status int) { s.edit(func() { s.fault = status }) }
+func (s *Server) Fail(status int) { s.update(func() { s.failStatus = status }) }
 
 // Requests returns the method and the path of each so far.
 func (s *Server) Requests() []string {
@@ -69,7 +69,7 @@ func (s *Server) Requests() []string {
 func (s *Server) get(key string) (value string, fault int, changed <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.values[key], s.fault, s.changed
+	return s.values[key], s.failStatus, s.changed
 }
 
 func (s *Server) write(w http.ResponseWriter, key string) {

@@ -34,10 +34,10 @@ func main() {
 	os.Exit(status)
 }
 
-// both holds an incident's results on the stock runtime and on gpuguard.
-type both[T any] [2]T
+// comparison holds an incident's results on the stock runtime and on gpuguard.
+type comparison[T any] [2]T
 
-func play[T any](title string, incident func(node.Runtime) (T, error)) (results both[T], err error) {
+func runOnBothRuntimes[T any](title string, incident func(node.Runtime) (T, error)) (results comparison[T], err error) {
 	for i, runtime := range []node.Runtime{node.Stock, node.Guarded} {
 		fmt.Printf("%s, on %s ... ", title, runtime)
 		start := time.Now()
@@ -49,22 +49,22 @@ func play[T any](title string, incident func(node.Runtime) (T, error)) (results 
 	return results, nil
 }
 
-func (b both[T]) row(label string, cell func(T) string) string {
+func (b comparison[T]) row(label string, cell func(T) string) string {
 	return "   " + label + "\t" + cell(b[0]) + "\t" + cell(b[1])
 }
 
 func run(ctx context.Context, n *node.Node) error {
-	fence, err := play("[1/3] Nested Docker", func(r node.Runtime) (incident.FenceResult, error) {
+	fence, err := runOnBothRuntimes("[1/3] Nested Docker", func(r node.Runtime) (incident.FenceResult, error) {
 		return incident.NestedDocker(ctx, n, r, incident.CIPod{GPUs: 1, Sidecar: true})
 	})
 	if err != nil {
 		return err
 	}
-	reserve, err := play("[2/3] A huge image", func(r node.Runtime) (incident.ReserveResult, error) { return incident.HugeImage(ctx, n, r) })
+	reserve, err := runOnBothRuntimes("[2/3] A huge image", func(r node.Runtime) (incident.ReserveResult, error) { return incident.HugeImage(ctx, n, r) })
 	if err != nil {
 		return err
 	}
-	saves, err := play("[3/3] An eviction", func(r node.Runtime) (incident.CheckpointResult, error) { return incident.Eviction(ctx, n, r) })
+	saves, err := runOnBothRuntimes("[3/3] An eviction", func(r node.Runtime) (incident.CheckpointResult, error) { return incident.Eviction(ctx, n, r) })
 	if err != nil {
 		return err
 	}

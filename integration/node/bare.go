@@ -23,8 +23,8 @@ const (
 	KubeletFlagsFile = "/etc/default/kubelet"
 	UnitDir          = "/etc/systemd/system"
 
-	// furnished exists once the simulated GPUs, the network and the tools are there.
-	furnished = workDir + "/furnished"
+	// setupDoneFile exists once the simulated GPUs, the network and the tools are there.
+	setupDoneFile = workDir + "/furnished"
 )
 
 // The versions that a bare node has packages of.
@@ -50,8 +50,8 @@ func buildPackages() error {
 
 // BareContainerdConfig returns the settings of a node that has no gpuguard.
 func BareContainerdConfig() string {
-	return "# The operator's own comment.\n" + fmt.Sprintf(containerdConfig, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), Stock) +
-		fmt.Sprintf(handlerConfig, runtimePlugin, Stock, `runtime_type = "io.containerd.runc.v2"`, "runc", "", inVM())
+	return "# The operator's own comment.\n" + fmt.Sprintf(containerdConfigTemplate, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), Stock) +
+		fmt.Sprintf(handlerTemplate, runtimePlugin, Stock, `runtime_type = "io.containerd.runc.v2"`, "runc", "", inVM())
 }
 
 func inVM() bool {
@@ -70,12 +70,12 @@ func bareUnits() map[string]string {
 		}
 		return text.String() + "[Install]\nWantedBy=multi-user.target\n"
 	}
-	kubelet := "kubelet --config=" + BareKubeletConfig + " --node-ip=" + address + " --housekeeping-interval=1m $EXTRA"
+	kubelet := "kubelet --config=" + BareKubeletConfig + " --node-ip=" + nodeIP + " --housekeeping-interval=1m $EXTRA"
 	if !inVM() {
 		kubelet += " --kubeconfig=" + KubeletKubeconfig
 	}
 	return map[string]string{
-		"furnished.service":  "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=sh -c 'until [ -e " + furnished + " ]; do sleep 1; done'\n",
+		"furnished.service":  "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=sh -c 'until [ -e " + setupDoneFile + " ]; do sleep 1; done'\n",
 		"containerd.service": "[Unit]\nWants=furnished.service\nAfter=furnished.service\n[Service]\nType=notify\n" + service("containerd"),
 		"kubelet.service":    "[Unit]\nAfter=containerd.service\n[Service]\nEnvironmentFile=-" + KubeletFlagsFile + "\n" + service(kubelet),
 	}
@@ -84,13 +84,13 @@ func bareUnits() map[string]string {
 // startBare takes the place of the steps that start containerd, kubelet and gpuguard.
 // After a reboot, systemd starts them from what the last boot left.
 func (n *Node) startBare(ctx context.Context) error {
-	if err := errors.Join(writeBaseSpec(ctx), os.MkdirAll(manifestDir, 0o755), WriteFile(furnished, ""), n.dialContainerd()); err != nil {
+	if err := errors.Join(writeBaseSpec(ctx), os.MkdirAll(manifestDir, 0o755), WriteFile(setupDoneFile, ""), n.dialContainerd()); err != nil {
 		return err
 	}
 	if inVM() && Reboots() > 0 {
 		return n.AwaitKubelet(ctx)
 	}
-	settings := fmt.Sprintf(kubeletConfig, "", "cgroupfs", time.Second, time.Minute)
+	settings := fmt.Sprintf(kubeletConfigTemplate, "", "cgroupfs", time.Second, time.Minute)
 	if inVM() {
 		settings = standaloneKubeletConfig("")
 	} else if err := n.simulateSystemd(ctx); err != nil {
@@ -158,7 +158,7 @@ func Tool(t *testing.T, pattern string) string {
 	if found, _ := filepath.Glob(filepath.Join(cacheDir(), pattern)); len(found) > 0 {
 		return found[0]
 	}
-	return tool(t, "", pattern)
+	return requireTool(t, "", pattern)
 }
 
 // InDebian is [Run] for a program that needs the libraries of Debian's packages.
@@ -167,7 +167,7 @@ func InDebian(ctx context.Context, command ...string) (string, error) {
 }
 
 // APIEnvironment tells a pod where the API server is, since no kube-proxy runs.
-const APIEnvironment = `[{"name": "KUBERNETES_SERVICE_HOST", "value": "` + address + `"}, {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"}]`
+const APIEnvironment = `[{"name": "KUBERNETES_SERVICE_HOST", "value": "` + nodeIP + `"}, {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"}]`
 
 // RootCAFlag has the controller manager hand pods the API server's certificate.
 const RootCAFlag = "--root-ca-file=" + workDir + "/pki/apiserver.crt"

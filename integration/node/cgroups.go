@@ -33,8 +33,8 @@ type hierarchy struct {
 	mountpoint string
 	// controllers is the mount option that selects it, and empty for v2.
 	controllers string
-	// own is this process's cgroup in it.
-	own string
+	// ownCgroup is this process's cgroup in it.
+	ownCgroup string
 }
 
 // hierarchies lists those that a node of the given kind runs on.
@@ -98,7 +98,7 @@ func makeCgroups(kind Kind) (groups nodeCgroups, err error) {
 	}
 	for _, h := range all {
 		if os.Getenv(scopeVariable) != "" {
-			if err := delegate(h.own); err != nil {
+			if err := delegate(h.ownCgroup); err != nil {
 				return groups, err
 			}
 		}
@@ -115,20 +115,20 @@ func makeCgroups(kind Kind) (groups nodeCgroups, err error) {
 
 func makeCgroup(h hierarchy) (*os.File, error) {
 	// This keeps another node's sweep away until the new group is locked.
-	parent, err := lockDir(h.own, unix.LOCK_EX)
+	parent, err := lockDir(h.ownCgroup, unix.LOCK_EX)
 	if err != nil {
 		return nil, err
 	}
 	defer parent.Close()
-	sweep(h.own)
-	path, err := os.MkdirTemp(h.own, cgroupPrefix)
+	removeStaleCgroups(h.ownCgroup)
+	path, err := os.MkdirTemp(h.ownCgroup, cgroupPrefix)
 	if err != nil {
 		return nil, fmt.Errorf("%w: cannot make a cgroup: %w", ErrMissing, err)
 	}
 	group, err := lockDir(path, unix.LOCK_EX)
 	// A v1 cpuset takes no process until it has CPUs and memory nodes.
 	for _, name := range []string{"cpuset.cpus", "cpuset.mems"} {
-		if value, readErr := os.ReadFile(filepath.Join(h.own, name)); err == nil && readErr == nil && h.controllers != "" {
+		if value, readErr := os.ReadFile(filepath.Join(h.ownCgroup, name)); err == nil && readErr == nil && h.controllers != "" {
 			err = os.WriteFile(filepath.Join(path, name), value, 0)
 		}
 	}
@@ -163,8 +163,8 @@ func lockDir(path string, how int) (*os.File, error) {
 	return dir, nil
 }
 
-// sweep removes the empty groups of nodes whose launcher got SIGKILL.
-func sweep(parent string) {
+// removeStaleCgroups removes the empty groups of nodes whose launcher got SIGKILL.
+func removeStaleCgroups(parent string) {
 	paths, _ := filepath.Glob(filepath.Join(parent, cgroupPrefix+"*"))
 	for _, path := range paths {
 		if stale, err := lockDir(path, unix.LOCK_EX|unix.LOCK_NB); err == nil {

@@ -24,7 +24,7 @@ const (
 	VerifierDir = workDir + "/verifiers"
 )
 
-const containerdConfig = `version = 3
+const containerdConfigTemplate = `version = 3
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 
 [plugins."io.containerd.image-verifier.v1.bindir"]
@@ -46,14 +46,14 @@ default_runtime_name = %q
 
 const runtimePlugin = "io.containerd.cri.v1.runtime"
 
-const handlerConfig = `
+const handlerTemplate = `
 [plugins.%q.containerd.runtimes.%s]
 %s
 base_runtime_spec = "` + baseSpecPath + `"
 options = { BinaryName = %q, Root = %q, SystemdCgroup = %t }
 `
 
-const guardedConfig = `runtime_type = "io.containerd.runc.v2"
+const gpuguardShimTemplate = `runtime_type = "io.containerd.runc.v2"
 runtime_path = %q
 pod_annotations = ["gpuguard.io/*"]
 container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`
@@ -64,7 +64,7 @@ const ByTypeRuncRoot = "/run/runc-by-type"
 // ShimPath returns the gpuguard shim that the node runs.
 func ShimPath() string { return filepath.Join(buildDir(), "containerd-shim-gpuguard-v2") }
 
-func containerdSettings(kind Kind) string {
+func renderContainerdConfig(kind Kind) string {
 	runc, nvidia, standard := "runc", filepath.Join(cacheDir(), "toolkit/nvidia-container-runtime"), Stock
 	switch kind {
 	case Kubernetes:
@@ -74,12 +74,12 @@ func containerdSettings(kind Kind) string {
 		// A kubelet without an API server knows no RuntimeClass.
 		standard = Guarded
 	}
-	template, plugin := containerdConfig, runtimePlugin
+	template, plugin := containerdConfigTemplate, runtimePlugin
 	if OlderContainerd() != "" {
-		template, plugin = version2Config, version2Plugin
+		template, plugin = version2ConfigTemplate, version2Plugin
 	}
 	settings := fmt.Appendf(nil, template, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), standard)
-	stock, guarded := `runtime_type = "io.containerd.runc.v2"`, fmt.Sprintf(guardedConfig, ShimPath())
+	stock, guarded := `runtime_type = "io.containerd.runc.v2"`, fmt.Sprintf(gpuguardShimTemplate, ShimPath())
 	for _, handler := range []struct {
 		name               Runtime
 		shim, binary, root string
@@ -90,7 +90,7 @@ func containerdSettings(kind Kind) string {
 		{StockNVIDIA, stock, nvidia, ""},
 		{GuardedNVIDIA, guarded, nvidia, ""},
 	} {
-		settings = fmt.Appendf(settings, handlerConfig, plugin, handler.name, handler.shim, handler.binary, handler.root, kind == VM)
+		settings = fmt.Appendf(settings, handlerTemplate, plugin, handler.name, handler.shim, handler.binary, handler.root, kind == VM)
 	}
 	return string(settings)
 }
@@ -113,7 +113,7 @@ func writeBaseSpec(ctx context.Context) error {
 func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
 	err := errors.Join(
 		writeBaseSpec(ctx),
-		WriteFile(ContainerdConfigFile, containerdSettings(kind)),
+		WriteFile(ContainerdConfigFile, renderContainerdConfig(kind)),
 		resetNVIDIARuntime(ctx),
 		n.dialContainerd(),
 	)

@@ -40,7 +40,7 @@ func LoadDriver(version string) error {
 	return WriteFile(driverProcDir+"/version", "NVRM version: NVIDIA UNIX Open Kernel Module  "+version+"  Release Build\n")
 }
 
-func startDriver(ctx context.Context) error {
+func setUpDriver(ctx context.Context) error {
 	// A driver container has the nodes too, and NVIDIA's runtime looks for some only there.
 	return errors.Join(InstallDriver(ctx, DriverRoot, DriverVersion), os.Symlink("/dev", DriverRoot+"/dev"), LoadDriver(DriverVersion))
 }
@@ -48,7 +48,7 @@ func startDriver(ctx context.Context) error {
 // RestoreDriverLater undoes the test's changes to the driver when it ends.
 func RestoreDriverLater(t *testing.T) {
 	t.Helper()
-	undo(t, startDriver)
+	undo(t, setUpDriver)
 }
 
 // WaitScan waits until the agent has published a scan that passes a check.

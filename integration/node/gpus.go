@@ -70,7 +70,7 @@ func Minors(uuids ...string) (minors []int) {
 
 // simulateGPUs makes what the kernel's part of the driver would.
 func simulateGPUs(context.Context) error {
-	if err := errors.Join(simulateMajors(), coverSysfs()); err != nil {
+	if err := errors.Join(simulateMajors(), makeSysfsWritable()); err != nil {
 		return err
 	}
 	nodes := []inventory.DeviceNode{
@@ -82,13 +82,13 @@ func simulateGPUs(context.Context) error {
 		simulateDRM("0000:03:00.0", OtherVendorsCard),
 	)
 	for _, gpu := range GPUs {
-		err = errors.Join(err, describeGPU(gpu), simulateDRM(gpu.BusID, DRM(gpu)...))
+		err = errors.Join(err, writeGPUInformation(gpu), simulateDRM(gpu.BusID, DRM(gpu)...))
 		nodes = append(nodes, gpu.Nodes()...)
 	}
-	return errors.Join(err, makeNodes(nodes...))
+	return errors.Join(err, makeDeviceNodes(nodes...))
 }
 
-func describeGPU(gpu inventory.GPU) error {
+func writeGPUInformation(gpu inventory.GPU) error {
 	uuid := ""
 	if gpu.UUID != "" {
 		uuid = "GPU UUID: \t " + gpu.UUID + "\n"
@@ -97,7 +97,7 @@ func describeGPU(gpu inventory.GPU) error {
 		fmt.Sprintf("Model: \t\t Simulated GPU\n%sBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n", uuid, gpu.BusID, gpu.Minor))
 }
 
-func makeNodes(nodes ...inventory.DeviceNode) (err error) {
+func makeDeviceNodes(nodes ...inventory.DeviceNode) (err error) {
 	for _, node := range nodes {
 		err = errors.Join(err, os.MkdirAll(filepath.Dir(node.Path), 0o755), makeCharDevice(node.Path, node.Major, node.Minor))
 	}
@@ -117,8 +117,8 @@ func simulateMajors() error {
 	return mount(standIn, "/proc/devices", "", unix.MS_BIND, "")
 }
 
-// coverSysfs makes two directories of links writable, with the links they had.
-func coverSysfs() (err error) {
+// makeSysfsWritable makes two directories of links writable, with the links they had.
+func makeSysfsWritable() (err error) {
 	for _, dir := range []string{"/sys/dev/char", "/sys/bus/pci/devices"} {
 		links := map[string]string{}
 		names, _ := filepath.Glob(dir + "/*")
@@ -139,7 +139,7 @@ func coverSysfs() (err error) {
 
 func simulateDRM(busID string, nodes ...inventory.DeviceNode) error {
 	device := "/sys/bus/pci/devices/" + busID
-	err := errors.Join(os.RemoveAll(device), makeNodes(nodes...))
+	err := errors.Join(os.RemoveAll(device), makeDeviceNodes(nodes...))
 	for _, node := range nodes {
 		dir := filepath.Join(device, "drm", filepath.Base(node.Path))
 		err = errors.Join(err, os.MkdirAll(dir, 0o755), os.Symlink(dir, fmt.Sprintf("/sys/dev/char/%d:%d", node.Major, node.Minor)))
@@ -151,6 +151,6 @@ func simulateDRM(busID string, nodes ...inventory.DeviceNode) error {
 // driver does that has not read it from the card.
 func ForgetUUID(t *testing.T, gpu inventory.GPU) {
 	t.Helper()
-	require.NoError(t, describeGPU(inventory.GPU{BusID: gpu.BusID, Minor: gpu.Minor}))
-	undo(t, func(context.Context) error { return describeGPU(gpu) })
+	require.NoError(t, writeGPUInformation(inventory.GPU{BusID: gpu.BusID, Minor: gpu.Minor}))
+	undo(t, func(context.Context) error { return writeGPUInformation(gpu) })
 }

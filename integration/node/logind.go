@@ -15,8 +15,8 @@ import (
 
 const (
 	systemBus = "/run/dbus/system_bus_socket"
-	// poweredOff exists from when logind has stopped waiting until the shutdown is called off.
-	poweredOff = systemdDir + "/powered-off"
+	// poweredOffFile exists from when logind has stopped waiting until the shutdown is called off.
+	poweredOffFile = systemdDir + "/powered-off"
 )
 
 const busConfig = `<busconfig>
@@ -36,7 +36,7 @@ func logindUnits() (map[string]string, error) {
 		"dbus.service":           "[Unit]\nRequires=dbus.socket\n[Service]\nExecStart=" + daemon + " --config-file=" + workDir + "/bus.conf --address=systemd: --nofork",
 		"systemd-logind.service": "[Unit]\nAfter=dbus.service\n[Service]\nType=notify\nExecStart=" + systemdProgram("systemd-logind"),
 		"poweroff.target":        "[Unit]\nRequires=off.service\nAfter=off.service",
-		"off.service":            fmt.Sprintf("[Service]\nType=oneshot\nExecStart=/bin/sh -c 'touch %[1]s; while [ -e %[1]s ]; do sleep 0.2; done'", poweredOff),
+		"off.service":            fmt.Sprintf("[Service]\nType=oneshot\nExecStart=/bin/sh -c 'touch %[1]s; while [ -e %[1]s ]; do sleep 0.2; done'", poweredOffFile),
 	}, errors.Join(err, WriteFile(workDir+"/bus.conf", busConfig))
 }
 
@@ -93,7 +93,7 @@ func (l Logind) Forge(ctx context.Context) error {
 // WaitOff returns the time at which logind stopped waiting.
 func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
 	err = Eventually(ctx, Timeout(), "logind to go on with the shutdown", func() error {
-		info, err := os.Stat(poweredOff)
+		info, err := os.Stat(poweredOffFile)
 		if err == nil {
 			at = info.ModTime()
 		}
@@ -105,5 +105,5 @@ func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
 // CancelShutdown ends a shutdown that logind has gone on with, and waits for the agent's next lock.
 func (l Logind) CancelShutdown(ctx context.Context) error {
 	_, err := l.WaitOff(ctx)
-	return errors.Join(err, os.Remove(poweredOff), l.WaitLock(ctx))
+	return errors.Join(err, os.Remove(poweredOffFile), l.WaitLock(ctx))
 }

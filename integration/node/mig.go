@@ -49,7 +49,7 @@ func MIGDevice(t *testing.T, gpu inventory.GPU, instances ...uint32) (made []inv
 		dir := fmt.Sprintf("%s/capabilities/gpu%d/mig/gi%d", driverProcDir, gpu.Minor, gi)
 		const access = "DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
 		require.NoError(t, errors.Join(
-			makeNodes(slice.MIG.Capabilities[:]...),
+			makeDeviceNodes(slice.MIG.Capabilities[:]...),
 			WriteFile(dir+"/access", fmt.Sprintf(access, minor)),
 			WriteFile(dir+"/ci0/access", fmt.Sprintf(access, minor+1)),
 		))

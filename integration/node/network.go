@@ -13,7 +13,7 @@ import (
 
 const cniConfigPath = "/etc/cni/net.d/10-pods.conflist"
 
-const cniConfig = `{
+const cniConfigTemplate = `{
   "cniVersion": "1.0.0", "name": "pods",
   "plugins": [{"type": "bridge", "bridge": "pods0", "isGateway": %t, "ipam": {"type": "host-local", "subnet": "10.201.0.0/24"}}%s]
 }`
@@ -23,14 +23,14 @@ func setUpNetwork(ctx context.Context) error {
 		"link set lo up",
 		// Kubelet and the API server refuse a loopback address.
 		"link add node0 type bridge",
-		"address add " + address + "/32 dev node0",
+		"address add " + nodeIP + "/32 dev node0",
 		"link set node0 up",
 	} {
 		if _, err := Run(ctx, strings.Fields("busybox ip "+command)...); err != nil {
 			return err
 		}
 	}
-	return WriteFile(cniConfigPath, fmt.Sprintf(cniConfig, false, ""))
+	return WriteFile(cniConfigPath, fmt.Sprintf(cniConfigTemplate, false, ""))
 }
 
 // RouteToPods lets the node reach the addresses and host ports of later pods.
@@ -41,7 +41,7 @@ func (n *Node) RouteToPods(t *testing.T) {
 	iptables, err := debianProgram("iptables-legacy")
 	require.NoError(t, errors.Join(err,
 		os.Symlink(iptables, links+"/iptables"),
-		WriteFile(cniConfigPath, fmt.Sprintf(cniConfig, true, `, {"type": "portmap", "capabilities": {"portMappings": true}}`)),
+		WriteFile(cniConfigPath, fmt.Sprintf(cniConfigTemplate, true, `, {"type": "portmap", "capabilities": {"portMappings": true}}`)),
 	))
 	require.NoError(t, n.Containerd.Restart(t.Context(), "PATH="+links+":"+os.Getenv("PATH"), "XTABLES_LIBDIR="+debianPath("usr/lib/*-linux-gnu/xtables")))
 }

@@ -20,8 +20,8 @@ import (
 const (
 	// Name is the node's name.
 	Name = "gpu-node"
-	// address is on a link that exists only in the node's network namespace.
-	address = "10.200.0.1"
+	// nodeIP is on a link that exists only in the node's network namespace.
+	nodeIP = "10.200.0.1"
 )
 
 // Runtime is a containerd handler, and the RuntimeClass of the same name.
@@ -63,18 +63,18 @@ type Node struct {
 
 func start(ctx context.Context, opts Options) (*Node, error) {
 	n := &Node{
-		Agent:  &Daemon{name: "agent", args: []string{"gpuguard", "agent"}, ready: accepts("unix", paths.AgentSocket)},
-		Gate:   &Daemon{name: "gate", args: []string{"gpuguard", "gate"}, ready: accepts("unix", paths.GateSocket)},
+		Agent:  &Daemon{name: "agent", args: []string{"gpuguard", "agent"}, ready: dialCheck("unix", paths.AgentSocket)},
+		Gate:   &Daemon{name: "gate", args: []string{"gpuguard", "gate"}, ready: dialCheck("unix", paths.GateSocket)},
 		pushed: map[string]bool{},
 	}
-	steps := []func(context.Context) error{setUpNetwork, simulateGPUs, startDriver, n.startRegistry}
+	steps := []func(context.Context) error{setUpNetwork, simulateGPUs, setUpDriver, n.startRegistry}
 	if opts.Kind == VM {
 		steps = slices.Insert(steps, 0, func(context.Context) error { return prepareVM(opts) })
 	}
 	if opts.Bare {
 		steps = append(steps, n.startBare)
 	} else {
-		steps = append(steps, n.guardedSteps(opts.Kind)...)
+		steps = append(steps, n.gpuguardSteps(opts.Kind)...)
 	}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {
@@ -84,7 +84,7 @@ func start(ctx context.Context, opts Options) (*Node, error) {
 	return n, nil
 }
 
-func (n *Node) guardedSteps(kind Kind) []func(context.Context) error {
+func (n *Node) gpuguardSteps(kind Kind) []func(context.Context) error {
 	steps := []func(context.Context) error{func(ctx context.Context) error { return n.startContainerd(ctx, kind) }, n.Gate.Start}
 	switch kind {
 	case Kubernetes:
@@ -100,7 +100,7 @@ func (n *Node) guardedSteps(kind Kind) []func(context.Context) error {
 	})
 }
 
-func accepts(network, address string) func(context.Context) error {
+func dialCheck(network, address string) func(context.Context) error {
 	return func(ctx context.Context) error {
 		conn, err := new(net.Dialer).DialContext(ctx, network, address)
 		if err != nil {

@@ -54,13 +54,13 @@ func (n *Node) AgentUnderSystemd(t *testing.T) {
 // PressPowerButton does not return. The tests run again in the next boot.
 func PressPowerButton(t *testing.T) {
 	t.Helper()
-	Reboot(t, func() { tellQEMU(t, "system_powerdown") })
+	Reboot(t, func() { sendQEMUCommand(t, "system_powerdown") })
 }
 
 // CutPower is [PressPowerButton] with no shutdown: what has not reached the disk is lost.
 func CutPower(t *testing.T) {
 	t.Helper()
-	Reboot(t, func() { tellQEMU(t, "quit") })
+	Reboot(t, func() { sendQEMUCommand(t, "quit") })
 }
 
 // Reboot is [PressPowerButton] for any other way to turn the machine off.
@@ -74,7 +74,7 @@ func Reboot(t *testing.T, turnOff func()) {
 	t.Fatal("the machine is still on")
 }
 
-func tellQEMU(t *testing.T, command string) {
+func sendQEMUCommand(t *testing.T, command string) {
 	t.Helper()
 	port, err := os.OpenFile(monitorPort, os.O_RDWR|unix.O_NOCTTY, 0)
 	require.NoError(t, err)

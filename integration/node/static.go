@@ -18,12 +18,12 @@ import (
 
 const (
 	manifestDir = workDir + "/manifests"
-	// statusPeriod is how often the standalone kubelet updates its idea of the node.
-	statusPeriod = 10 * time.Second
+	// nodeStatusUpdateFrequency is how often the standalone kubelet updates its idea of the node.
+	nodeStatusUpdateFrequency = 10 * time.Second
 )
 
 func standaloneKubeletConfig(imageSocket string) string {
-	return fmt.Sprintf(kubeletConfig, imageSocket, "systemd", statusPeriod, time.Minute) + "staticPodPath: " + manifestDir + "\n"
+	return fmt.Sprintf(kubeletConfigTemplate, imageSocket, "systemd", nodeStatusUpdateFrequency, time.Minute) + "staticPodPath: " + manifestDir + "\n"
 }
 
 // startStandaloneKubelet does without an API server, which would take most of an emulated CPU.
@@ -31,8 +31,8 @@ func (n *Node) startStandaloneKubelet(ctx context.Context) error {
 	if err := errors.Join(WriteFile(KubeletConfigFile, standaloneKubeletConfig(paths.GateSocket)), os.MkdirAll(manifestDir, 0o755)); err != nil {
 		return err
 	}
-	n.Kubelet = &Daemon{name: "kubelet", ready: kubeletServes, args: []string{
-		"kubelet", "--config=" + KubeletConfigFile, "--node-ip=" + address, "--housekeeping-interval=1m",
+	n.Kubelet = &Daemon{name: "kubelet", ready: checkKubeletReady, args: []string{
+		"kubelet", "--config=" + KubeletConfigFile, "--node-ip=" + nodeIP, "--housekeeping-interval=1m",
 	}}
 	if err := n.Kubelet.Supervise(ctx); err != nil {
 		return err

@@ -53,20 +53,20 @@ func (s *Suite) Node(tb testing.TB) *Node {
 // Corpus returns a directory of real files, from the tool cache.
 func Corpus(tb testing.TB, name string) string {
 	tb.Helper()
-	return tool(tb, "corpus", name) + "/"
+	return requireTool(tb, "corpus", name) + "/"
 }
 
 // TorchDir returns the environment with PyTorch, from the tool cache.
 func TorchDir(tb testing.TB) string {
 	tb.Helper()
-	return tool(tb, "conda", "torch")
+	return requireTool(tb, "conda", "torch")
 }
 
 // Recipes returns the checkout's directory of recipes.
 func Recipes() string { return filepath.Join(sourceDir(), "recipes") }
 
-// tool returns a program from the tool cache that only some tests need.
-func tool(tb testing.TB, dir, name string) string {
+// requireTool returns a program from the tool cache that only some tests need.
+func requireTool(tb testing.TB, dir, name string) string {
 	tb.Helper()
 	path := filepath.Join(cacheDir(), dir, name)
 	if _, err := os.Stat(path); err != nil && os.Getenv("CI") == "" {

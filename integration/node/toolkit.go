@@ -12,15 +12,15 @@ import (
 
 const nvidiaRuntimeConfigPath = "/etc/nvidia-container-runtime/config.toml"
 
-// nvidiaRuntimeConfig accepts every form of request, as the GPU Operator's can.
-const nvidiaRuntimeConfig = `accept-nvidia-visible-devices-as-volume-mounts = true
+// nvidiaRuntimeConfigTemplate accepts every form of request, as the GPU Operator's can.
+const nvidiaRuntimeConfigTemplate = `accept-nvidia-visible-devices-as-volume-mounts = true
 nvidia-container-cli = { root = "` + DriverRoot + `" }
 nvidia-container-runtime = { mode = "jit-cdi", runtimes = ["runc"] }
 nvidia-ctk = { path = %q }
 `
 
 func resetNVIDIARuntime(context.Context) error {
-	return WriteFile(nvidiaRuntimeConfigPath, fmt.Sprintf(nvidiaRuntimeConfig, filepath.Join(cacheDir(), "toolkit/nvidia-cdi-hook")))
+	return WriteFile(nvidiaRuntimeConfigPath, fmt.Sprintf(nvidiaRuntimeConfigTemplate, filepath.Join(cacheDir(), "toolkit/nvidia-cdi-hook")))
 }
 
 // ConfigureNVIDIARuntime replaces that runtime's settings for the length of the test.
@@ -33,7 +33,7 @@ func ConfigureNVIDIARuntime(tb testing.TB, settings string) {
 // Toolkit returns a program of NVIDIA's real toolkit.
 func Toolkit(t *testing.T, program string) string {
 	t.Helper()
-	return tool(t, "toolkit", program)
+	return requireTool(t, "toolkit", program)
 }
 
 // GenerateCDISpec has NVIDIA's toolkit describe the simulated GPUs, in a file that

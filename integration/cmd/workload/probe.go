@@ -25,14 +25,14 @@ func probe(args []string) error {
 		if _, err := os.Stat(path); err == nil {
 			result.Present = append(result.Present, minor)
 		}
-		if opens(path) {
+		if canOpen(path) {
 			result.Opened = append(result.Opened, minor)
 		}
 		made := fmt.Sprintf("/dev/made-%d-%d", os.Getpid(), minor)
 		if err := unix.Mknod(made, unix.S_IFCHR|0o600, int(unix.Mkdev(gpuMajor, uint32(minor)))); err != nil {
 			return fmt.Errorf("mknod %s: %w", made, err)
 		}
-		if opens(made) {
+		if canOpen(made) {
 			result.OpenedAfterMknod = append(result.OpenedAfterMknod, minor)
 		}
 		if err := os.Remove(made); err != nil {
@@ -54,7 +54,7 @@ func openDevices(devices []string) error {
 		if err := unix.Mknod(made, unix.S_IFCHR|0o600, int(unix.Mkdev(major, minor))); err != nil {
 			return fmt.Errorf("mknod %s: %w", device, err)
 		}
-		if opens(made) {
+		if canOpen(made) {
 			fmt.Println(device)
 		}
 		if err := os.Remove(made); err != nil {
@@ -64,9 +64,9 @@ func openDevices(devices []string) error {
 	return nil
 }
 
-// opens reports whether an open gets past the kernel's access check. With no
+// canOpen reports whether an open gets past the kernel's access check. With no
 // driver behind the node it then fails with ENXIO; a denial is EPERM.
-func opens(path string) bool {
+func canOpen(path string) bool {
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err == nil {
 		return file.Close() == nil

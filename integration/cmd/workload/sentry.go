@@ -29,7 +29,7 @@ func sentry(tracePath string) error {
 	}
 	for tick := time.Tick(50 * time.Millisecond); ; {
 		for minor, path := range unopened {
-			if opens(path) {
+			if canOpen(path) {
 				trace(fmt.Sprint("opened ", minor))
 				delete(unopened, minor)
 			}

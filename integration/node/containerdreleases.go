@@ -15,8 +15,8 @@ const releaseVariable = "GPUGUARD_CONTAINERD"
 
 const version2Plugin = "io.containerd.grpc.v1.cri"
 
-// version2Config is [containerdConfig] in the form that every release reads.
-const version2Config = `version = 2
+// version2ConfigTemplate is [containerdConfigTemplate] in the form that every release reads.
+const version2ConfigTemplate = `version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 
 [plugins."io.containerd.image-verifier.v1.bindir"]
@@ -55,7 +55,7 @@ func Containerds(t *testing.T) map[string]string {
 	t.Helper()
 	debians, err := debianProgram("containerd")
 	require.NoError(t, err)
-	programs := map[string]string{"Debian": debians, "current": tool(t, "bin", "containerd")}
+	programs := map[string]string{"Debian": debians, "current": requireTool(t, "bin", "containerd")}
 	older, _ := filepath.Glob(cacheDir() + "/compat/*/containerd")
 	for _, path := range older {
 		programs[filepath.Base(filepath.Dir(path))] = path

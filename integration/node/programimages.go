@@ -101,9 +101,9 @@ func (n *Node) DockerImage() (string, error) {
 func (n *Node) CurrentDockerImages(t *testing.T) (daemon, client string) {
 	t.Helper()
 	daemon, err := n.pushOnce("current-dockerd", false,
-		tool(t, "docker", "dockerd"), tool(t, "docker", "runc"), tool(t, "bin", "containerd"), tool(t, "bin", "containerd-shim-runc-v2"))
+		requireTool(t, "docker", "dockerd"), requireTool(t, "docker", "runc"), requireTool(t, "bin", "containerd"), requireTool(t, "bin", "containerd-shim-runc-v2"))
 	require.NoError(t, err)
-	client, err = n.pushOnce("current-docker", true, tool(t, "docker", "docker"))
+	client, err = n.pushOnce("current-docker", true, requireTool(t, "docker", "docker"))
 	require.NoError(t, err)
 	return daemon, client
 }
@@ -111,7 +111,7 @@ func (n *Node) CurrentDockerImages(t *testing.T) (daemon, client string) {
 // ContainerdImage returns an image with containerd and ctr.
 func (n *Node) ContainerdImage(t *testing.T) string {
 	t.Helper()
-	image, err := n.pushOnce("containerd", true, tool(t, "bin", "containerd"), tool(t, "bin", "ctr"), tool(t, "bin", "containerd-shim-runc-v2"), tool(t, "docker", "runc"))
+	image, err := n.pushOnce("containerd", true, requireTool(t, "bin", "containerd"), requireTool(t, "bin", "ctr"), requireTool(t, "bin", "containerd-shim-runc-v2"), requireTool(t, "docker", "runc"))
 	require.NoError(t, err)
 	return image
 }
@@ -135,7 +135,7 @@ func (n *Node) GlibcImage(t *testing.T) string {
 // InitImage returns an image with tini and dumb-init.
 func (n *Node) InitImage(t *testing.T) string {
 	t.Helper()
-	image, err := n.pushOnce("inits", false, tool(t, "debian", "usr/bin/tini"), tool(t, "debian", "usr/bin/dumb-init"))
+	image, err := n.pushOnce("inits", false, requireTool(t, "debian", "usr/bin/tini"), requireTool(t, "debian", "usr/bin/dumb-init"))
 	require.NoError(t, err)
 	return image
 }

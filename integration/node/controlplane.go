@@ -33,16 +33,16 @@ const (
 	KubeletConfigFile = workDir + "/kubelet.yaml"
 )
 
-const kubeconfig = `apiVersion: v1
+const kubeconfigTemplate = `apiVersion: v1
 kind: Config
-clusters: [{name: test, cluster: {server: "https://` + address + `:6443", certificate-authority: ` + workDir + `/pki/apiserver.crt}}]
+clusters: [{name: test, cluster: {server: "https://` + nodeIP + `:6443", certificate-authority: ` + workDir + `/pki/apiserver.crt}}]
 users: [{name: user, user: {token: %q}}]
 contexts: [{name: test, context: {cluster: test, user: user}}]
 current-context: test
 `
 
 // The eviction thresholds are upstream's defaults.
-const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
+const kubeletConfigTemplate = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix://` + ContainerdSocket + `
 imageServiceEndpoint: unix://%s
@@ -73,19 +73,19 @@ func (n *Node) startControlPlane(ctx context.Context, serviceAccounts bool) erro
 	err = errors.Join(err,
 		WriteFile(workDir+"/accounts.key", string(key)),
 		WriteFile(workDir+"/tokens.csv", fmt.Sprintf("%s,admin,1,system:masters\n%s,system:node:%s,2,system:nodes\n", adminToken, kubeletToken, Name)),
-		WriteFile(adminKubeconfig, fmt.Sprintf(kubeconfig, adminToken)),
-		WriteFile(KubeletKubeconfig, fmt.Sprintf(kubeconfig, kubeletToken)),
+		WriteFile(adminKubeconfig, fmt.Sprintf(kubeconfigTemplate, adminToken)),
+		WriteFile(KubeletKubeconfig, fmt.Sprintf(kubeconfigTemplate, kubeletToken)),
 	)
 	if err != nil {
 		return err
 	}
-	etcd := &Daemon{name: "etcd", args: []string{"etcd", "--data-dir=etcd", "--logger=zap", "--log-level=error"}, ready: accepts("tcp", "127.0.0.1:2379")}
+	etcd := &Daemon{name: "etcd", args: []string{"etcd", "--data-dir=etcd", "--logger=zap", "--log-level=error"}, ready: dialCheck("tcp", "127.0.0.1:2379")}
 	if err := etcd.Start(ctx); err != nil {
 		return err
 	}
 	n.APIServer = &Daemon{name: "kube-apiserver", ready: n.connect, args: []string{
 		"kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir=pki", "--token-auth-file=tokens.csv",
-		"--bind-address=" + address, "--advertise-address=" + address, "--service-cluster-ip-range=10.202.0.0/24",
+		"--bind-address=" + nodeIP, "--advertise-address=" + nodeIP, "--service-cluster-ip-range=10.202.0.0/24",
 		"--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key", "--service-account-issuer=https://kubernetes.test",
 		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--disable-admission-plugins=" + disabled,
 		"--allow-privileged", "--kubelet-preferred-address-types=InternalIP",
@@ -113,7 +113,7 @@ func (*Node) RunController(t *testing.T, program string, flags ...string) {
 	t.Helper()
 	controller := &Daemon{
 		name: program, ready: func(context.Context) error { return nil },
-		args: append([]string{tool(t, "bin", program), "--kubeconfig=" + adminKubeconfig, "--leader-elect=false", "--secure-port=0"}, flags...),
+		args: append([]string{requireTool(t, "bin", program), "--kubeconfig=" + adminKubeconfig, "--leader-elect=false", "--secure-port=0"}, flags...),
 	}
 	require.NoError(t, controller.Start(t.Context()))
 	t.Cleanup(func() { controller.Stop(syscall.SIGKILL) })
@@ -159,11 +159,11 @@ func (n *Node) StartKubeletWith(ctx context.Context, images Runtime, flags []str
 	if err := os.RemoveAll(DeviceCheckpoint); err != nil {
 		return err
 	}
-	if err := WriteFile(KubeletConfigFile, fmt.Sprintf(kubeletConfig, endpoint, "cgroupfs", "1s", "2s")+strings.Join(settings, "\n")); err != nil {
+	if err := WriteFile(KubeletConfigFile, fmt.Sprintf(kubeletConfigTemplate, endpoint, "cgroupfs", "1s", "2s")+strings.Join(settings, "\n")); err != nil {
 		return err
 	}
-	n.Kubelet = &Daemon{name: "kubelet", ready: kubeletServes, args: append([]string{
-		"kubelet", "--config=" + KubeletConfigFile, "--kubeconfig", KubeletKubeconfig, "--node-ip=" + address, "--housekeeping-interval=2s",
+	n.Kubelet = &Daemon{name: "kubelet", ready: checkKubeletReady, args: append([]string{
+		"kubelet", "--config=" + KubeletConfigFile, "--kubeconfig", KubeletKubeconfig, "--node-ip=" + nodeIP, "--housekeeping-interval=2s",
 	}, flags...)}
 	if err := n.Kubelet.Supervise(ctx); err != nil {
 		return err
@@ -174,10 +174,10 @@ func (n *Node) StartKubeletWith(ctx context.Context, images Runtime, flags []str
 	return n.waitAllocatable(ctx, GPUResource, len(GPUs))
 }
 
-// kubeletServes asks for the plugin socket too. Kubelet opens that only after it has cleared the plugins'
+// checkKubeletReady asks for the plugin socket too. Kubelet opens that only after it has cleared the plugins'
 // directory, and now and then crashes before it does.
-func kubeletServes(ctx context.Context) error {
-	return errors.Join(accepts("unix", podResourcesSocket)(ctx), accepts("unix", pluginapi.KubeletSocket)(ctx))
+func checkKubeletReady(ctx context.Context) error {
+	return errors.Join(dialCheck("unix", podResourcesSocket)(ctx), dialCheck("unix", pluginapi.KubeletSocket)(ctx))
 }
 
 // AwaitKubelet has the device plugin find a kubelet that has restarted, as a real one does by itself.
@@ -185,7 +185,7 @@ func (n *Node) AwaitKubelet(ctx context.Context) error {
 	if n.plugin != nil {
 		n.plugin.server.Stop()
 	}
-	if err := Eventually(ctx, Timeout(), "kubelet", func() error { return kubeletServes(ctx) }); err != nil {
+	if err := Eventually(ctx, Timeout(), "kubelet", func() error { return checkKubeletReady(ctx) }); err != nil {
 		return err
 	}
 	if err := n.startGPUPlugin(ctx); err != nil || n.API == nil {
