@@ -2,172 +2,236 @@ package node
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// The files of a bare node, as kubeadm would have them.
+// A bare node is a node on which gpuguard is not installed yet; see [Options].
+// Its files are at the paths that kubeadm uses.
 const (
+	// ContainerdConfigFile is containerd's config file, on every kind of node.
 	ContainerdConfigFile = "/etc/containerd/config.toml"
-	BareKubeletConfig    = "/var/lib/kubelet/config.yaml"
-	// KubeletFlagsFile can set EXTRA for kubelet's command line.
+	// BareKubeletConfig is kubelet's config file on a bare node.
+	BareKubeletConfig = "/var/lib/kubelet/config.yaml"
+	// KubeletFlagsFile is the environment file of kubelet's unit. Its variable EXTRA is added to kubelet's command line.
 	KubeletFlagsFile = "/etc/default/kubelet"
-	UnitDir          = "/etc/systemd/system"
-
-	// setupDoneFile exists once the simulated GPUs, the network and the tools are there.
-	setupDoneFile = workDir + "/furnished"
+	// UnitDir holds the systemd units of containerd and kubelet.
+	UnitDir = "/etc/systemd/system"
 )
 
-// The versions that a bare node has packages of.
+const (
+	// setupDoneFile is created when the network, the simulated GPUs and the registry are ready.
+	// containerd's unit waits for it, because after a reboot systemd starts that unit before the node is set up.
+	setupDoneFile = workDir + "/furnished"
+
+	// packagedUnitDir is where packages install their systemd units.
+	packagedUnitDir = "/usr/lib/systemd/system"
+)
+
+// The versions of gpuguard for which packages are built before a bare node starts.
 const (
 	Release     = "1.0.0"
 	NextRelease = "1.1.0"
 )
 
-// Dist returns the output of "make package" for a version.
+// Dist returns the directory that holds the output of "make package" for a version.
 func Dist(version string) string { return filepath.Join(buildDir(), "dist-"+version) }
-
-// Source returns a path in the checkout.
-func Source(path string) string { return filepath.Join(sourceDir(), path) }
 
 func buildPackages() error {
 	for _, version := range []string{Release, NextRelease} {
-		if err := runInCheckout("make", "package", "CROSS_ARCHES=", "VERSION="+version, "DIST="+Dist(version)); err != nil {
+		err := runInCheckout("make", "package", "CROSS_ARCHES=", "VERSION="+version, "DIST="+Dist(version))
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// BareContainerdConfig returns the settings of a node that has no gpuguard.
+// BareContainerdConfig returns containerd's config for a node without gpuguard.
 func BareContainerdConfig() string {
-	return "# The operator's own comment.\n" + fmt.Sprintf(containerdConfigTemplate, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), Stock) +
-		fmt.Sprintf(handlerTemplate, runtimePlugin, Stock, `runtime_type = "io.containerd.runc.v2"`, "runc", "", inVM())
+	const comment = "# The operator's own comment.\n"
+	systemdCgroup := inVM()
+	base := fmt.Sprintf(containerdConfigTemplate, Image("pause"), cniBinDir(), Stock)
+	handler := fmt.Sprintf(handlerTemplate, runtimePlugin, Stock, runcShimConfig, "runc", "", systemdCgroup)
+	return comment + base + handler
 }
 
-func inVM() bool {
-	_, err := os.Stat(exchangeDir + "/script")
-	return err == nil
-}
-
-// bareUnits run containerd and kubelet as their own packages would.
+// bareUnits returns, by name, systemd units that run containerd and kubelet as their upstream packages do.
 func bareUnits() map[string]string {
-	// A manager that is not PID 1 has a mount namespace of its own.
-	service := func(command string) string {
-		var text strings.Builder
-		fmt.Fprintf(&text, "[Service]\nExecStart=nsenter --target 1 --mount %s\nKillMode=process\nDelegate=yes\nRestart=on-failure\nRestartSec=1\nTimeoutStartSec=infinity\n", command)
-		for _, variable := range debianEnvironment() {
-			fmt.Fprintf(&text, "Environment=%q\n", variable)
-		}
-		return text.String() + "[Install]\nWantedBy=multi-user.target\n"
-	}
 	kubelet := "kubelet --config=" + BareKubeletConfig + " --node-ip=" + nodeIP + " --housekeeping-interval=1m $EXTRA"
 	if !inVM() {
 		kubelet += " --kubeconfig=" + KubeletKubeconfig
 	}
 	return map[string]string{
-		"furnished.service":  "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=sh -c 'until [ -e " + setupDoneFile + " ]; do sleep 1; done'\n",
-		"containerd.service": "[Unit]\nWants=furnished.service\nAfter=furnished.service\n[Service]\nType=notify\n" + service("containerd"),
-		"kubelet.service":    "[Unit]\nAfter=containerd.service\n[Service]\nEnvironmentFile=-" + KubeletFlagsFile + "\n" + service(kubelet),
+		"furnished.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\n" +
+			"ExecStart=sh -c 'until [ -e " + setupDoneFile + " ]; do sleep 1; done'\n",
+		"containerd.service": "[Unit]\nWants=furnished.service\nAfter=furnished.service\n" +
+			"[Service]\nType=notify\n" + serviceSections("containerd"),
+		"kubelet.service": "[Unit]\nAfter=containerd.service\n" +
+			"[Service]\nEnvironmentFile=-" + KubeletFlagsFile + "\n" + serviceSections(kubelet),
 	}
 }
 
-// startBare takes the place of the steps that start containerd, kubelet and gpuguard.
-// After a reboot, systemd starts them from what the last boot left.
+// serviceSections returns the [Service] and [Install] sections of a unit that runs command. The command enters
+// the mount namespace of PID 1, because a systemd that is not PID 1 runs in a separate mount namespace.
+func serviceSections(command string) string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "[Service]\nExecStart=nsenter --target 1 --mount %s\n", command)
+	text.WriteString("KillMode=process\nDelegate=yes\nRestart=on-failure\nRestartSec=1\nTimeoutStartSec=infinity\n")
+	for _, variable := range debianEnvironment() {
+		fmt.Fprintf(&text, "Environment=%q\n", variable)
+	}
+	text.WriteString("[Install]\nWantedBy=multi-user.target\n")
+	return text.String()
+}
+
+// startBare has systemd start containerd and kubelet. On a bare node it replaces [Node.gpuguardSteps].
 func (n *Node) startBare(ctx context.Context) error {
-	if err := errors.Join(writeBaseSpec(ctx), os.MkdirAll(manifestDir, 0o755), WriteFile(setupDoneFile, ""), n.dialContainerd()); err != nil {
+	if err := writeBaseSpec(ctx); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(manifestDir, 0o755); err != nil {
+		return err
+	}
+	if err := WriteFile(setupDoneFile, ""); err != nil {
+		return err
+	}
+	if err := n.dialContainerd(); err != nil {
 		return err
 	}
 	if inVM() && Reboots() > 0 {
+		// systemd starts both daemons from the units and config files of the previous boot.
 		return n.AwaitKubelet(ctx)
 	}
-	settings := fmt.Sprintf(kubeletConfigTemplate, "", "cgroupfs", time.Second, time.Minute)
-	if inVM() {
-		settings = standaloneKubeletConfig("")
-	} else if err := n.simulateSystemd(ctx); err != nil {
-		return err
-	}
-	err := errors.Join(WriteFile(ContainerdConfigFile, BareContainerdConfig()), WriteFile(BareKubeletConfig, strings.Replace(settings, "imageServiceEndpoint: unix://\n", "", 1)))
-	for name, text := range bareUnits() {
-		err = errors.Join(err, WriteFile(UnitDir+"/"+name, text))
-	}
-	for _, command := range []string{"daemon-reload", "enable containerd kubelet", "start containerd kubelet"} {
-		if err == nil {
-			_, err = Run(ctx, strings.Fields("systemctl "+command)...)
+
+	if !inVM() {
+		if err := n.simulateSystemd(ctx); err != nil {
+			return err
 		}
 	}
-	if err != nil {
+	if err := writeBareFiles(); err != nil {
 		return err
+	}
+	for _, command := range []string{"daemon-reload", "enable containerd kubelet", "start containerd kubelet"} {
+		if _, err := Run(ctx, strings.Fields("systemctl "+command)...); err != nil {
+			return err
+		}
 	}
 	return n.AwaitKubelet(ctx)
 }
 
-// simulateSystemd gives a node in namespaces a /usr that packages can be installed
-// in, and a systemctl that reaches a manager of its own, with a real logind.
-func (n *Node) simulateSystemd(ctx context.Context) error {
-	systemctl, lookErr := exec.LookPath("systemctl")
-	upper, work := workDir+"/usr/upper", workDir+"/usr/work"
-	units, err := logindUnits()
-	err = errors.Join(lookErr, err, os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755))
-	if err == nil {
-		err = mount("overlay", "/usr", "overlay", 0, "lowerdir=/usr,upperdir="+upper+",workdir="+work)
+// writeBareFiles writes the config files and systemd units of containerd and kubelet.
+func writeBareFiles() error {
+	if err := WriteFile(ContainerdConfigFile, BareContainerdConfig()); err != nil {
+		return err
 	}
+	if err := WriteFile(BareKubeletConfig, bareKubeletConfig()); err != nil {
+		return err
+	}
+	for name, text := range bareUnits() {
+		if err := WriteFile(UnitDir+"/"+name, text); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// bareKubeletConfig returns a kubelet config that does not set imageServiceEndpoint.
+func bareKubeletConfig() string {
+	config := fmt.Sprintf(kubeletConfigTemplate, "", "cgroupfs", time.Second, time.Minute)
+	if inVM() {
+		config = standaloneKubeletConfig("")
+	}
+	return strings.Replace(config, "imageServiceEndpoint: unix://\n", "", 1)
+}
+
+// simulateSystemd makes a node that runs in namespaces look like a machine that systemd booted. The node gets a
+// writable /usr for packages, its own systemd with a real logind, and a systemctl that talks to that systemd.
+// It also starts the control plane.
+func (n *Node) simulateSystemd(ctx context.Context) error {
+	systemctl, err := exec.LookPath("systemctl")
 	if err != nil {
 		return err
 	}
-	const packagedUnits, wrapper = "/usr/lib/systemd/system", "/usr/local/sbin/systemctl"
-	variables := managerVariables(UnitDir, packagedUnits)
-	err = errors.Join(
-		// None of the machine's own units and settings are to show.
-		mkdirAndMount("tmpfs", UnitDir, "tmpfs", 0, ""), mkdirAndMount("tmpfs", packagedUnits, "tmpfs", 0, ""),
-		os.RemoveAll("/etc/systemd/logind.conf.d"), os.RemoveAll("/usr/lib/systemd/logind.conf.d"), os.RemoveAll("/etc/systemd/logind.conf"), os.RemoveAll(KubeletFlagsFile),
-		WriteFile(wrapper, "#!/bin/sh\nexec env"+shellWords(append(variables, systemctl, "--user")...)+" \"$@\"\n"), os.Chmod(wrapper, 0o755),
-		os.Setenv("PATH", filepath.Dir(wrapper)+":"+os.Getenv("PATH")),
-		// dpkg removes the directories that no other package has.
-		WriteFile("/var/lib/dpkg/status", "Package: libc6\nStatus: install ok installed\nVersion: 2.34\nArchitecture: all\nMaintainer: none\nDescription: the machine's\n"),
-		WriteFile("/var/lib/dpkg/info/libc6.list", strings.Join([]string{"/etc", "/usr", "/usr/bin", "/usr/lib", "/usr/lib/systemd", packagedUnits, "/usr/share", ""}, "\n")),
-	)
+	units, err := logindUnits()
 	if err != nil {
+		return err
+	}
+	if err := mountOverlay("/usr"); err != nil {
+		return err
+	}
+
+	variables := managerVariables(UnitDir, packagedUnitDir)
+	if err := hideHostSystemdConfig(); err != nil {
+		return err
+	}
+	if err := installSystemctlWrapper(systemctl, variables); err != nil {
+		return err
+	}
+	if err := writeDpkgDatabase(); err != nil {
 		return err
 	}
 	if _, _, err := startManager(ctx, variables, units, "dbus.service", "systemd-logind.service"); err != nil {
 		return err
 	}
+
 	if err := n.startControlPlane(ctx, true); err != nil {
 		return err
 	}
-	// In place of the controller manager, which few tests need.
-	_, err = n.API.ServiceAccounts(metav1.NamespaceDefault).Create(ctx, &corev1.ServiceAccount{
-		ObjectMeta: metav1.ObjectMeta{Name: "default"}, AutomountServiceAccountToken: new(false),
-	}, metav1.CreateOptions{})
+	// kube-controller-manager normally creates this account, but few tests run it.
+	account := &corev1.ServiceAccount{
+		ObjectMeta:                   metav1.ObjectMeta{Name: "default"},
+		AutomountServiceAccountToken: new(false),
+	}
+	_, err = n.API.ServiceAccounts(metav1.NamespaceDefault).Create(ctx, account, metav1.CreateOptions{})
 	return err
 }
 
-// Tool returns a path in the tool cache, or skips the test outside CI.
-func Tool(t *testing.T, pattern string) string {
-	t.Helper()
-	if found, _ := filepath.Glob(filepath.Join(cacheDir(), pattern)); len(found) > 0 {
-		return found[0]
+// hideHostSystemdConfig hides the host's units, logind config and kubelet flags from the node.
+// /etc and /usr must be overlays already, so that the host's files are not removed.
+func hideHostSystemdConfig() error {
+	for _, dir := range []string{UnitDir, packagedUnitDir} {
+		if err := mkdirAndMount("tmpfs", dir, "tmpfs", 0, ""); err != nil {
+			return err
+		}
 	}
-	return requireTool(t, "", pattern)
+	return removeAll(
+		"/etc/systemd/logind.conf.d",
+		"/usr/lib/systemd/logind.conf.d",
+		"/etc/systemd/logind.conf",
+		KubeletFlagsFile,
+	)
 }
 
-// InDebian is [Run] for a program that needs the libraries of Debian's packages.
-func InDebian(ctx context.Context, command ...string) (string, error) {
-	return Run(ctx, append([]string{"env", "LD_LIBRARY_PATH=" + debianPath("usr/lib/*-linux-gnu", "lib/*-linux-gnu")}, command...)...)
+// installSystemctlWrapper puts a script named systemctl first on the PATH. The script runs the real systemctl with
+// the environment variables that select the node's systemd.
+func installSystemctlWrapper(systemctl string, variables []string) error {
+	const wrapper = "/usr/local/sbin/systemctl"
+	script := "#!/bin/sh\nexec env" + shellWords(variables...) + shellWords(systemctl, "--user") + " \"$@\"\n"
+	if err := WriteFile(wrapper, script); err != nil {
+		return err
+	}
+	if err := os.Chmod(wrapper, 0o755); err != nil {
+		return err
+	}
+	return os.Setenv("PATH", filepath.Dir(wrapper)+":"+os.Getenv("PATH"))
 }
 
-// APIEnvironment tells a pod where the API server is, since no kube-proxy runs.
-const APIEnvironment = `[{"name": "KUBERNETES_SERVICE_HOST", "value": "` + nodeIP + `"}, {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"}]`
-
-// RootCAFlag has the controller manager hand pods the API server's certificate.
-const RootCAFlag = "--root-ca-file=" + workDir + "/pki/apiserver.crt"
+// writeDpkgDatabase records one installed package that owns the system directories. When dpkg removes a package,
+// it also removes the directories that no other package owns.
+func writeDpkgDatabase() error {
+	const status = "Package: libc6\nStatus: install ok installed\nVersion: 2.34\nArchitecture: all\n" +
+		"Maintainer: none\nDescription: the machine's\n"
+	if err := WriteFile("/var/lib/dpkg/status", status); err != nil {
+		return err
+	}
+	dirs := []string{"/etc", "/usr", "/usr/bin", "/usr/lib", "/usr/lib/systemd", packagedUnitDir, "/usr/share"}
+	return WriteFile("/var/lib/dpkg/info/libc6.list", strings.Join(dirs, "\n")+"\n")
+}

@@ -3,7 +3,6 @@ package node
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"path/filepath"
 
@@ -17,13 +16,19 @@ import (
 )
 
 const (
-	// ContainerdSocket is the daemon's usual one.
+	// ContainerdSocket is containerd's default socket.
 	ContainerdSocket = "/run/containerd/containerd.sock"
-	baseSpecPath     = "/etc/containerd/base-spec.json"
 	// VerifierDir is where containerd looks for image verifiers. It is empty unless a test fills it.
 	VerifierDir = workDir + "/verifiers"
+	// ByTypeRuncRoot is runc's state directory for the [GuardedByType] handler. No other handler sets that option.
+	ByTypeRuncRoot = "/run/runc-by-type"
+
+	baseSpecPath  = "/etc/containerd/base-spec.json"
+	runtimePlugin = "io.containerd.cri.v1.runtime"
 )
 
+// containerdConfigTemplate is containerd's config without the runtime handlers.
+// Its arguments are the sandbox image, the directory of CNI plugins and the default handler.
 const containerdConfigTemplate = `version = 3
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 
@@ -44,8 +49,8 @@ cni = { bin_dirs = [%q] }
 default_runtime_name = %q
 `
 
-const runtimePlugin = "io.containerd.cri.v1.runtime"
-
+// handlerTemplate is the config of one runtime handler. Its arguments are the CRI plugin's name, the handler's name,
+// the lines that select the shim, and the three runc options.
 const handlerTemplate = `
 [plugins.%q.containerd.runtimes.%s]
 %s
@@ -53,82 +58,114 @@ base_runtime_spec = "` + baseSpecPath + `"
 options = { BinaryName = %q, Root = %q, SystemdCgroup = %t }
 `
 
+// runcShimConfig selects containerd's runc shim for a handler.
+const runcShimConfig = `runtime_type = "io.containerd.runc.v2"`
+
+// gpuguardShimTemplate selects the gpuguard shim for a handler. Its argument is the shim's path.
 const gpuguardShimTemplate = `runtime_type = "io.containerd.runc.v2"
 runtime_path = %q
 pod_annotations = ["gpuguard.io/*"]
 container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`
 
-// ByTypeRuncRoot is an option of the [GuardedByType] handler alone.
-const ByTypeRuncRoot = "/run/runc-by-type"
-
-// ShimPath returns the gpuguard shim that the node runs.
+// ShimPath returns the path of the gpuguard shim that the node runs.
 func ShimPath() string { return filepath.Join(buildDir(), "containerd-shim-gpuguard-v2") }
 
+func cniBinDir() string { return filepath.Join(debianDir(), "usr/lib/cni") }
+
+// renderContainerdConfig returns containerd's config, with a handler for every [Runtime].
 func renderContainerdConfig(kind Kind) string {
-	runc, nvidia, standard := "runc", filepath.Join(cacheDir(), "toolkit/nvidia-container-runtime"), Stock
+	runc := "runc"
+	defaultRuntime := Stock
 	switch kind {
 	case Kubernetes:
 	case CgroupV2:
 		runc = "runc-without-limits"
 	case VM:
-		// A kubelet without an API server knows no RuntimeClass.
-		standard = Guarded
+		// A kubelet without an API server cannot look up a RuntimeClass, so every pod gets the default handler.
+		defaultRuntime = Guarded
 	}
-	template, plugin := containerdConfigTemplate, runtimePlugin
+	template := containerdConfigTemplate
+	plugin := runtimePlugin
 	if OlderContainerd() != "" {
-		template, plugin = version2ConfigTemplate, version2Plugin
+		template = version2ConfigTemplate
+		plugin = version2Plugin
 	}
-	settings := fmt.Appendf(nil, template, Image("pause"), filepath.Join(debianDir(), "usr/lib/cni"), standard)
-	stock, guarded := `runtime_type = "io.containerd.runc.v2"`, fmt.Sprintf(gpuguardShimTemplate, ShimPath())
-	for _, handler := range []struct {
-		name               Runtime
-		shim, binary, root string
+
+	nvidiaRuntime := filepath.Join(cacheDir(), "toolkit/nvidia-container-runtime")
+	gpuguardShimConfig := fmt.Sprintf(gpuguardShimTemplate, ShimPath())
+	handlers := []struct {
+		name       Runtime
+		shimConfig string
+		binary     string
+		root       string
 	}{
-		{Stock, stock, runc, ""},
-		{Guarded, guarded, runc, ""},
-		{GuardedByType, `runtime_type = "io.containerd.gpuguard.v2"`, runc, ByTypeRuncRoot},
-		{StockNVIDIA, stock, nvidia, ""},
-		{GuardedNVIDIA, guarded, nvidia, ""},
-	} {
-		settings = fmt.Appendf(settings, handlerTemplate, plugin, handler.name, handler.shim, handler.binary, handler.root, kind == VM)
+		{name: Stock, shimConfig: runcShimConfig, binary: runc},
+		{name: Guarded, shimConfig: gpuguardShimConfig, binary: runc},
+		{name: GuardedByType, shimConfig: `runtime_type = "io.containerd.gpuguard.v2"`, binary: runc, root: ByTypeRuncRoot},
+		{name: StockNVIDIA, shimConfig: runcShimConfig, binary: nvidiaRuntime},
+		{name: GuardedNVIDIA, shimConfig: gpuguardShimConfig, binary: nvidiaRuntime},
 	}
-	return string(settings)
+	systemdCgroup := kind == VM
+
+	config := fmt.Appendf(nil, template, Image("pause"), cniBinDir(), defaultRuntime)
+	for _, h := range handlers {
+		config = fmt.Appendf(config, handlerTemplate, plugin, h.name, h.shimConfig, h.binary, h.root, systemdCgroup)
+	}
+	return string(config)
 }
 
-// writeBaseSpec has the simulated driver's files show in every container's
-// procfs, as a real driver's do.
+// writeBaseSpec writes the OCI spec from which every container starts. The spec has a hook that mounts the simulated
+// /proc/driver in the container, because a real driver's files are visible in every procfs.
 func writeBaseSpec(ctx context.Context) error {
 	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "k8s.io"), nil, &containers.Container{})
 	if err != nil {
 		return err
 	}
-	// CRI leaves these out of a spec of its own making.
+	// CRI leaves the rlimits out when it generates the spec itself.
 	spec.Process.Rlimits = nil
-	// runc runs the hook in the root filesystem.
-	spec.Hooks = &specs.Hooks{CreateContainer: []specs.Hook{{Path: "/bin/mount", Args: []string{"mount", "--no-mtab", "--bind", "/proc/driver", "proc/driver"}}}}
-	text, err := json.Marshal(spec)
-	return errors.Join(err, WriteFile(baseSpecPath, string(text)))
-}
+	// The target is relative because runc runs the hook in the container's root filesystem.
+	hook := specs.Hook{Path: "/bin/mount", Args: []string{"mount", "--no-mtab", "--bind", "/proc/driver", "proc/driver"}}
+	spec.Hooks = &specs.Hooks{CreateContainer: []specs.Hook{hook}}
 
-func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
-	err := errors.Join(
-		writeBaseSpec(ctx),
-		WriteFile(ContainerdConfigFile, renderContainerdConfig(kind)),
-		resetNVIDIARuntime(ctx),
-		n.dialContainerd(),
-	)
+	text, err := json.Marshal(spec)
 	if err != nil {
 		return err
 	}
-	n.Containerd = &Daemon{name: "containerd", args: []string{"containerd"}, env: debianEnvironment(), ready: func(ctx context.Context) error {
-		_, err := n.Runtime.Status(ctx, &cri.StatusRequest{})
+	return WriteFile(baseSpecPath, string(text))
+}
+
+func (n *Node) startContainerd(ctx context.Context, kind Kind) error {
+	if err := writeBaseSpec(ctx); err != nil {
 		return err
-	}}
+	}
+	if err := WriteFile(ContainerdConfigFile, renderContainerdConfig(kind)); err != nil {
+		return err
+	}
+	if err := resetNVIDIARuntime(ctx); err != nil {
+		return err
+	}
+	if err := n.dialContainerd(); err != nil {
+		return err
+	}
+	n.Containerd = &Daemon{
+		name: "containerd",
+		args: []string{"containerd"},
+		env:  debianEnvironment(),
+		ready: func(ctx context.Context) error {
+			_, err := n.Runtime.Status(ctx, &cri.StatusRequest{})
+			return err
+		},
+	}
 	return n.Containerd.Start(ctx)
 }
 
+// dialContainerd creates the node's CRI clients. containerd does not have to be running yet.
 func (n *Node) dialContainerd() error {
 	conn, err := containerd.Dial(ContainerdSocket)
-	n.Runtime, n.Images = cri.NewRuntimeServiceClient(conn), cri.NewImageServiceClient(conn)
-	return err
+	if err != nil {
+		return err
+	}
+	n.Runtime = cri.NewRuntimeServiceClient(conn)
+	n.Images = cri.NewImageServiceClient(conn)
+	return nil
 }

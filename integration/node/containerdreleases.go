@@ -9,13 +9,14 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// releaseVariable names a directory under the cache's "compat", whose
-// containerd and stock shim the node then runs in place of the current ones.
+// releaseVariable is the environment variable that selects an older containerd. Its value names a directory under
+// "compat" in the tool cache. The node runs containerd and containerd's runc shim from that directory.
 const releaseVariable = "GPUGUARD_CONTAINERD"
 
+// version2Plugin is the name of the CRI plugin in version 2 of containerd's config format.
 const version2Plugin = "io.containerd.grpc.v1.cri"
 
-// version2ConfigTemplate is [containerdConfigTemplate] in the form that every release reads.
+// version2ConfigTemplate is [containerdConfigTemplate] in version 2 of the config format, which every release reads.
 const version2ConfigTemplate = `version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
 
@@ -34,9 +35,10 @@ cni = { bin_dir = %q }
 default_runtime_name = %q
 `
 
-// OlderContainerd returns the release that the node runs, unless that is the current one.
+// OlderContainerd returns the containerd release that the node starts with, or "" if that is the current release.
 func OlderContainerd() string { return os.Getenv(releaseVariable) }
 
+// containerdDir returns the directory of the containerd binary that the node starts with.
 func containerdDir() string {
 	if release := OlderContainerd(); release != "" {
 		return filepath.Join(cacheDir(), "compat", release)
@@ -44,21 +46,23 @@ func containerdDir() string {
 	return filepath.Join(cacheDir(), "bin")
 }
 
-// UpgradeContainerd restarts the daemon as the current release, with the settings that it had.
+// UpgradeContainerd restarts containerd as the current release, without changing its config.
 func (n *Node) UpgradeContainerd(ctx context.Context) error {
 	n.Containerd.args = []string{filepath.Join(cacheDir(), "bin/containerd")}
 	return n.Containerd.Restart(ctx)
 }
 
-// Containerds returns releases of the daemon by their names: Debian's, those of "make test-compat", and the node's own.
+// Containerds returns the paths of the available containerd binaries. The keys are "Debian", "current", and the name of
+// each older release that "make test-compat" has put in the tool cache.
 func Containerds(t *testing.T) map[string]string {
 	t.Helper()
-	debians, err := debianProgram("containerd")
+	debianContainerd, err := debianProgram("containerd")
 	require.NoError(t, err)
-	programs := map[string]string{"Debian": debians, "current": requireTool(t, "bin", "containerd")}
+	programs := map[string]string{"Debian": debianContainerd, "current": requireTool(t, "bin", "containerd")}
 	older, _ := filepath.Glob(cacheDir() + "/compat/*/containerd")
 	for _, path := range older {
-		programs[filepath.Base(filepath.Dir(path))] = path
+		release := filepath.Base(filepath.Dir(path))
+		programs[release] = path
 	}
 	return programs
 }

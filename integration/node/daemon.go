@@ -1,9 +1,7 @@
 package node
 
 import (
-	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -22,14 +20,18 @@ const (
 
 // Daemon is a long-running process of the node.
 type Daemon struct {
-	name    string
-	args    []string
-	env     []string
-	ready   func(context.Context) error
+	// name is used in errors, and is the name of the log file.
+	name string
+	args []string
+	// env is the daemon's environment. If it is nil, the daemon inherits the environment of this process.
+	env []string
+	// ready returns nil when the daemon serves requests.
+	ready func(context.Context) error
+	// command is nil before Start and after Stop.
 	command *exec.Cmd
 }
 
-// Start starts the daemon unless it runs, and waits until it answers.
+// Start starts the daemon and waits until it is ready. It does nothing if the daemon has been started and not stopped.
 func (d *Daemon) Start(ctx context.Context) error {
 	if d.command != nil {
 		return nil
@@ -42,35 +44,45 @@ func (d *Daemon) Start(ctx context.Context) error {
 		return err
 	}
 	defer log.Close()
+
 	command := exec.Command(d.args[0], d.args[1:]...)
-	command.Stdout, command.Stderr, command.Env, command.Dir = log, log, d.env, workDir
+	command.Stdout = log
+	command.Stderr = log
+	command.Env = d.env
+	command.Dir = workDir
 	if err := command.Start(); err != nil {
 		return err
 	}
 	d.command = command
-	return Eventually(ctx, Timeout(), d.name+" to answer", func() error { return d.ready(ctx) })
+	return Eventually(ctx, Timeout(), d.name+" to be ready", func() error { return d.ready(ctx) })
 }
 
-// Supervise starts the daemon, and again as long as it exits, as systemd would.
+// Supervise starts the daemon and waits until it is ready. Like systemd, it restarts a daemon that exits meanwhile.
 func (d *Daemon) Supervise(ctx context.Context) error {
 	return Eventually(ctx, Timeout(), d.name+" to stay up", func() error {
-		if d.command != nil && !slices.Contains(Processes(d.args[0]), d.PID()) {
+		hasExited := d.command != nil && !slices.Contains(Processes(d.args[0]), d.PID())
+		if hasExited {
+			// Reap the process, so that Start starts a new one.
 			d.Stop(syscall.SIGKILL)
 		}
-		attempt, cancel := context.WithTimeout(ctx, time.Second)
+		startCtx, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
-		return errors.Join(d.Start(attempt), d.ready(ctx))
+		if err := d.Start(startCtx); err != nil {
+			return err
+		}
+		// Start does not check a daemon that an earlier attempt has started.
+		return d.ready(ctx)
 	})
 }
 
-// PID returns that of the running daemon.
+// PID returns the process ID of the daemon, which must be running.
 func (d *Daemon) PID() int { return d.command.Process.Pid }
 
-// Restart stops the daemon, and starts it with further variables in its environment.
+// Restart stops the daemon and starts it again. The variables are added to its environment for this start only.
 func (d *Daemon) Restart(ctx context.Context, variables ...string) error {
 	d.Stop(syscall.SIGTERM)
-	usual := d.env
-	defer func() { d.env = usual }()
+	originalEnv := d.env
+	defer func() { d.env = originalEnv }()
 	if d.env == nil {
 		d.env = os.Environ()
 	}
@@ -78,7 +90,7 @@ func (d *Daemon) Restart(ctx context.Context, variables ...string) error {
 	return d.Start(ctx)
 }
 
-// Stop ends the daemon with a signal, and leaves its children alone.
+// Stop sends the daemon a signal and waits until it exits. The daemon's children get no signal.
 func (d *Daemon) Stop(signal syscall.Signal) {
 	if d.command != nil {
 		_ = d.command.Process.Signal(signal)
@@ -87,91 +99,23 @@ func (d *Daemon) Stop(signal syscall.Signal) {
 	}
 }
 
-// Signal sends a signal to the running daemon.
+// Signal sends a signal to the daemon, which must be running.
 func (d *Daemon) Signal(signal syscall.Signal) error { return d.command.Process.Signal(signal) }
 
-// Log returns all that the daemon has printed.
-func (d *Daemon) Log() string {
-	log, _ := os.ReadFile(filepath.Join(logDir, d.name))
+// Log returns everything that the daemon has printed, including its output before any restart.
+func (d *Daemon) Log() string { return readLog(d.name) }
+
+func readLog(name string) string {
+	log, _ := os.ReadFile(filepath.Join(logDir, name))
 	return string(log)
 }
 
+// printLogs prints the last lines of every daemon's log.
 func printLogs() {
 	logs, _ := os.ReadDir(logDir)
 	for _, log := range logs {
-		lines := strings.SplitAfter((&Daemon{name: log.Name()}).Log(), "\n")
-		fmt.Fprintf(os.Stderr, "--- the end of %s's log\n%s", log.Name(), strings.Join(lines[max(len(lines)-logTail, 0):], ""))
+		lines := strings.SplitAfter(readLog(log.Name()), "\n")
+		tail := lines[max(len(lines)-logTail, 0):]
+		fmt.Fprintf(os.Stderr, "--- the end of %s's log\n%s", log.Name(), strings.Join(tail, ""))
 	}
-}
-
-// Exec runs a command somewhere, and returns its standard output. An error
-// includes its standard error.
-type Exec func(ctx context.Context, command ...string) (string, error)
-
-// Run is the [Exec] of the node itself.
-func Run(ctx context.Context, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, Timeout())
-	defer cancel()
-	var stderr bytes.Buffer
-	command := exec.CommandContext(ctx, args[0], args[1:]...)
-	command.Stderr = &stderr
-	output, err := command.Output()
-	if err != nil {
-		err = fmt.Errorf("%s: %w: %s", strings.Join(args, " "), err, bytes.TrimSpace(stderr.Bytes()))
-	}
-	return string(output), err
-}
-
-// Timeout returns how long any step may take on a busy machine. It only limits how long
-// a failing test runs, and is not a performance target. The VM's emulated CPU is slower.
-func Timeout() time.Duration {
-	if inVM() {
-		return 10 * time.Minute
-	}
-	return 2 * time.Minute
-}
-
-func pollInterval() time.Duration {
-	if inVM() {
-		return time.Second
-	}
-	return 150 * time.Millisecond
-}
-
-// Eventually calls check until it succeeds, and otherwise returns its last error.
-func Eventually(ctx context.Context, limit time.Duration, what string, check func() error) error {
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	for {
-		err := check()
-		if err == nil {
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("gave up waiting for %s: %w", what, err)
-		case <-time.After(pollInterval()):
-		}
-	}
-}
-
-// WriteFile writes a file and the directories above it.
-func WriteFile(path, content string) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return err
-	}
-	return os.WriteFile(path, []byte(content), 0o644)
-}
-
-// Processes returns the PIDs of the node's processes that have the given argument.
-func Processes(argument string) (pids []int) {
-	paths, _ := filepath.Glob("/proc/[0-9]*/cmdline")
-	for _, path := range paths {
-		var pid int
-		cmdline, _ := os.ReadFile(path)
-		if _, err := fmt.Sscanf(path, "/proc/%d/", &pid); err == nil && strings.Contains("\x00"+string(cmdline), "\x00"+argument+"\x00") {
-			pids = append(pids, pid)
-		}
-	}
-	return pids
 }

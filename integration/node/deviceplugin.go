@@ -18,24 +18,23 @@ import (
 )
 
 const (
-	// GPUResource is what the node's own device plugin offers.
+	// GPUResource is the resource that the node's built-in device plugin advertises.
 	GPUResource = "nvidia.com/gpu"
-	// AllocatedVariable carries kubelet's allocation past gpuguard, which
-	// rewrites NVIDIA_VISIBLE_DEVICES, for tests to compare against.
+	// AllocatedVariable is an environment variable that lists the devices that kubelet allocated to a container.
+	// Tests cannot use NVIDIA_VISIBLE_DEVICES for that, because gpuguard rewrites it.
 	AllocatedVariable = "TEST_ALLOCATED_GPUS"
-	// DeviceCheckpoint is kubelet's record of allocations.
+	// DeviceCheckpoint is the file in which kubelet records device allocations.
 	DeviceCheckpoint = pluginapi.DevicePluginPath + "kubelet_internal_checkpoint"
 
 	podResourcesSocket = "/var/lib/kubelet/pod-resources/kubelet.sock"
 )
 
-// Plugin is a device plugin.
+// Plugin describes a kubelet device plugin.
 type Plugin struct {
 	Resource string
 	IDs      []string
-	// Answer is what a container with the given devices is to get. Without it
-	// the plugin behaves as NVIDIA's does by default: it sets a variable, and
-	// leaves the rest to the runtime.
+	// Answer returns the Allocate response for a container that gets the given devices. If Answer is nil, the plugin
+	// behaves like NVIDIA's plugin with its defaults: it sets NVIDIA_VISIBLE_DEVICES and leaves the rest to the runtime.
 	Answer func(ids []string) *pluginapi.ContainerAllocateResponse
 }
 
@@ -46,7 +45,8 @@ type pluginServer struct {
 	server *grpc.Server
 }
 
-// startGPUPlugin is called for each kubelet, which removes the plugins' sockets as it starts.
+// startGPUPlugin starts the device plugin for the simulated GPUs. It must be called after every start of kubelet,
+// because kubelet removes the plugins' sockets when it starts.
 func (n *Node) startGPUPlugin(ctx context.Context) (err error) {
 	plugin := Plugin{Resource: GPUResource}
 	for _, gpu := range GPUs {
@@ -56,7 +56,7 @@ func (n *Node) startGPUPlugin(ctx context.Context) (err error) {
 	return err
 }
 
-// RunPlugin offers a further resource for the length of the test.
+// RunPlugin runs an additional device plugin until the test ends.
 func (n *Node) RunPlugin(t *testing.T, plugin Plugin) {
 	t.Helper()
 	running, err := plugin.start(t.Context())
@@ -65,6 +65,7 @@ func (n *Node) RunPlugin(t *testing.T, plugin Plugin) {
 	require.NoError(t, n.waitAllocatable(t.Context(), plugin.Resource, len(plugin.IDs)))
 }
 
+// start serves the plugin, registers it with kubelet, and waits until kubelet lists its devices.
 func (p Plugin) start(ctx context.Context) (*pluginServer, error) {
 	endpoint := path.Base(p.Resource) + ".sock"
 	listener, err := socket.Listen(ctx, filepath.Join(pluginapi.DevicePluginPath, endpoint))
@@ -75,7 +76,7 @@ func (p Plugin) start(ctx context.Context) (*pluginServer, error) {
 	pluginapi.RegisterDevicePluginServer(plugin.server, plugin)
 	go func() { _ = plugin.server.Serve(listener) }()
 
-	conn, err := grpc.NewClient("unix://"+pluginapi.KubeletSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := dialKubelet(pluginapi.KubeletSocket)
 	if err != nil {
 		return plugin, err
 	}
@@ -84,27 +85,38 @@ func (p Plugin) start(ctx context.Context) (*pluginServer, error) {
 	if _, err := pluginapi.NewRegistrationClient(conn).Register(ctx, request); err != nil {
 		return plugin, err
 	}
-	return plugin, Eventually(ctx, Timeout(), "kubelet to have "+p.Resource, func() error { return p.checkAllocatable(ctx) })
+	err = Eventually(ctx, Timeout(), "kubelet to list "+p.Resource, func() error { return p.checkAllocatable(ctx) })
+	return plugin, err
 }
 
-// checkAllocatable asks kubelet itself: the Node object may be its predecessor's.
+func dialKubelet(socketPath string) (*grpc.ClientConn, error) {
+	return grpc.NewClient("unix://"+socketPath, grpc.WithTransportCredentials(insecure.NewCredentials()))
+}
+
+// checkAllocatable returns an error unless kubelet lists all of the plugin's devices. It queries kubelet directly,
+// because the Node object may still have the status that an earlier kubelet reported.
 func (p Plugin) checkAllocatable(ctx context.Context) error {
-	conn, err := grpc.NewClient("unix://"+podResourcesSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := dialKubelet(podResourcesSocket)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	reply, err := podresourcesv1.NewPodResourcesListerClient(conn).GetAllocatableResources(ctx, &podresourcesv1.AllocatableResourcesRequest{})
+	client := podresourcesv1.NewPodResourcesListerClient(conn)
+	reply, err := client.GetAllocatableResources(ctx, &podresourcesv1.AllocatableResourcesRequest{})
+	if err != nil {
+		return err
+	}
+
 	count := 0
 	for _, device := range reply.GetDevices() {
 		if device.GetResourceName() == p.Resource {
 			count++
 		}
 	}
-	if err == nil && count != len(p.IDs) {
-		return fmt.Errorf("it has %d", count)
+	if count != len(p.IDs) {
+		return fmt.Errorf("kubelet lists %d devices", count)
 	}
-	return err
+	return nil
 }
 
 func (*pluginServer) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*pluginapi.DevicePluginOptions, error) {
@@ -127,15 +139,15 @@ func (p *pluginServer) Allocate(_ context.Context, request *pluginapi.AllocateRe
 	reply := &pluginapi.AllocateResponse{}
 	for _, container := range request.GetContainerRequests() {
 		ids := strings.Join(container.GetDevicesIds(), ",")
-		answer := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": ids}}
+		response := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": ids}}
 		if p.Answer != nil {
-			answer = p.Answer(container.GetDevicesIds())
+			response = p.Answer(container.GetDevicesIds())
 		}
-		if answer.Envs == nil {
-			answer.Envs = map[string]string{}
+		if response.Envs == nil {
+			response.Envs = map[string]string{}
 		}
-		answer.Envs[AllocatedVariable] = ids
-		reply.ContainerResponses = append(reply.ContainerResponses, answer)
+		response.Envs[AllocatedVariable] = ids
+		reply.ContainerResponses = append(reply.ContainerResponses, response)
 	}
 	return reply, nil
 }

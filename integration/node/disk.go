@@ -14,26 +14,30 @@ import (
 )
 
 const (
-	diskMount   = "/var/lib/disk"
+	diskMount = "/var/lib/disk"
+	// ballastPath is the file with which [Node.LeaveFree] fills the disk.
 	ballastPath = diskMount + "/ballast"
 )
 
-// mountDisk puts containerd, kubelet and the journal on one small filesystem.
-// Its image has no name and its loop device clears itself, so neither can leak.
+// mountDisk puts the directories of containerd, kubelet and gpuguard under /var/lib on one small filesystem.
+// The image file has no name and the loop device detaches itself when it is no longer used, so neither can leak.
 func mountDisk(size int64) error {
-	// A file open for writing on the root mount would keep that from becoming read-only.
-	const writable = workDir + "/cache"
-	if err := mkdirAndMount(cacheDir(), writable, "", unix.MS_BIND, ""); err != nil {
+	// The image is opened through a separate bind mount. A file that is open for writing on the root mount
+	// would prevent the read-only remount of the root.
+	const writableCache = workDir + "/cache"
+	if err := mkdirAndMount(cacheDir(), writableCache, "", unix.MS_BIND, ""); err != nil {
 		return err
 	}
-	image, err := os.OpenFile(writable, os.O_RDWR|unix.O_TMPFILE, 0o600)
-	if err := errors.Join(err, unix.Unmount(writable, unix.MNT_DETACH)); err != nil {
+	image, openErr := os.OpenFile(writableCache, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	unmountErr := unix.Unmount(writableCache, unix.MNT_DETACH)
+	if err := errors.Join(openErr, unmountErr); err != nil {
 		return err
 	}
 	defer image.Close()
 	if err := image.Truncate(size); err != nil {
 		return err
 	}
+
 	loop, err := ctrmount.SetupLoop(fmt.Sprintf("/proc/self/fd/%d", image.Fd()), ctrmount.LoopParams{Autoclear: true})
 	if err != nil {
 		return err
@@ -47,19 +51,25 @@ func mountDisk(size int64) error {
 	if err := mkdirAndMount(loop.Name(), diskMount, "ext4", 0, "nobarrier"); err != nil {
 		return err
 	}
+
 	for _, name := range []string{"containerd", "kubelet", "gpuguard"} {
 		source := filepath.Join(diskMount, name)
-		err = errors.Join(err, os.Mkdir(source, 0o711), mkdirAndMount(source, "/var/lib/"+name, "", unix.MS_BIND, ""))
+		if err := os.Mkdir(source, 0o711); err != nil {
+			return err
+		}
+		if err := mkdirAndMount(source, "/var/lib/"+name, "", unix.MS_BIND, ""); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 // Disk measures the node's disk.
 func (n *Node) Disk() (eviction.FilesystemUsage, error) { return eviction.MeasureFilesystem(diskMount) }
 
-// LeaveFree fills the disk, with a file that belongs to no pod, until the given
-// share of it is left.
-func (n *Node) LeaveFree(share float64) error {
+// LeaveFree fills the disk until the given fraction of its capacity is free.
+// It does so by resizing a ballast file, which belongs to no pod.
+func (n *Node) LeaveFree(fraction float64) error {
 	ballast, err := os.OpenFile(ballastPath, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
@@ -73,11 +83,15 @@ func (n *Node) LeaveFree(share float64) error {
 	if err != nil {
 		return err
 	}
-	size := info.Size() + usage.Available - int64(share*float64(usage.Capacity))
+
+	size := info.Size() + usage.Available - int64(fraction*float64(usage.Capacity))
 	if size <= 0 {
-		return fmt.Errorf("less than %.0f%% of the disk is free to begin with", share*100)
+		return fmt.Errorf("less than %.0f%% of the disk is free to begin with", fraction*100)
 	}
-	return errors.Join(ballast.Truncate(size), unix.Fallocate(int(ballast.Fd()), 0, 0, size))
+	if err := ballast.Truncate(size); err != nil {
+		return err
+	}
+	return unix.Fallocate(int(ballast.Fd()), 0, 0, size)
 }
 
 // RemoveBallast undoes [Node.LeaveFree].

@@ -13,51 +13,61 @@ import (
 )
 
 const (
-	// DriverRoot has the stand-in driver's files, where a driver container would put them.
+	// DriverRoot holds the simulated driver's files. A real driver container uses the same directory.
 	DriverRoot = "/run/nvidia/driver"
-	// DriverVersion is the one that the node starts with.
+	// DriverVersion is the driver version that the node starts with.
 	DriverVersion = "570.10.01"
-	// NewerDriverVersion is the one to upgrade to.
+	// NewerDriverVersion is the version that tests upgrade the driver to.
 	NewerDriverVersion = "580.20.02"
 
-	// NVMLHangs is a file that keeps the stand-in NVML from starting.
+	// NVMLHangs is the path of a file. While the file exists, the simulated NVML blocks during initialization.
 	NVMLHangs = workDir + "/nvml-hangs"
-	// CDISpec is where the host's own spec is, in tests that give it one.
+	// CDISpec is the path of the node's CDI spec for the GPUs. It exists only in tests that create it.
 	CDISpec = "/etc/cdi/nvidia.json"
 )
 
-// InstallDriver puts a version of the driver's files under a root, in place of any others.
+// InstallDriver replaces everything under root with the files of one version of the simulated driver.
 func InstallDriver(ctx context.Context, root, version string) error {
-	if err := errors.Join(os.RemoveAll(root), os.MkdirAll(root, 0o755)); err != nil {
+	if err := os.RemoveAll(root); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(root, 0o755); err != nil {
 		return err
 	}
 	_, err := Run(ctx, "cp", "-dR", filepath.Join(buildDir(), "driver", version, "usr"), root)
 	return err
 }
 
-// LoadDriver has the simulated kernel module report a version.
+// LoadDriver sets the version that the simulated kernel module reports.
 func LoadDriver(version string) error {
 	return WriteFile(driverProcDir+"/version", "NVRM version: NVIDIA UNIX Open Kernel Module  "+version+"  Release Build\n")
 }
 
+// setUpDriver installs and loads [DriverVersion]. It also cleans up after tests, so it runs every step even if one fails.
 func setUpDriver(ctx context.Context) error {
-	// A driver container has the nodes too, and NVIDIA's runtime looks for some only there.
-	return errors.Join(InstallDriver(ctx, DriverRoot, DriverVersion), os.Symlink("/dev", DriverRoot+"/dev"), LoadDriver(DriverVersion))
+	installErr := InstallDriver(ctx, DriverRoot, DriverVersion)
+	// A driver container has the device nodes too, and NVIDIA's runtime looks for some of them only there.
+	linkErr := os.Symlink("/dev", DriverRoot+"/dev")
+	loadErr := LoadDriver(DriverVersion)
+	return errors.Join(installErr, linkErr, loadErr)
 }
 
-// RestoreDriverLater undoes the test's changes to the driver when it ends.
+// RestoreDriverLater undoes the test's changes to the driver when the test ends.
 func RestoreDriverLater(t *testing.T) {
 	t.Helper()
 	undo(t, setUpDriver)
 }
 
-// WaitScan waits until the agent has published a scan that passes a check.
+// WaitScan waits until the agent has published a GPU scan for which check returns true.
 func WaitScan(ctx context.Context, check func(inventory.ScanReport) bool) error {
 	return Eventually(ctx, Timeout(), "the agent's scan of the GPUs", func() error {
 		report, err := statefile.Load[inventory.ScanReport](paths.GPUScan)
-		if err == nil && !check(report) {
-			return errors.New("it is not yet the one expected")
+		if err != nil {
+			return err
 		}
-		return err
+		if !check(report) {
+			return errors.New("the latest scan does not pass the check")
+		}
+		return nil
 	})
 }

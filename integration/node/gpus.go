@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,9 +15,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// GPUs are the simulated GPUs: device nodes with no driver behind them, on
-// which the kernel's access checks work as on real ones. As on real machines,
-// the minors are not in bus order. integration/driver has the same list.
+// GPUs are the simulated GPUs. They are device nodes without a driver, and the kernel checks access to them as it does
+// for real GPUs. As on real machines, the minor numbers are not in bus order. integration/driver has the same list.
 var GPUs = []inventory.GPU{
 	{UUID: "GPU-aaaaaaaa-0000-4000-8000-000000000000", BusID: "0000:17:00.0", Minor: 2},
 	{UUID: "GPU-bbbbbbbb-0000-4000-8000-000000000000", BusID: "0000:31:00.0", Minor: 3},
@@ -26,38 +24,52 @@ var GPUs = []inventory.GPU{
 	{UUID: "GPU-dddddddd-0000-4000-8000-000000000000", BusID: "0000:ca:00.0", Minor: 1},
 }
 
-// The kernel hands out dynamic majors from 511 down, and does not get to these.
+// The simulated driver's dynamic major numbers. The kernel allocates real ones from 511 downwards, and does not get this low.
 const (
 	capsMajor = 400 + iota
 	channelMajor
 	uvmMajor
 )
 
-const driverProcDir = "/proc/driver/nvidia"
+const (
+	driverProcDir = "/proc/driver/nvidia"
 
-// Further simulated devices. No real card has such high DRM minors.
+	// The simulated GPUs take DRM minor numbers from lastCardMinor downwards. No real card has such high numbers.
+	lastCardMinor = 63
+	// renderMinorOffset is the difference between the minor numbers of a GPU's render node and its card node.
+	renderMinorOffset = 128
+)
+
+// Simulated devices other than the GPUs.
 var (
-	MIGConfig  = inventory.CapabilityNode(capsMajor, 1)
+	// MIGConfig is the capability device that allows changes to the MIG configuration.
+	MIGConfig = inventory.CapabilityNode(capsMajor, 1)
+	// MIGMonitor is the capability device that allows monitoring of all MIG devices.
 	MIGMonitor = inventory.CapabilityNode(capsMajor, 2)
-	// OtherVendorsCard stands for the graphics of a server's management controller.
+	// OtherVendorsCard is a DRM device that is not from NVIDIA, like the graphics of a server's management controller.
 	OtherVendorsCard = inventory.DeviceNode{Path: "/dev/dri/card59", Major: inventory.DRMMajor, Minor: 59}
 )
 
-// Channel returns an IMEX channel. The host has nodes for 0 and 1.
+// Channel returns the device node of an IMEX channel. Only channels 0 and 1 exist in the node's /dev.
 func Channel(id uint32) inventory.DeviceNode {
-	return inventory.DeviceNode{Path: fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id), Major: channelMajor, Minor: id}
+	return inventory.DeviceNode{
+		Path:  fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id),
+		Major: channelMajor,
+		Minor: id,
+	}
 }
 
 // DRM returns a GPU's card and render nodes.
 func DRM(gpu inventory.GPU) []inventory.DeviceNode {
-	card := 63 - gpu.Minor
+	card := lastCardMinor - gpu.Minor
+	render := card + renderMinorOffset
 	return []inventory.DeviceNode{
 		{Path: fmt.Sprint("/dev/dri/card", card), Major: inventory.DRMMajor, Minor: card},
-		{Path: fmt.Sprint("/dev/dri/renderD", card+128), Major: inventory.DRMMajor, Minor: card + 128},
+		{Path: fmt.Sprint("/dev/dri/renderD", render), Major: inventory.DRMMajor, Minor: render},
 	}
 }
 
-// Minors returns the sorted minors of the GPUs with the given UUIDs.
+// Minors returns the sorted minor numbers of the GPUs with the given UUIDs.
 func Minors(uuids ...string) (minors []int) {
 	for _, gpu := range GPUs {
 		if slices.Contains(uuids, gpu.UUID) {
@@ -68,57 +80,88 @@ func Minors(uuids ...string) (minors []int) {
 	return minors
 }
 
-// simulateGPUs makes what the kernel's part of the driver would.
+// simulateGPUs creates the files that NVIDIA's kernel module would provide in /proc, /sys and /dev.
 func simulateGPUs(context.Context) error {
-	if err := errors.Join(simulateMajors(), makeSysfsWritable()); err != nil {
+	if err := simulateMajors(); err != nil {
 		return err
 	}
-	nodes := []inventory.DeviceNode{
-		{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}, {Path: "/dev/nvidia-uvm", Major: uvmMajor}, MIGConfig, MIGMonitor, Channel(0), Channel(1),
+	if err := makeSysfsWritable(); err != nil {
+		return err
 	}
-	err := errors.Join(
-		WriteFile(driverProcDir+"/params", "ModifyDeviceFiles: 1\nDeviceFileMode: 438\nImexChannelCount: 2048\n"),
-		WriteFile(inventory.CapsDir+"/mig-minors", migMinors()),
-		simulateDRM("0000:03:00.0", OtherVendorsCard),
-	)
+	const params = "ModifyDeviceFiles: 1\nDeviceFileMode: 438\nImexChannelCount: 2048\n"
+	if err := WriteFile(driverProcDir+"/params", params); err != nil {
+		return err
+	}
+	if err := WriteFile(inventory.CapsDir+"/mig-minors", migMinors()); err != nil {
+		return err
+	}
+	if err := simulateDRM("0000:03:00.0", OtherVendorsCard); err != nil {
+		return err
+	}
+
+	nodes := []inventory.DeviceNode{
+		{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255},
+		{Path: "/dev/nvidia-uvm", Major: uvmMajor},
+		MIGConfig,
+		MIGMonitor,
+		Channel(0),
+		Channel(1),
+	}
 	for _, gpu := range GPUs {
-		err = errors.Join(err, writeGPUInformation(gpu), simulateDRM(gpu.BusID, DRM(gpu)...))
+		if err := writeGPUInformation(gpu); err != nil {
+			return err
+		}
+		if err := simulateDRM(gpu.BusID, DRM(gpu)...); err != nil {
+			return err
+		}
 		nodes = append(nodes, gpu.Nodes()...)
 	}
-	return errors.Join(err, makeDeviceNodes(nodes...))
+	return makeDeviceNodes(nodes...)
 }
 
+// writeGPUInformation writes the GPU's "information" file in procfs. An empty UUID is left out.
 func writeGPUInformation(gpu inventory.GPU) error {
-	uuid := ""
+	uuidLine := ""
 	if gpu.UUID != "" {
-		uuid = "GPU UUID: \t " + gpu.UUID + "\n"
+		uuidLine = "GPU UUID: \t " + gpu.UUID + "\n"
 	}
-	return WriteFile(filepath.Join(inventory.ProcDir, gpu.BusID, "information"),
-		fmt.Sprintf("Model: \t\t Simulated GPU\n%sBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n", uuid, gpu.BusID, gpu.Minor))
+	const format = "Model: \t\t Simulated GPU\n%sBus Location: \t %s\nDevice Minor: \t %d\nGPU Excluded:\t No\n"
+	path := filepath.Join(inventory.ProcDir, gpu.BusID, "information")
+	return WriteFile(path, fmt.Sprintf(format, uuidLine, gpu.BusID, gpu.Minor))
 }
 
-func makeDeviceNodes(nodes ...inventory.DeviceNode) (err error) {
+func makeDeviceNodes(nodes ...inventory.DeviceNode) error {
 	for _, node := range nodes {
-		err = errors.Join(err, os.MkdirAll(filepath.Dir(node.Path), 0o755), makeCharDevice(node.Path, node.Major, node.Minor))
+		if err := os.MkdirAll(filepath.Dir(node.Path), 0o755); err != nil {
+			return err
+		}
+		if err := makeCharDevice(node.Path, node.Major, node.Minor); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
+// simulateMajors mounts a copy of /proc/devices over the original. The copy also lists the simulated driver's major numbers.
 func simulateMajors() error {
+	const (
+		heading  = "Character devices:\n"
+		copyPath = workDir + "/devices"
+	)
 	listing, err := os.ReadFile("/proc/devices")
 	if err != nil {
 		return err
 	}
-	const heading, standIn = "Character devices:\n", workDir + "/devices"
 	majors := fmt.Sprintf("%d nvidia-caps-imex-channels\n%d nvidia-caps\n%d nvidia-uvm\n", channelMajor, capsMajor, uvmMajor)
-	if err := WriteFile(standIn, strings.Replace(string(listing), heading, heading+majors, 1)); err != nil {
+	if err := WriteFile(copyPath, strings.Replace(string(listing), heading, heading+majors, 1)); err != nil {
 		return err
 	}
-	return mount(standIn, "/proc/devices", "", unix.MS_BIND, "")
+	return mount(copyPath, "/proc/devices", "", unix.MS_BIND, "")
 }
 
-// makeSysfsWritable makes two directories of links writable, with the links they had.
-func makeSysfsWritable() (err error) {
+// makeSysfsWritable mounts a tmpfs over the two sysfs directories to which [simulateDRM] adds entries.
+// It recreates the symlinks that the directories had, except for the links to the host's DRM devices.
+func makeSysfsWritable() error {
 	for _, dir := range []string{"/sys/dev/char", "/sys/bus/pci/devices"} {
 		links := map[string]string{}
 		names, _ := filepath.Glob(dir + "/*")
@@ -129,26 +172,40 @@ func makeSysfsWritable() (err error) {
 			return err
 		}
 		for name, target := range links {
-			if !strings.Contains(target, "/drm/") {
-				err = errors.Join(err, os.Symlink(target, name))
+			if strings.Contains(target, "/drm/") {
+				continue
+			}
+			if err := os.Symlink(target, name); err != nil {
+				return err
 			}
 		}
 	}
-	return err
+	return nil
 }
 
+// simulateDRM creates DRM device nodes, and the sysfs entries that link them to the PCI device at busID.
 func simulateDRM(busID string, nodes ...inventory.DeviceNode) error {
 	device := "/sys/bus/pci/devices/" + busID
-	err := errors.Join(os.RemoveAll(device), makeDeviceNodes(nodes...))
+	if err := os.RemoveAll(device); err != nil {
+		return err
+	}
+	if err := makeDeviceNodes(nodes...); err != nil {
+		return err
+	}
 	for _, node := range nodes {
 		dir := filepath.Join(device, "drm", filepath.Base(node.Path))
-		err = errors.Join(err, os.MkdirAll(dir, 0o755), os.Symlink(dir, fmt.Sprintf("/sys/dev/char/%d:%d", node.Major, node.Minor)))
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return err
+		}
+		if err := os.Symlink(dir, fmt.Sprintf("/sys/dev/char/%d:%d", node.Major, node.Minor)); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
-// ForgetUUID takes a GPU's UUID out of procfs for the length of the test, as a
-// driver does that has not read it from the card.
+// ForgetUUID removes a GPU's UUID from procfs until the test ends.
+// A real driver shows no UUID there until it has read the UUID from the card.
 func ForgetUUID(t *testing.T, gpu inventory.GPU) {
 	t.Helper()
 	require.NoError(t, writeGPUInformation(inventory.GPU{BusID: gpu.BusID, Minor: gpu.Minor}))

@@ -11,8 +11,8 @@ import (
 	"syscall"
 )
 
-// launch starts the node's PID 1 and cleans up after it. The mounts, the
-// network and the disk go with the namespaces; only the cgroups need removing.
+// launch starts the node's PID 1, waits until it exits, and removes the node's cgroups.
+// The mounts, the network and the disk need no cleanup: they disappear with the namespaces.
 func launch(opts Options) (status int, err error) {
 	if err := checkPrerequisites(opts.Kind); err != nil {
 		return 1, err
@@ -27,37 +27,32 @@ func launch(opts Options) (status int, err error) {
 	signal.Notify(interrupts, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT)
 	defer signal.Stop(interrupts)
 
+	// Register the cleanup before checking the error, because makeCgroups may have created some of the cgroups.
 	groups, err := makeCgroups(opts.Kind)
 	defer func() {
-		if err = errors.Join(err, groups.remove()); err != nil {
+		err = errors.Join(err, groups.remove())
+		if err != nil {
 			status = 1
 		}
 	}()
 	if err != nil {
 		return 1, err
 	}
-	self, err := os.Executable()
+
+	command, err := initCommand(groups)
 	if err != nil {
 		return 1, err
 	}
-	command := exec.Command(self, os.Args[1:]...)
-	command.Stdout, command.Stderr = os.Stdout, os.Stderr
-	command.Env = append(environment(), stageVariable+"="+stageInit, CgroupsVariable+"="+strings.Join(groups.paths(), "\n"))
-	command.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS,
-		// Ending PID 1 ends the node, also when this process is killed outright.
-		Pdeathsig: syscall.SIGKILL,
-		// Ctrl-C is for this process alone to handle.
-		Setsid: true,
-	}
-	// Pdeathsig follows the thread, not the process.
+	// The kernel sends Pdeathsig when the thread that started the child exits, even if the process continues.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if err := command.Start(); errors.Is(err, syscall.EPERM) {
-		return 1, fmt.Errorf("%w: cannot make namespaces: %w", ErrMissing, err)
-	} else if err != nil {
+	if err := command.Start(); err != nil {
+		if errors.Is(err, syscall.EPERM) {
+			return 1, fmt.Errorf("%w: cannot make namespaces: %w", ErrMissing, err)
+		}
 		return 1, err
 	}
+
 	exited := make(chan struct{})
 	go func() {
 		defer close(exited)
@@ -67,9 +62,32 @@ func launch(opts Options) (status int, err error) {
 	case <-exited:
 		return command.ProcessState.ExitCode(), nil
 	case received := <-interrupts:
-		err := command.Process.Kill()
+		killErr := command.Process.Kill()
 		groups.thaw()
 		<-exited
-		return 1, errors.Join(fmt.Errorf("stopped by a signal (%s)", received), err)
+		return 1, errors.Join(fmt.Errorf("stopped by a signal (%s)", received), killErr)
 	}
+}
+
+// initCommand returns the command that runs this program as PID 1 of new namespaces.
+func initCommand(groups nodeCgroups) (*exec.Cmd, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	command := exec.Command(self, os.Args[1:]...)
+	command.Stdout = os.Stdout
+	command.Stderr = os.Stderr
+	command.Env = append(environment(),
+		stageVariable+"="+stageInit,
+		CgroupsVariable+"="+strings.Join(groups.paths(), "\n"),
+	)
+	command.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS,
+		// If the launcher is killed with SIGKILL, the kernel kills PID 1, and with it every process of the node.
+		Pdeathsig: syscall.SIGKILL,
+		// The node gets its own session, so that only the launcher receives Ctrl-C.
+		Setsid: true,
+	}
+	return command, nil
 }

@@ -14,9 +14,15 @@ import (
 )
 
 const (
-	systemBus = "/run/dbus/system_bus_socket"
-	// poweredOffFile exists from when logind has stopped waiting until the shutdown is called off.
+	systemBus     = "/run/dbus/system_bus_socket"
+	busConfigFile = workDir + "/bus.conf"
+	// poweredOffFile is created when logind stops waiting for delay locks and starts poweroff.target.
+	// [Logind.CancelShutdown] removes it.
 	poweredOffFile = systemdDir + "/powered-off"
+
+	logindBusName   = "org.freedesktop.login1"
+	logindPath      = "/org/freedesktop/login1"
+	logindInterface = "org.freedesktop.login1.Manager"
 )
 
 const busConfig = `<busconfig>
@@ -25,85 +31,121 @@ const busConfig = `<busconfig>
   <policy context="default"><allow user="*"/><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
 </busconfig>`
 
-// Logind is a real logind on a bus of the node's own. Its systemd is not PID 1,
-// and has a poweroff.target that only makes a file.
+// Logind is a client of a real systemd-logind that runs on the node's own system bus.
+// The systemd behind it is not PID 1, and its poweroff.target only creates a file.
 type Logind struct{ bus *dbus.Conn }
 
+// logindUnits writes the config file of the system bus, and returns by name the systemd units that logind needs.
 func logindUnits() (map[string]string, error) {
-	daemon, err := debianProgram("dbus-daemon")
-	return map[string]string{
-		"dbus.socket":            "[Socket]\nListenStream=" + systemBus,
-		"dbus.service":           "[Unit]\nRequires=dbus.socket\n[Service]\nExecStart=" + daemon + " --config-file=" + workDir + "/bus.conf --address=systemd: --nofork",
-		"systemd-logind.service": "[Unit]\nAfter=dbus.service\n[Service]\nType=notify\nExecStart=" + systemdProgram("systemd-logind"),
-		"poweroff.target":        "[Unit]\nRequires=off.service\nAfter=off.service",
-		"off.service":            fmt.Sprintf("[Service]\nType=oneshot\nExecStart=/bin/sh -c 'touch %[1]s; while [ -e %[1]s ]; do sleep 0.2; done'", poweredOffFile),
-	}, errors.Join(err, WriteFile(workDir+"/bus.conf", busConfig))
+	dbusDaemon, err := debianProgram("dbus-daemon")
+	if err != nil {
+		return nil, err
+	}
+	units := map[string]string{
+		"dbus.socket": "[Socket]\nListenStream=" + systemBus,
+		"dbus.service": "[Unit]\nRequires=dbus.socket\n[Service]\n" +
+			"ExecStart=" + dbusDaemon + " --config-file=" + busConfigFile + " --address=systemd: --nofork",
+		"systemd-logind.service": "[Unit]\nAfter=dbus.service\n[Service]\nType=notify\n" +
+			"ExecStart=" + systemdProgram("systemd-logind"),
+		"poweroff.target": "[Unit]\nRequires=off.service\nAfter=off.service",
+		"off.service": "[Service]\nType=oneshot\n" +
+			fmt.Sprintf("ExecStart=/bin/sh -c 'touch %[1]s; while [ -e %[1]s ]; do sleep 0.2; done'", poweredOffFile),
+	}
+	if err := WriteFile(busConfigFile, busConfig); err != nil {
+		return nil, err
+	}
+	return units, nil
 }
 
-// StartLogind runs one until the test ends, with the given InhibitDelayMaxSec.
-// It restarts the agent, which would take up to 30 s to find it.
+// StartLogind runs logind until the test ends, with InhibitDelayMaxSec set to delay.
+// It restarts the agent, which would otherwise take up to 30 s to connect to logind.
 func (n *Node) StartLogind(tb testing.TB, delay time.Duration) Logind {
 	tb.Helper()
 	units, err := logindUnits()
-	require.NoError(tb, errors.Join(err, WriteFile("/etc/systemd/logind.conf.d/zz-test.conf", fmt.Sprintf("[Login]\nInhibitDelayMaxSec=%.0f\n", delay.Seconds()))))
+	require.NoError(tb, err)
+	config := fmt.Sprintf("[Login]\nInhibitDelayMaxSec=%.0f\n", delay.Seconds())
+	require.NoError(tb, WriteFile("/etc/systemd/logind.conf.d/zz-test.conf", config))
 	runManager(tb, units, "dbus.service", "systemd-logind.service")
+
 	bus, err := dbus.Connect("unix:path=" + systemBus)
 	require.NoError(tb, err)
 	tb.Cleanup(func() { _ = bus.Close() })
-	l := Logind{bus}
+	logind := Logind{bus: bus}
+
 	require.NoError(tb, n.Agent.Restart(tb.Context()))
-	require.NoError(tb, l.WaitLock(tb.Context()))
-	return l
+	require.NoError(tb, logind.WaitLock(tb.Context()))
+	return logind
 }
 
 func (l Logind) call(ctx context.Context, method string, args ...any) *dbus.Call {
-	return l.bus.Object("org.freedesktop.login1", "/org/freedesktop/login1").CallWithContext(ctx, "org.freedesktop.login1.Manager."+method, 0, args...)
+	return l.bus.Object(logindBusName, logindPath).CallWithContext(ctx, logindInterface+"."+method, 0, args...)
 }
 
-// WaitLock waits until the agent delays a shutdown.
+// WaitLock waits until the agent holds an inhibitor lock that delays shutdown.
 func (l Logind) WaitLock(ctx context.Context) error {
 	return Eventually(ctx, Timeout(), "the agent's delay lock", func() error {
-		locks := l.call(ctx, "ListInhibitors")
-		if listed := fmt.Sprint(locks.Body); locks.Err == nil && !strings.Contains(listed, "shutdown gpuguard") {
-			return fmt.Errorf("logind has %s", listed)
+		reply := l.call(ctx, "ListInhibitors")
+		if reply.Err != nil {
+			return reply.Err
 		}
-		return locks.Err
+		locks := fmt.Sprint(reply.Body)
+		if !strings.Contains(locks, "shutdown gpuguard") {
+			return fmt.Errorf("logind has %s", locks)
+		}
+		return nil
 	})
 }
 
-// PowerOff asks for what the power button does.
+// PowerOff requests a shutdown from logind, as the power button does.
 func (l Logind) PowerOff(ctx context.Context) error { return l.call(ctx, "PowerOff", false).Err }
 
-// Forge sends every client the signal of a shutdown, as any local user can.
+// Forge sends a PrepareForShutdown signal that does not come from logind to every client of the bus.
+// Any local user can do that.
 func (l Logind) Forge(ctx context.Context) error {
 	var names []string
-	err := l.bus.BusObject().CallWithContext(ctx, "org.freedesktop.DBus.ListNames", 0).Store(&names)
-	for _, name := range names {
-		err = errors.Join(err, l.bus.Send(&dbus.Message{Type: dbus.TypeSignal, Body: []any{true}, Headers: map[dbus.HeaderField]dbus.Variant{
-			dbus.FieldDestination: dbus.MakeVariant(name),
-			dbus.FieldPath:        dbus.MakeVariant(dbus.ObjectPath("/org/freedesktop/login1")),
-			dbus.FieldInterface:   dbus.MakeVariant("org.freedesktop.login1.Manager"),
-			dbus.FieldMember:      dbus.MakeVariant("PrepareForShutdown"),
-			dbus.FieldSignature:   dbus.MakeVariant(dbus.SignatureOf(true)),
-		}}, nil).Err)
+	if err := l.bus.BusObject().CallWithContext(ctx, "org.freedesktop.DBus.ListNames", 0).Store(&names); err != nil {
+		return err
 	}
-	return err
+	var errs []error
+	for _, name := range names {
+		message := &dbus.Message{
+			Type: dbus.TypeSignal,
+			Body: []any{true},
+			Headers: map[dbus.HeaderField]dbus.Variant{
+				dbus.FieldDestination: dbus.MakeVariant(name),
+				dbus.FieldPath:        dbus.MakeVariant(dbus.ObjectPath(logindPath)),
+				dbus.FieldInterface:   dbus.MakeVariant(logindInterface),
+				dbus.FieldMember:      dbus.MakeVariant("PrepareForShutdown"),
+				dbus.FieldSignature:   dbus.MakeVariant(dbus.SignatureOf(true)),
+			},
+		}
+		errs = append(errs, l.bus.Send(message, nil).Err)
+	}
+	return errors.Join(errs...)
 }
 
-// WaitOff returns the time at which logind stopped waiting.
+// WaitOff waits until logind has stopped waiting for delay locks and continued the shutdown.
+// It returns the time at which that happened.
 func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
-	err = Eventually(ctx, Timeout(), "logind to go on with the shutdown", func() error {
+	err = Eventually(ctx, Timeout(), "logind to continue the shutdown", func() error {
 		info, err := os.Stat(poweredOffFile)
-		if err == nil {
-			at = info.ModTime()
+		if err != nil {
+			return err
 		}
-		return err
+		at = info.ModTime()
+		return nil
 	})
 	return at, err
 }
 
-// CancelShutdown ends a shutdown that logind has gone on with, and waits for the agent's next lock.
+// CancelShutdown waits until logind has continued the shutdown, and then ends the shutdown.
+// It returns when the agent holds its delay lock again.
 func (l Logind) CancelShutdown(ctx context.Context) error {
-	_, err := l.WaitOff(ctx)
-	return errors.Join(err, os.Remove(poweredOffFile), l.WaitLock(ctx))
+	if _, err := l.WaitOff(ctx); err != nil {
+		return err
+	}
+	if err := os.Remove(poweredOffFile); err != nil {
+		return err
+	}
+	return l.WaitLock(ctx)
 }

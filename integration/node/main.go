@@ -1,11 +1,16 @@
 // Package node runs a program inside a throwaway Kubernetes node: real
 // containerd, runc, kubelet and API server, with simulated GPUs.
 //
-// The program starts itself twice more. The first process stays outside and
-// cleans up (launch.go). The second is PID 1 of new PID, mount, network, IPC,
-// UTS and cgroup namespaces (init.go). The third starts the node's daemons and
-// runs the caller's code beside them. The node has no route out, and the
-// machine's root filesystem is read-only in it.
+// The program runs as three processes, each started by the previous one:
+//
+//  1. The launcher stays on the host and cleans up afterwards (launch.go).
+//  2. The init process is PID 1 of new PID, mount, network, IPC, UTS and cgroup
+//     namespaces, and sets up the mounts (init.go).
+//  3. The third process starts the node's daemons and then runs the caller's
+//     code (node.go).
+//
+// The node has no network route to the outside, and the host's root filesystem
+// is read-only in it.
 package node
 
 import (
@@ -15,27 +20,28 @@ import (
 )
 
 const (
+	// stageVariable is the environment variable that says which of the three processes this is. It is unset in the launcher.
 	stageVariable = "GPUGUARD_NODE_STAGE"
 	stageInit     = "init"
 	stageInside   = "inside"
 )
 
-// Kind is a sort of node.
+// Kind selects how a node runs and which daemons it has.
 type Kind int
 
 const (
-	// Kubernetes has kubelet and an API server, on the cgroup version that the
-	// machine's controllers are bound to.
+	// Kubernetes is a node with kubelet and an API server. It uses the cgroup
+	// version that the host's controllers are bound to.
 	Kubernetes Kind = iota
-	// CgroupV2 has containerd on cgroup v2, whatever the machine runs. It has no
-	// kubelet, which needs the controllers.
+	// CgroupV2 is a node with containerd on cgroup v2, even if the host uses v1.
+	// It has no kubelet, because kubelet needs the controllers.
 	CgroupV2
 	// VM is a virtual machine with systemd, the systemd cgroup driver, and a
 	// kubelet that runs static pods.
 	VM
 )
 
-// DefaultDiskSize is a hundredth of a 100 GB disk.
+// DefaultDiskSize is 1 GB, a hundredth of a 100 GB disk.
 const DefaultDiskSize = 1_000_000_000
 
 // Options describes the node that [Main] starts.
@@ -49,10 +55,10 @@ type Options struct {
 	DiskSize int64
 }
 
-// ErrMissing marks a prerequisite that the machine lacks.
+// ErrMissing is wrapped by errors that report a prerequisite that the host lacks.
 var ErrMissing = errors.New("missing prerequisite")
 
-// Outside reports whether this is the program as the user started it.
+// Outside reports whether this is the process that the user started, and not a copy that [Main] started.
 func Outside() bool { return os.Getenv(stageVariable) == "" && os.Getenv(scopeVariable) == "" }
 
 // Main runs body inside a new node, and returns the status to exit with.
@@ -61,20 +67,26 @@ func Main(opts Options, body func(context.Context, *Node) int) (int, error) {
 	case stageInit:
 		return runInit(opts)
 	case stageInside:
-		ctx := context.Background()
-		n, err := start(ctx, opts)
-		status := 1
-		if err == nil {
-			status = body(ctx, n)
-		}
-		if status != 0 {
-			printLogs()
-		}
-		return status, err
+		return runInside(opts, body)
 	default:
 		if opts.Kind == VM {
 			return launchVM(opts)
 		}
 		return launch(opts)
 	}
+}
+
+// runInside starts the node's daemons and runs body. If either fails, it prints the end of the daemons' logs.
+func runInside(opts Options, body func(context.Context, *Node) int) (int, error) {
+	ctx := context.Background()
+	n, err := start(ctx, opts)
+	if err != nil {
+		printLogs()
+		return 1, err
+	}
+	status := body(ctx, n)
+	if status != 0 {
+		printLogs()
+	}
+	return status, nil
 }

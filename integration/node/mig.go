@@ -13,14 +13,24 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// The driver has capabilities for 15 GPU instances of 8 compute instances on each of 32 GPUs.
-const gpuInstances, computeInstances, tableGPUs = 15, 8, 32
+// The size of the driver's table of MIG capabilities, which does not depend on the GPUs that are installed.
+const (
+	tableGPUs = 32
+	// gpuInstances is the number of GPU instances per GPU.
+	gpuInstances = 15
+	// computeInstances is the number of compute instances per GPU instance.
+	computeInstances = 8
+	// firstInstanceMinor follows the minor numbers of [MIGConfig] and [MIGMonitor].
+	firstInstanceMinor = 3
+)
 
-// instanceMinor is that of a GPU instance; those of its compute instances follow.
+// instanceMinor returns the minor number of the capability device of GPU instance gi.
+// The devices of its compute instances have the numbers that follow.
 func instanceMinor(gpuMinor, gi uint32) uint32 {
-	return 3 + (gpuMinor*gpuInstances+gi)*(1+computeInstances)
+	return firstInstanceMinor + (gpuMinor*gpuInstances+gi)*(1+computeInstances)
 }
 
+// migMinors returns the content of the driver's mig-minors file, which lists the minor number of every capability.
 func migMinors() string {
 	var text strings.Builder
 	text.WriteString("config 1\nmonitor 2\n")
@@ -36,27 +46,34 @@ func migMinors() string {
 	return text.String()
 }
 
-// MIGDevice cuts a GPU into MIG slices for the length of the test, one for each
-// GPU instance from 1 to 7 that is named.
-func MIGDevice(t *testing.T, gpu inventory.GPU, instances ...uint32) (made []inventory.GPU) {
+// MIGDevice creates a MIG device on the GPU for each of the given GPU instance IDs, which must be from 1 to 7.
+// The devices are removed when the test ends.
+func MIGDevice(t *testing.T, gpu inventory.GPU, instances ...uint32) (devices []inventory.GPU) {
 	t.Helper()
+	const accessFormat = "DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
 	for _, gi := range instances {
 		minor := instanceMinor(gpu.Minor, gi)
-		slice := inventory.GPU{UUID: fmt.Sprintf("MIG-%.32s%04d", gpu.UUID[4:], gi), BusID: gpu.BusID, Minor: gpu.Minor, MIG: inventory.MIGDevice{
-			GPUInstance:  gi,
-			Capabilities: [2]inventory.DeviceNode{inventory.CapabilityNode(capsMajor, minor), inventory.CapabilityNode(capsMajor, minor+1)},
-		}}
+		gpuInstance := inventory.CapabilityNode(capsMajor, minor)
+		computeInstance := inventory.CapabilityNode(capsMajor, minor+1)
 		dir := fmt.Sprintf("%s/capabilities/gpu%d/mig/gi%d", driverProcDir, gpu.Minor, gi)
-		const access = "DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
-		require.NoError(t, errors.Join(
-			makeDeviceNodes(slice.MIG.Capabilities[:]...),
-			WriteFile(dir+"/access", fmt.Sprintf(access, minor)),
-			WriteFile(dir+"/ci0/access", fmt.Sprintf(access, minor+1)),
-		))
+
+		require.NoError(t, makeDeviceNodes(gpuInstance, computeInstance))
+		require.NoError(t, WriteFile(dir+"/access", fmt.Sprintf(accessFormat, minor)))
+		require.NoError(t, WriteFile(dir+"/ci0/access", fmt.Sprintf(accessFormat, minor+1)))
 		undo(t, func(context.Context) error {
-			return errors.Join(os.RemoveAll(dir), os.Remove(slice.MIG.Capabilities[0].Path), os.Remove(slice.MIG.Capabilities[1].Path))
+			return errors.Join(os.RemoveAll(dir), os.Remove(gpuInstance.Path), os.Remove(computeInstance.Path))
 		})
-		made = append(made, slice)
+
+		devices = append(devices, inventory.GPU{
+			// The UUID is the GPU's UUID with the prefix "MIG-", and with the instance ID as its last four digits.
+			UUID:  fmt.Sprintf("MIG-%.32s%04d", gpu.UUID[len("GPU-"):], gi),
+			BusID: gpu.BusID,
+			Minor: gpu.Minor,
+			MIG: inventory.MIGDevice{
+				GPUInstance:  gi,
+				Capabilities: [2]inventory.DeviceNode{gpuInstance, computeInstance},
+			},
+		})
 	}
-	return made
+	return devices
 }

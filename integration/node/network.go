@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -13,19 +12,24 @@ import (
 
 const cniConfigPath = "/etc/cni/net.d/10-pods.conflist"
 
+// cniConfigTemplate takes two arguments: whether the node is the pods' gateway, and more entries for the plugin list.
 const cniConfigTemplate = `{
   "cniVersion": "1.0.0", "name": "pods",
-  "plugins": [{"type": "bridge", "bridge": "pods0", "isGateway": %t, "ipam": {"type": "host-local", "subnet": "10.201.0.0/24"}}%s]
+  "plugins": [{
+    "type": "bridge", "bridge": "pods0", "isGateway": %t,
+    "ipam": {"type": "host-local", "subnet": "10.201.0.0/24"}
+  }%s]
 }`
 
 func setUpNetwork(ctx context.Context) error {
-	for _, command := range []string{
+	commands := []string{
 		"link set lo up",
-		// Kubelet and the API server refuse a loopback address.
+		// The node needs a second interface, because kubelet and the API server refuse a loopback address.
 		"link add node0 type bridge",
 		"address add " + nodeIP + "/32 dev node0",
 		"link set node0 up",
-	} {
+	}
+	for _, command := range commands {
 		if _, err := Run(ctx, strings.Fields("busybox ip "+command)...); err != nil {
 			return err
 		}
@@ -33,15 +37,19 @@ func setUpNetwork(ctx context.Context) error {
 	return WriteFile(cniConfigPath, fmt.Sprintf(cniConfigTemplate, false, ""))
 }
 
-// RouteToPods lets the node reach the addresses and host ports of later pods.
+// RouteToPods lets the node reach the IP addresses and host ports of the pods that start after the call.
 func (n *Node) RouteToPods(t *testing.T) {
 	t.Helper()
-	// Debian's package makes this link only as it is installed.
-	links := t.TempDir()
+	// Debian's package creates the iptables symlink during installation, and the package is only unpacked here.
+	binDir := t.TempDir()
 	iptables, err := debianProgram("iptables-legacy")
-	require.NoError(t, errors.Join(err,
-		os.Symlink(iptables, links+"/iptables"),
-		WriteFile(cniConfigPath, fmt.Sprintf(cniConfigTemplate, true, `, {"type": "portmap", "capabilities": {"portMappings": true}}`)),
+	require.NoError(t, err)
+	require.NoError(t, os.Symlink(iptables, binDir+"/iptables"))
+
+	const portmapPlugin = `, {"type": "portmap", "capabilities": {"portMappings": true}}`
+	require.NoError(t, WriteFile(cniConfigPath, fmt.Sprintf(cniConfigTemplate, true, portmapPlugin)))
+	require.NoError(t, n.Containerd.Restart(t.Context(),
+		"PATH="+binDir+":"+os.Getenv("PATH"),
+		"XTABLES_LIBDIR="+debianPath("usr/lib/*-linux-gnu/xtables"),
 	))
-	require.NoError(t, n.Containerd.Restart(t.Context(), "PATH="+links+":"+os.Getenv("PATH"), "XTABLES_LIBDIR="+debianPath("usr/lib/*-linux-gnu/xtables")))
 }

@@ -16,40 +16,45 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// FollowCloud has the agent listen to a simulated cloud for the length of the test.
+// FollowCloud configures the agent to watch a simulated metadata service until the test ends.
+// It returns when the service has received two requests.
 func (n *Node) FollowCloud(tb testing.TB, name config.Cloud, server *cloud.Server) {
 	tb.Helper()
-	// With the settings gone, a new agent withdraws the cloud's notices.
+	// This cleanup runs after Configure has removed the config file. The restarted agent withdraws the cloud's notices.
 	undo(tb, func(ctx context.Context) error {
-		return errors.Join(n.Agent.Restart(ctx), WaitNoNotices(ctx))
+		restartErr := n.Agent.Restart(ctx)
+		waitErr := WaitNoNotices(ctx)
+		return errors.Join(restartErr, waitErr)
 	})
 	Configure(tb, fmt.Sprintf("[notices]\ncloud = %q\nendpoint = %q\n", name, server.URL))
-	require.NoError(tb, Eventually(tb.Context(), Timeout(), "the agent to ask the cloud", func() error {
+	require.NoError(tb, Eventually(tb.Context(), Timeout(), "the agent to query the metadata service", func() error {
 		if len(server.Requests()) < 2 {
-			return errors.New("it has not")
+			return errors.New("the service has received fewer than two requests")
 		}
 		return nil
 	}))
 }
 
-// WaitNoNotices waits until the board has no notice with a deadline.
+// WaitNoNotices waits until the notice store has no notice with a deadline. Warnings may remain.
 func WaitNoNotices(ctx context.Context) error {
 	return Eventually(ctx, Timeout(), "the notices to be withdrawn", func() error {
 		notices, err := notice.Store(paths.Notices).List()
 		if slices.ContainsFunc(notices, func(n notice.Notice) bool { return !n.IsWarning() }) {
-			return fmt.Errorf("the board has %v", notices)
+			return fmt.Errorf("the notice store has %v", notices)
 		}
 		return err
 	})
 }
 
-// WaitCordon waits until the node is cordoned, or is not.
+// WaitCordon waits until the Node object's spec.unschedulable equals cordoned.
 func (n *Node) WaitCordon(t *testing.T, cordoned bool) {
 	t.Helper()
-	require.NoError(t, n.WaitNode(t.Context(), "change its cordon", func(current *corev1.Node) bool { return current.Spec.Unschedulable == cordoned }))
+	require.NoError(t, n.WaitNode(t.Context(), "be cordoned or uncordoned", func(node *corev1.Node) bool {
+		return node.Spec.Unschedulable == cordoned
+	}))
 }
 
-// Notify runs "gpuguard notify", and withdraws the notice when the test ends.
+// Notify runs "gpuguard notify" and returns its output. The notice is withdrawn when the test ends.
 func Notify(t *testing.T, flags ...string) string {
 	t.Helper()
 	undo(t, func(ctx context.Context) error {

@@ -9,32 +9,39 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// Syslog keeps what is sent to the system log, as a log shipper would.
+const maxSyslogMessageSize = 64 << 10
+
+// Syslog records the messages that are sent to the node's syslog socket, as a log shipper would.
 type Syslog struct {
+	// mu guards lines. No other lock is taken and no I/O is done while it is held.
 	mu    sync.Mutex
 	lines []string
 }
 
 func (s *Syslog) start(ctx context.Context) error {
-	socket, err := new(net.ListenConfig).ListenPacket(ctx, "unixgram", paths.Syslog)
+	conn, err := new(net.ListenConfig).ListenPacket(ctx, "unixgram", paths.Syslog)
 	if err != nil {
 		return err
 	}
-	go func() {
-		for line := make([]byte, 64<<10); ; {
-			size, _, err := socket.ReadFrom(line)
-			if err != nil {
-				return
-			}
-			s.mu.Lock()
-			s.lines = append(s.lines, string(line[:size]))
-			s.mu.Unlock()
-		}
-	}()
+	go s.receive(conn)
 	return nil
 }
 
-// Lines returns all so far.
+// receive records messages until a read fails.
+func (s *Syslog) receive(conn net.PacketConn) {
+	buffer := make([]byte, maxSyslogMessageSize)
+	for {
+		size, _, err := conn.ReadFrom(buffer)
+		if err != nil {
+			return
+		}
+		s.mu.Lock()
+		s.lines = append(s.lines, string(buffer[:size]))
+		s.mu.Unlock()
+	}
+}
+
+// Lines returns all the messages that have been received so far.
 func (s *Syslog) Lines() []string {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -19,19 +19,21 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// Suite gives a package's tests their node.
+// Suite runs the tests of a package on one node.
 type Suite struct {
-	node    *Node
+	node *Node
+	// missing is the missing prerequisite for which the tests are skipped, or nil.
 	missing error
 }
 
-// Run is the body of a TestMain. In CI a missing prerequisite fails.
+// Run starts a node, runs the tests in it, and exits. Call it from TestMain.
+// If a prerequisite is missing, the tests that need the node are skipped. In CI, the run fails instead.
 func (s *Suite) Run(m *testing.M, opts Options) {
 	status, err := Main(opts, func(_ context.Context, n *Node) int {
 		s.node = n
 		return m.Run()
 	})
-	if errors.Is(err, ErrMissing) && os.Getenv("CI") == "" {
+	if errors.Is(err, ErrMissing) && !inCI() {
 		s.missing = err
 		os.Exit(m.Run())
 	}
@@ -41,7 +43,7 @@ func (s *Suite) Run(m *testing.M, opts Options) {
 	os.Exit(status)
 }
 
-// Node returns the node, or skips the test and says what is missing.
+// Node returns the node. If a prerequisite is missing, it skips the test and says which.
 func (s *Suite) Node(tb testing.TB) *Node {
 	tb.Helper()
 	if s.missing != nil {
@@ -50,34 +52,45 @@ func (s *Suite) Node(tb testing.TB) *Node {
 	return s.node
 }
 
-// Corpus returns a directory of real files, from the tool cache.
+func inCI() bool { return os.Getenv("CI") != "" }
+
+// Corpus returns the path, ending in a slash, of a directory of real-world files in the tool cache.
 func Corpus(tb testing.TB, name string) string {
 	tb.Helper()
 	return requireTool(tb, "corpus", name) + "/"
 }
 
-// TorchDir returns the environment with PyTorch, from the tool cache.
+// TorchDir returns the path of the conda environment with PyTorch in the tool cache.
 func TorchDir(tb testing.TB) string {
 	tb.Helper()
 	return requireTool(tb, "conda", "torch")
 }
 
-// Recipes returns the checkout's directory of recipes.
-func Recipes() string { return filepath.Join(sourceDir(), "recipes") }
+// Tool returns the first path in the tool cache that matches a glob pattern.
+// If nothing matches, it skips the test, or fails it in CI.
+func Tool(t *testing.T, pattern string) string {
+	t.Helper()
+	if found, _ := filepath.Glob(filepath.Join(cacheDir(), pattern)); len(found) > 0 {
+		return found[0]
+	}
+	return requireTool(t, "", pattern)
+}
 
-// requireTool returns a program from the tool cache that only some tests need.
+// requireTool returns the path of a file or directory in the tool cache that only some tests need.
+// If the path does not exist, it skips the test, or fails it in CI.
 func requireTool(tb testing.TB, dir, name string) string {
 	tb.Helper()
 	path := filepath.Join(cacheDir(), dir, name)
-	if _, err := os.Stat(path); err != nil && os.Getenv("CI") == "" {
+	_, err := os.Stat(path)
+	if err != nil && !inCI() {
 		tb.Skipf("%v: %s; run make tools", ErrMissing, path)
 	}
-	_, err := os.Stat(path)
 	require.NoError(tb, err)
 	return path
 }
 
-// undo runs when the test has ended, and its context with it.
+// undo runs step when the test ends, and fails the test if step fails.
+// The test's context is already canceled by then, so step gets a context without that cancellation.
 func undo(tb testing.TB, step func(context.Context) error) {
 	tb.Helper()
 	tb.Cleanup(func() { require.NoError(tb, step(context.WithoutCancel(tb.Context()))) })
@@ -96,34 +109,38 @@ func (n *Node) RunPods(t *testing.T, pods ...*corev1.Pod) {
 	require.NoError(t, n.Start(t.Context(), pods...))
 }
 
-// ClearDiskPressureLater empties the disk when the test ends.
+// ClearDiskPressureLater calls [Node.ClearDiskPressure] when the test ends.
 func (n *Node) ClearDiskPressureLater(t *testing.T) {
 	t.Helper()
 	undo(t, n.ClearDiskPressure)
 }
 
-// ReconfigureKubelet runs kubelet with further settings for the length of the test.
-func (n *Node) ReconfigureKubelet(t *testing.T, settings ...string) {
+// ReconfigureKubelet restarts kubelet with additional lines in its config file, and restores it when the test ends.
+func (n *Node) ReconfigureKubelet(t *testing.T, configLines ...string) {
 	t.Helper()
 	undo(t, func(ctx context.Context) error { return n.StartKubelet(ctx, Guarded) })
-	require.NoError(t, n.StartKubelet(t.Context(), Guarded, settings...))
+	require.NoError(t, n.StartKubelet(t.Context(), Guarded, configLines...))
 }
 
-// ReconfigureImages runs containerd with a further setting of CRI's images for the length of the test.
+// ReconfigureImages restarts containerd with an additional setting for its CRI images plugin, and restores the config
+// when the test ends.
 func (n *Node) ReconfigureImages(t *testing.T, setting string) {
 	t.Helper()
-	const path, table = ContainerdConfigFile, `[plugins."io.containerd.cri.v1.images"]`
-	usual, err := os.ReadFile(path)
+	const table = `[plugins."io.containerd.cri.v1.images"]`
+	original, err := os.ReadFile(ContainerdConfigFile)
 	require.NoError(t, err)
-	restart := func(ctx context.Context, settings string) error {
-		return errors.Join(WriteFile(path, settings), n.Containerd.Restart(ctx))
+	restartWith := func(ctx context.Context, config string) error {
+		if err := WriteFile(ContainerdConfigFile, config); err != nil {
+			return err
+		}
+		return n.Containerd.Restart(ctx)
 	}
-	undo(t, func(ctx context.Context) error { return restart(ctx, string(usual)) })
-	require.NoError(t, restart(t.Context(), strings.Replace(string(usual), table, table+"\n"+setting, 1)))
+	undo(t, func(ctx context.Context) error { return restartWith(ctx, string(original)) })
+	require.NoError(t, restartWith(t.Context(), strings.Replace(string(original), table, table+"\n"+setting, 1)))
 }
 
-// RefusePod creates a pod whose sandbox is to fail, and returns "kubectl
-// describe" once an Event has the given text.
+// RefusePod creates a pod whose sandbox is expected to fail. It waits for an Event that contains text, and returns the
+// output of "kubectl describe".
 func (n *Node) RefusePod(t *testing.T, pod *corev1.Pod, text string) string {
 	t.Helper()
 	n.DeleteLater(t, pod)
@@ -133,14 +150,14 @@ func (n *Node) RefusePod(t *testing.T, pod *corev1.Pod, text string) string {
 	return Must(t, Run, "kubectl", "describe", "pod", pod.Name)
 }
 
-// KillFor crashes the daemon, and starts it again when the test ends.
+// KillFor kills the daemon with SIGKILL, and starts it again when the test ends.
 func (d *Daemon) KillFor(t *testing.T) {
 	t.Helper()
 	d.Stop(syscall.SIGKILL)
 	undo(t, d.Start)
 }
 
-// FreezeFor keeps the daemon from answering until the result is called, or the test ends.
+// FreezeFor suspends the daemon with SIGSTOP, until thaw is called or the test ends.
 func (d *Daemon) FreezeFor(tb testing.TB) (thaw func()) {
 	tb.Helper()
 	require.NoError(tb, d.Signal(syscall.SIGSTOP))
@@ -149,16 +166,15 @@ func (d *Daemon) FreezeFor(tb testing.TB) (thaw func()) {
 	return thaw
 }
 
-// Configure writes gpuguard's settings file for the length of the test.
-func Configure(tb testing.TB, settings string) {
+// Configure writes gpuguard's config file. When the test ends, it removes the file and gpuguard's last good copy of it.
+func Configure(tb testing.TB, config string) {
 	tb.Helper()
-	require.NoError(tb, WriteFile(paths.Config, settings))
-	undo(tb, func(context.Context) error {
-		return errors.Join(os.RemoveAll(paths.Config), os.RemoveAll(paths.LastGoodConfig))
-	})
+	require.NoError(tb, WriteFile(paths.Config, config))
+	undo(tb, func(context.Context) error { return removeAll(paths.Config, paths.LastGoodConfig) })
 }
 
-// FollowLog returns a function that reads a running container's log, also once kubelet has removed it.
+// FollowLog opens the log of a running container, and returns a function that reads the whole log.
+// The function still works after kubelet has removed the file.
 func FollowLog(t *testing.T, pod *corev1.Pod, container string) func() string {
 	t.Helper()
 	file, err := os.Open(fmt.Sprintf("/var/log/pods/%s_%s_%s/%s/0.log", pod.Namespace, pod.Name, pod.UID, container))
@@ -171,34 +187,38 @@ func FollowLog(t *testing.T, pod *corev1.Pod, container string) func() string {
 	}
 }
 
-// Must returns the output of a command that has to succeed.
-func Must(t *testing.T, in Exec, command ...string) string {
+// Must runs a command and returns its output. It fails the test if the command fails.
+func Must(t *testing.T, run Exec, command ...string) string {
 	t.Helper()
-	output, err := in(t.Context(), command...)
+	output, err := run(t.Context(), command...)
 	require.NoError(t, err)
 	return output
 }
 
-// TaskSockets matches those on which shims serve containerd.
+// TaskSockets is a glob pattern for the sockets on which shims serve containerd's task API.
 const TaskSockets = "/run/containerd/s/*"
 
-// RequireNoLeftovers waits until the node has no trace of a container: no shim,
-// bundle, runc state, container cgroup or socket, but for the patterns allowed.
+// RequireNoLeftovers waits until nothing is left of any container: no shim process, bundle, runc state, socket or
+// container cgroup. It skips the glob patterns in allowed, such as [TaskSockets].
 func (*Node) RequireNoLeftovers(t *testing.T, allowed ...string) {
 	t.Helper()
+	patterns := []string{
+		"/run/containerd/io.containerd.runtime.v2.task/*/*",
+		"/run/containerd/runc/*/*",
+		TaskSockets,
+		paths.ShimSockets + "/*",
+		"/sys/fs/cgroup/devices/kubepods/*/pod*/*/tasks",
+		"/sys/fs/cgroup/kubepods/*/pod*/*/cgroup.procs",
+	}
 	require.NoError(t, Eventually(t.Context(), Timeout(), "the node to be clean", func() error {
 		if shims := Processes(ShimPath()); len(shims) > 0 {
 			return fmt.Errorf("shims %v still run", shims)
 		}
-		for _, pattern := range []string{
-			"/run/containerd/io.containerd.runtime.v2.task/*/*",
-			"/run/containerd/runc/*/*",
-			TaskSockets,
-			paths.ShimSockets + "/*",
-			"/sys/fs/cgroup/devices/kubepods/*/pod*/*/tasks",
-			"/sys/fs/cgroup/kubepods/*/pod*/*/cgroup.procs",
-		} {
-			if left, _ := filepath.Glob(pattern); len(left) > 0 && !slices.Contains(allowed, pattern) {
+		for _, pattern := range patterns {
+			if slices.Contains(allowed, pattern) {
+				continue
+			}
+			if left, _ := filepath.Glob(pattern); len(left) > 0 {
 				return fmt.Errorf("%q are left", left)
 			}
 		}

@@ -11,27 +11,36 @@ import (
 )
 
 const (
+	// cacheVariable is the environment variable that overrides the path of the tool cache.
 	cacheVariable = "GPUGUARD_CACHE"
-	// sourceVariable tells the processes inside where the checkout is.
+	// sourceVariable is the environment variable that passes the checkout's path to the processes inside the node.
 	sourceVariable = "GPUGUARD_NODE_SOURCE"
 )
 
+// cacheDir returns the tool cache, which "make tools" fills.
 func cacheDir() string {
 	userCache, _ := os.UserCacheDir()
 	return cmp.Or(os.Getenv(cacheVariable), filepath.Join(userCache, "gpuguard"))
 }
 
-// debianDir holds the unpacked Debian packages.
+// debianDir returns the directory that holds the unpacked Debian packages.
 func debianDir() string { return filepath.Join(cacheDir(), "debian") }
 
+// sourceDir returns the root of the checkout. It is known only after [build] has run in the launcher.
 func sourceDir() string { return os.Getenv(sourceVariable) }
 
-// buildDir holds the binaries built from this checkout.
+// Source returns the absolute path of a file in the checkout.
+func Source(path string) string { return filepath.Join(sourceDir(), path) }
+
+// Recipes returns the checkout's directory of recipes.
+func Recipes() string { return filepath.Join(sourceDir(), "recipes") }
+
+// buildDir returns the directory for the binaries that are built from this checkout. Each checkout has its own.
 func buildDir() string {
 	return filepath.Join(cacheDir(), "build", fmt.Sprintf("%.6x", sha256.Sum256([]byte(sourceDir()))))
 }
 
-// debianPath returns directories under debianDir, as a search path.
+// debianPath returns the directories under debianDir that match the glob patterns, separated by colons.
 func debianPath(patterns ...string) string {
 	var dirs []string
 	for _, pattern := range patterns {
@@ -41,7 +50,7 @@ func debianPath(patterns ...string) string {
 	return strings.Join(dirs, ":")
 }
 
-// debianProgram finds a program of Debian's packages, and never the machine's.
+// debianProgram finds a program in the unpacked Debian packages. It never returns a program that is installed on the host.
 func debianProgram(name string) (string, error) {
 	for _, dir := range filepath.SplitList(debianPath("usr/*bin", "*bin")) {
 		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
@@ -51,6 +60,7 @@ func debianProgram(name string) (string, error) {
 	return "", fmt.Errorf("%w: %s is not in %s; run make tools", ErrMissing, name, debianDir())
 }
 
+// checkPrerequisites returns an error that wraps [ErrMissing] if the host cannot run a node of the given kind.
 func checkPrerequisites(kind Kind) error {
 	if os.Geteuid() != 0 {
 		return fmt.Errorf("%w: the test node needs root", ErrMissing)
@@ -60,14 +70,15 @@ func checkPrerequisites(kind Kind) error {
 			return fmt.Errorf("%w: %w", ErrMissing, err)
 		}
 	}
+
 	if _, err := exec.LookPath(filepath.Join(containerdDir(), "containerd")); err != nil {
 		return fmt.Errorf("%w: %w; run make tools, or make test-compat for an older release", ErrMissing, err)
 	}
-	built := []string{"containerd-shim-runc-v2", "ctr"}
+	cachedPrograms := []string{"containerd-shim-runc-v2", "ctr"}
 	if kind != CgroupV2 {
-		built = append(built, "kubelet", "kube-apiserver", "kubectl")
+		cachedPrograms = append(cachedPrograms, "kubelet", "kube-apiserver", "kubectl")
 	}
-	for _, name := range built {
+	for _, name := range cachedPrograms {
 		if _, err := exec.LookPath(filepath.Join(cacheDir(), "bin", name)); err != nil {
 			return fmt.Errorf("%w: %s is not in %s; run make tools", ErrMissing, name, cacheDir())
 		}
@@ -80,24 +91,26 @@ func checkPrerequisites(kind Kind) error {
 	return nil
 }
 
-// build makes gpuguard and the helpers, so that no test runs a stale binary.
+// build builds gpuguard, the simulated driver and the helper programs, so that no test runs a stale binary.
 func build(opts Options) error {
-	module, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
+	moduleDir, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
 	if err != nil {
 		return fmt.Errorf("find the gpuguard checkout: %w", err)
 	}
-	if err := os.Setenv(sourceVariable, strings.TrimSpace(string(module))); err != nil {
+	if err := os.Setenv(sourceVariable, strings.TrimSpace(string(moduleDir))); err != nil {
 		return err
 	}
 	if err := os.MkdirAll(buildDir(), 0o755); err != nil {
 		return err
 	}
-	for _, args := range [][]string{
-		// A fixed version, so that a commit does not replace a binary in use.
+
+	commands := [][]string{
+		// The version is fixed. Otherwise a new commit would replace binaries that a running test still uses.
 		{"make", "build", "gpu-test-binary", "BINDIR=" + buildDir(), "VERSION=test"},
 		{"make", "-C", "integration/driver", "OUT=" + filepath.Join(buildDir(), "driver")},
 		{"go", "build", "-ldflags=-s -w", "-o", buildDir(), "./integration/cmd/..."},
-	} {
+	}
+	for _, args := range commands {
 		if err := runInCheckout(args...); err != nil {
 			return err
 		}
@@ -108,20 +121,32 @@ func build(opts Options) error {
 	return nil
 }
 
+// runInCheckout runs a build command in the root of the checkout.
+//
+// An flock on buildDir is held for the whole command, because test packages start in parallel and write the same files.
+// The launcher holds no other lock at that time.
 func runInCheckout(args ...string) error {
-	// Test packages start at the same time.
 	command := exec.Command("flock", append([]string{buildDir()}, args...)...)
-	command.Dir, command.Env = sourceDir(), append(os.Environ(), "CGO_ENABLED=0")
+	command.Dir = sourceDir()
+	command.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if output, err := command.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w\n%s", strings.Join(args, " "), err, output)
 	}
 	return nil
 }
 
-// environment is all that the node inherits: no proxy, kubeconfig or cloud setting.
+// environment returns the complete environment of the node's processes.
+// They inherit nothing else from the user, such as a proxy, a kubeconfig or cloud credentials.
 func environment() []string {
+	searchPath := []string{
+		buildDir(),
+		containerdDir(),
+		filepath.Join(cacheDir(), "bin"),
+		debianPath("usr/*bin", "*bin"),
+		"/usr/sbin:/usr/bin:/sbin:/bin",
+	}
 	return []string{
-		"PATH=" + strings.Join([]string{buildDir(), containerdDir(), filepath.Join(cacheDir(), "bin"), debianPath("usr/*bin", "*bin"), "/usr/sbin:/usr/bin:/sbin:/bin"}, ":"),
+		"PATH=" + strings.Join(searchPath, ":"),
 		"HOME=" + workDir,
 		"TMPDIR=" + workDir,
 		"TERM=" + os.Getenv("TERM"),
@@ -132,7 +157,11 @@ func environment() []string {
 	}
 }
 
-// debianEnvironment adds the libraries that the machine itself may lack.
+// debianEnvironment returns [environment] with the libraries of the Debian packages, which the host may lack.
 func debianEnvironment() []string {
-	return append(environment(), "LD_LIBRARY_PATH="+debianPath("usr/lib/*-linux-gnu", "lib/*-linux-gnu"))
+	return append(environment(), debianLibraryVariable())
+}
+
+func debianLibraryVariable() string {
+	return "LD_LIBRARY_PATH=" + debianPath("usr/lib/*-linux-gnu", "lib/*-linux-gnu")
 }
