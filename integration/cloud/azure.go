@@ -15,32 +15,40 @@ const (
 	AzureMachine = "gpus_25"
 )
 
-// Azure returns Azure's service.
+// Azure starts a simulated Azure Instance Metadata Service.
 func Azure(tb testing.TB) *Server {
 	tb.Helper()
 	s := &Server{}
-	s.start(tb, map[string]string{"instance/compute/name": AzureMachine, AzureEvents: AzureDocument()}, func(w http.ResponseWriter, r *http.Request) {
-		key, query := strings.TrimPrefix(r.URL.Path, "/metadata/"), r.URL.Query()
-		if r.Header.Get("Metadata") != "true" || !query.Has("api-version") || key != AzureEvents && query.Get("format") != "text" {
-			w.WriteHeader(http.StatusBadRequest)
-			return
-		}
-		s.write(w, key)
-	})
+	s.start(tb, map[string]string{"instance/compute/name": AzureMachine, AzureEvents: AzureDocument()}, s.serveAzure)
 	return s
 }
 
-// AzureDocument is the value of [AzureEvents].
+func (s *Server) serveAzure(w http.ResponseWriter, r *http.Request) {
+	key := strings.TrimPrefix(r.URL.Path, "/metadata/")
+	query := r.URL.Query()
+	// The scheduled events are a JSON document. Every other key is a single value, which must be requested as text.
+	validFormat := key == AzureEvents || query.Get("format") == "text"
+	if r.Header.Get("Metadata") != "true" || !query.Has("api-version") || !validFormat {
+		w.WriteHeader(http.StatusBadRequest)
+		return
+	}
+	s.write(w, key)
+}
+
+// AzureDocument returns a value for [AzureEvents] that lists the events.
 func AzureDocument(events ...string) string {
 	return `{"DocumentIncarnation": 1, "Events": [` + strings.Join(events, ", ") + `]}`
 }
 
-// AzureEvent is one event of a document. With no time it has started.
-func AzureEvent(kind, machine string, at time.Time) string {
-	status, notBefore := "Scheduled", at.UTC().Format(http.TimeFormat)
+// AzureEvent returns an event for [AzureDocument]. If at is zero, the event has already started.
+func AzureEvent(eventType, machine string, at time.Time) string {
+	status := "Scheduled"
+	notBefore := at.UTC().Format(http.TimeFormat)
 	if at.IsZero() {
-		status, notBefore = "Started", ""
+		status = "Started"
+		notBefore = ""
 	}
-	return fmt.Sprintf(`{"EventId": "id-%[1]s", "EventType": %[1]q, "ResourceType": "VirtualMachine", "Resources": [%q],
-		"EventStatus": %q, "NotBefore": %q, "Description": "", "EventSource": "Platform", "DurationInSeconds": -1}`, kind, machine, status, notBefore)
+	const format = `{"EventId": "id-%[1]s", "EventType": %[1]q, "ResourceType": "VirtualMachine", "Resources": [%q],
+		"EventStatus": %q, "NotBefore": %q, "Description": "", "EventSource": "Platform", "DurationInSeconds": -1}`
+	return fmt.Sprintf(format, eventType, machine, status, notBefore)
 }

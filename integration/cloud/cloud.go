@@ -1,5 +1,5 @@
-// Package cloud simulates the metadata services of three clouds, on loopback.
-// Each turns down what its provider's documentation says that it turns down.
+// Package cloud simulates the metadata services of AWS, Azure and Google Cloud on a loopback address.
+// Each service rejects the requests that its provider's documentation describes as invalid.
 package cloud
 
 import (
@@ -10,68 +10,81 @@ import (
 	"testing"
 )
 
-// Server is what the three have in common.
+// Server is a simulated metadata service, started by [AWS], [Azure] or [GCP]. It runs until the test ends.
 type Server struct {
-	// URL is the value for notices.endpoint.
+	// URL is the value for the setting notices.endpoint.
 	URL string
 
+	// mu guards the fields below. No other lock is taken and no I/O is done while it is held.
 	mu     sync.Mutex
 	values map[string]string
-	// changed is closed, and replaced, whenever a value or the fault is set.
-	changed    chan struct{}
+	// failStatus, unless it is 0, is the HTTP status with which every request fails.
 	failStatus int
-	requests   []string
+	// changed is closed and replaced whenever a value or failStatus is set.
+	changed  chan struct{}
+	requests []string
 }
 
+// start starts the HTTP server. It records every request, and passes it to serve unless [Server.Fail] is in effect.
 func (s *Server) start(tb testing.TB, values map[string]string, serve http.HandlerFunc) {
 	tb.Helper()
-	s.values, s.changed = values, make(chan struct{})
+	s.values = values
+	s.changed = make(chan struct{})
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.mu.Lock()
 		s.requests = append(s.requests, r.Method+" "+r.URL.Path)
-		fault := s.failStatus
+		failStatus := s.failStatus
 		s.mu.Unlock()
-		if fault != 0 {
-			w.WriteHeader(fault)
+		if failStatus != 0 {
+			w.WriteHeader(failStatus)
 			return
 		}
 		serve(w, r)
 	}))
 	tb.Cleanup(func() {
-		// This ends the long polls, which Close would wait for.
+		// End the long polls first, because Close waits for them.
 		s.Fail(http.StatusServiceUnavailable)
 		server.Close()
 	})
 	s.URL = server.URL
 }
 
-func (s *Server) update(change func()) {
+// Set sets the value of a key. An empty value removes the key.
+func (s *Server) Set(key, value string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	change()
+	s.values[key] = value
+	s.wakePollsLocked()
+}
+
+// Fail makes every request fail with the HTTP status, until Fail is called with 0.
+func (s *Server) Fail(status int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.failStatus = status
+	s.wakePollsLocked()
+}
+
+// wakePollsLocked wakes the long polls that wait for a change.
+func (s *Server) wakePollsLocked() {
 	close(s.changed)
 	s.changed = make(chan struct{})
 }
 
-// Set gives a key a value. An empty one removes the key.
-func (s *Server) Set(key, value string) { s.update(func() { s.values[key] = value }) }
-
-// Fail answers every request with a status, until it is called with 0.
-func (s *Server) Fail(status int) { s.update(func() { s.failStatus = status }) }
-
-// Requests returns the method and the path of each so far.
+// Requests returns the method and path of every request so far.
 func (s *Server) Requests() []string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Clone(s.requests)
 }
 
-func (s *Server) get(key string) (value string, fault int, changed <-chan struct{}) {
+func (s *Server) get(key string) (value string, failStatus int, changed <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.values[key], s.failStatus, s.changed
 }
 
+// write responds with the value of a key, or with 404 if the key has no value.
 func (s *Server) write(w http.ResponseWriter, key string) {
 	value, _, _ := s.get(key)
 	if value == "" {

@@ -1,11 +1,12 @@
-// Command demo plays the three incidents on a throwaway node, on the stock
-// runtime and on gpuguard, and prints what it measured side by side.
+// Command demo reproduces three incidents on a throwaway node, first with
+// containerd's runc shim and then with gpuguard, and prints the results side by side.
 package main
 
 import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -34,23 +35,39 @@ func main() {
 	os.Exit(status)
 }
 
-// comparison holds an incident's results on the stock runtime and on gpuguard.
-type comparison[T any] [2]T
-
-func runOnBothRuntimes[T any](title string, incident func(node.Runtime) (T, error)) (results comparison[T], err error) {
-	for i, runtime := range []node.Runtime{node.Stock, node.Guarded} {
-		fmt.Printf("%s, on %s ... ", title, runtime)
-		start := time.Now()
-		if results[i], err = incident(runtime); err != nil {
-			return results, err
-		}
-		fmt.Println(time.Since(start).Round(time.Second))
-	}
-	return results, nil
+// comparison holds the results of one incident with containerd's runc shim and with gpuguard.
+type comparison[T any] struct {
+	stock    T
+	gpuguard T
 }
 
-func (b comparison[T]) row(label string, cell func(T) string) string {
-	return "   " + label + "\t" + cell(b[0]) + "\t" + cell(b[1])
+func runOnBothRuntimes[T any](title string, reproduce func(node.Runtime) (T, error)) (comparison[T], error) {
+	stock, err := runWithProgress(title, node.Stock, reproduce)
+	if err != nil {
+		return comparison[T]{}, err
+	}
+	gpuguard, err := runWithProgress(title, node.Guarded, reproduce)
+	if err != nil {
+		return comparison[T]{}, err
+	}
+	return comparison[T]{stock: stock, gpuguard: gpuguard}, nil
+}
+
+// runWithProgress reproduces an incident on one runtime, and prints its title and how long it took.
+func runWithProgress[T any](title string, runtime node.Runtime, reproduce func(node.Runtime) (T, error)) (T, error) {
+	fmt.Printf("%s, on %s ... ", title, runtime)
+	start := time.Now()
+	result, err := reproduce(runtime)
+	if err != nil {
+		return result, err
+	}
+	fmt.Println(time.Since(start).Round(time.Second))
+	return result, nil
+}
+
+// row returns a table row that has the label, and a cell for each runtime's result.
+func (c comparison[T]) row(label string, cell func(T) string) string {
+	return "   " + label + "\t" + cell(c.stock) + "\t" + cell(c.gpuguard)
 }
 
 func run(ctx context.Context, n *node.Node) error {
@@ -60,43 +77,70 @@ func run(ctx context.Context, n *node.Node) error {
 	if err != nil {
 		return err
 	}
-	reserve, err := runOnBothRuntimes("[2/3] A huge image", func(r node.Runtime) (incident.ReserveResult, error) { return incident.HugeImage(ctx, n, r) })
+	reserve, err := runOnBothRuntimes("[2/3] A huge image", func(r node.Runtime) (incident.ReserveResult, error) {
+		return incident.HugeImage(ctx, n, r)
+	})
 	if err != nil {
 		return err
 	}
-	saves, err := runOnBothRuntimes("[3/3] An eviction", func(r node.Runtime) (incident.CheckpointResult, error) { return incident.Eviction(ctx, n, r) })
+	checkpoint, err := runOnBothRuntimes("[3/3] An eviction", func(r node.Runtime) (incident.CheckpointResult, error) {
+		return incident.Eviction(ctx, n, r)
+	})
 	if err != nil {
 		return err
 	}
 
+	if err := printTable(slices.Concat(fenceRows(fence), reserveRows(reserve), checkpointRows(checkpoint))); err != nil {
+		return err
+	}
+	why := strings.ReplaceAll(strings.TrimSpace(checkpoint.gpuguard.Why), "\n", "\n  ")
+	fmt.Printf("\nThe refused pod's Event:\n  %s\n\ngpuguard why, after the evicted pod is gone:\n  %s\n",
+		reserve.gpuguard.Refusal, why)
+	return nil
+}
+
+func printTable(rows []string) error {
 	version := "v1"
 	if cgroup.Unified() {
 		version = "v2"
 	}
-	table := tabwriter.NewWriter(os.Stdout, 0, 0, 3, ' ', 0)
-	for _, line := range []string{
-		"\nSimulated GPUs, cgroup " + version + "\tstock\tgpuguard",
+	const columnPadding = 3
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, columnPadding, ' ', 0)
+	fmt.Fprintln(table, "\nSimulated GPUs, cgroup "+version+"\tstock\tgpuguard")
+	for _, row := range rows {
+		fmt.Fprintln(table, row)
+	}
+	return table.Flush()
+}
+
+func fenceRows(c comparison[incident.FenceResult]) []string {
+	type result = incident.FenceResult
+	return []string{
 		"1. A CI pod with 1 of 4 GPUs runs Docker\t\t",
-		fence.row("GPUs that a nested container opens", func(r incident.FenceResult) string { return strconv.Itoa(len(r.Opened)) }),
-		fence.row("the same after mknod", func(r incident.FenceResult) string { return strconv.Itoa(len(r.OpenedAfterMknod)) }),
-		fence.row("it stays in the pod's cgroup", func(r incident.FenceResult) string { return yesNo(r.InPodCgroup) }),
+		c.row("GPUs that a nested container opens", func(r result) string { return strconv.Itoa(len(r.Opened)) }),
+		c.row("the same after mknod", func(r result) string { return strconv.Itoa(len(r.OpenedAfterMknod)) }),
+		c.row("it stays in the pod's cgroup", func(r result) string { return yesNo(r.InPodCgroup) }),
+	}
+}
+
+func reserveRows(c comparison[incident.ReserveResult]) []string {
+	type result = incident.ReserveResult
+	return []string{
 		fmt.Sprintf("2. A %s image meets a %s disk\t\t", units.Bytes(incident.HugeImageSize), units.Bytes(node.DefaultDiskSize)),
-		reserve.row("read from the registry", func(r incident.ReserveResult) string { return units.Bytes(r.Downloaded) }),
-		reserve.row("DiskPressure", func(r incident.ReserveResult) string { return yesNo(r.DiskPressure) }),
-		reserve.row("neighbours evicted", func(r incident.ReserveResult) string { return fmt.Sprintf("%d of %d", r.Evicted, r.Neighbours) }),
-		reserve.row("a small pod still starts", func(r incident.ReserveResult) string { return yesNo(r.SmallPodRan) }),
+		c.row("read from the registry", func(r result) string { return units.Bytes(r.Downloaded) }),
+		c.row("DiskPressure", func(r result) string { return yesNo(r.DiskPressure) }),
+		c.row("neighbours evicted", func(r result) string { return fmt.Sprintf("%d of %d", r.Evicted, r.Neighbours) }),
+		c.row("a small pod still starts", func(r result) string { return yesNo(r.SmallPodRan) }),
+	}
+}
+
+func checkpointRows(c comparison[incident.CheckpointResult]) []string {
+	type result = incident.CheckpointResult
+	return []string{
 		fmt.Sprintf("3. A job that needs %s to save is evicted\t\t", units.Seconds(incident.SaveTime)),
-		saves.row("time it got", func(r incident.CheckpointResult) string { return units.Seconds(r.TimeGiven) }),
-		saves.row("saved", func(r incident.CheckpointResult) string { return yesNo(r.Saved) }),
-	} {
-		fmt.Fprintln(table, line)
+		c.row("time it got", func(r result) string { return units.Seconds(r.TimeGiven) }),
+		c.row("saved", func(r result) string { return yesNo(r.Saved) }),
 	}
-	if err := table.Flush(); err != nil {
-		return err
-	}
-	fmt.Printf("\nThe refused pod's Event:\n  %s\n\ngpuguard why, after the evicted pod is gone:\n  %s\n",
-		reserve[1].Refusal, strings.ReplaceAll(strings.TrimSpace(saves[1].Why), "\n", "\n  "))
-	return nil
 }
 
 func yesNo(b bool) string {

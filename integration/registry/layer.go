@@ -19,19 +19,20 @@ import (
 // File is an entry of a layer: a directory if its name ends in a slash, a
 // symlink if it has a Link, and otherwise an executable file.
 type File struct {
-	Name, Link string
-	Data       []byte
-	SetUID     bool
+	Name   string
+	Link   string
+	Data   []byte
+	SetUID bool
 }
 
-// RandomFile is data that does not compress, as a model's weights hardly do.
+// RandomFile returns a file of random data. Like a model's weights, it is almost incompressible.
 func RandomFile(name string, size int64) File {
 	data := make([]byte, size)
 	_, _ = rand.Read(data)
 	return File{Name: name, Data: data}
 }
 
-// Layer is a layer that is ready to be pushed.
+// Layer is an image layer that is ready to be pushed.
 type Layer struct {
 	ocispec.Descriptor
 
@@ -39,7 +40,7 @@ type Layer struct {
 	data   []byte
 }
 
-// Tar returns an archive of the files.
+// Tar returns a tar archive of the files.
 func Tar(files ...File) ([]byte, error) {
 	var buffer bytes.Buffer
 	archive := tar.NewWriter(&buffer)
@@ -62,7 +63,7 @@ func Tar(files ...File) ([]byte, error) {
 	return buffer.Bytes(), err
 }
 
-// NewLayer packs files in one of the layer types: plain, gzip or zstd.
+// NewLayer returns a layer of the files. The media type selects the compression: none, gzip or zstd.
 func NewLayer(mediaType string, files ...File) (Layer, error) {
 	archive, err := Tar(files...)
 	if err != nil {
@@ -71,40 +72,43 @@ func NewLayer(mediaType string, files ...File) (Layer, error) {
 	return Pack(mediaType, gzip.BestSpeed, bytes.NewReader(archive))
 }
 
-// Pack compresses the parts of a tar stream, each as a gzip member or a zstd frame of its own.
+// Pack returns a layer made from the parts of a tar stream. Each part becomes a separate gzip member or zstd frame.
 func Pack(mediaType string, gzipLevel int, parts ...io.Reader) (Layer, error) {
 	var packed bytes.Buffer
 	diffID := digest.Canonical.Digester()
 	for _, part := range parts {
-		var (
-			compressor io.WriteCloser = nopCloser{&packed}
-			err        error
-		)
-		switch {
-		case strings.HasSuffix(mediaType, "gzip"):
-			compressor, err = gzip.NewWriterLevel(&packed, gzipLevel)
-		case strings.HasSuffix(mediaType, "zstd"):
-			compressor, err = zstd.NewWriter(&packed)
-		}
+		compressor, err := newCompressor(&packed, mediaType, gzipLevel)
 		if err != nil {
 			return Layer{}, err
 		}
-		_, err = io.Copy(compressor, io.TeeReader(part, diffID.Hash()))
-		if err := errors.Join(err, compressor.Close()); err != nil {
+		_, copyErr := io.Copy(compressor, io.TeeReader(part, diffID.Hash()))
+		closeErr := compressor.Close()
+		if err := errors.Join(copyErr, closeErr); err != nil {
 			return Layer{}, err
 		}
 	}
 	return Layer{Descriptor: describe(mediaType, packed.Bytes()), DiffID: diffID.Digest(), data: packed.Bytes()}, nil
 }
 
+func newCompressor(w io.Writer, mediaType string, gzipLevel int) (io.WriteCloser, error) {
+	switch {
+	case strings.HasSuffix(mediaType, "gzip"):
+		return gzip.NewWriterLevel(w, gzipLevel)
+	case strings.HasSuffix(mediaType, "zstd"):
+		return zstd.NewWriter(w)
+	default:
+		return nopCloser{w}, nil
+	}
+}
+
 type nopCloser struct{ io.Writer }
 
 func (nopCloser) Close() error { return nil }
 
-// Data returns the blob.
+// Data returns the layer's blob, as the registry serves it.
 func (l Layer) Data() []byte { return l.data }
 
-// Stating returns the layer with an annotation that gives its unpacked size, truly or not.
+// Stating returns a copy of the layer with an annotation that declares its unpacked size. The size may be false.
 func (l Layer) Stating(size int64) Layer {
 	l.Annotations = map[string]string{"ci.umo.uncompressed_blob_size": strconv.FormatInt(size, 10)}
 	return l

@@ -1,5 +1,5 @@
-// Package registry serves locally built images on loopback, and counts the
-// bytes that leave it.
+// Package registry serves locally built images on a loopback address, and
+// counts the bytes that it sends.
 package registry
 
 import (
@@ -21,21 +21,28 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// Registry is an OCI registry in memory.
+// Registry is an OCI registry that keeps its images in memory.
 type Registry struct {
 	server  *httptest.Server
 	backend http.Handler
 
-	mu     sync.Mutex
+	// mu guards the fields below. It is held while wrap builds a handler, but not while that handler serves a request.
+	// The registry takes no other lock while it is held.
+	mu sync.Mutex
+	// served is the number of bytes that have been sent of each blob.
 	served map[digest.Digest]int64
-	// manifests counts what Docker Hub counts.
-	manifests int
-	wrap      func(http.Handler) http.Handler
+	// manifestGets counts GET requests for manifests, which are what Docker Hub's rate limit counts.
+	manifestGets int
+	// wrap is the middleware that Intercept has set, or nil.
+	wrap func(http.Handler) http.Handler
 }
 
-// Start serves an empty registry.
+// Start starts an empty registry.
 func Start() *Registry {
-	r := &Registry{backend: ggcr.New(ggcr.Logger(log.New(io.Discard, "", 0))), served: map[digest.Digest]int64{}}
+	r := &Registry{
+		backend: ggcr.New(ggcr.Logger(log.New(io.Discard, "", 0))),
+		served:  map[digest.Digest]int64{},
+	}
 	r.server = httptest.NewServer(r)
 	return r
 }
@@ -43,10 +50,10 @@ func Start() *Registry {
 // Close stops the server.
 func (r *Registry) Close() { r.server.Close() }
 
-// Host returns the address and port.
+// Host returns the registry's address, as host:port.
 func (r *Registry) Host() string { return r.server.Listener.Addr().String() }
 
-// Intercept puts a handler in front of the registry; nil removes it.
+// Intercept passes all later requests through a middleware. A nil wrap removes the middleware.
 func (r *Registry) Intercept(wrap func(http.Handler) http.Handler) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -67,23 +74,28 @@ func (r *Registry) Served(layers ...Layer) (total int64) {
 func (r *Registry) ManifestGets() int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.manifests
+	return r.manifestGets
 }
 
-// ServeHTTP lets another server, such as one with TLS, be the registry too.
+// ServeHTTP serves a registry request. A test can use it to serve the same images from a second server, such as one with TLS.
 func (r *Registry) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	isManifestGet := request.Method == http.MethodGet && path.Base(path.Dir(request.URL.Path)) == "manifests"
+
 	r.mu.Lock()
-	if request.Method == http.MethodGet && path.Base(path.Dir(request.URL.Path)) == "manifests" {
-		r.manifests++
+	if isManifestGet {
+		r.manifestGets++
 	}
 	handler := r.backend
 	if r.wrap != nil {
 		handler = r.wrap(handler)
 	}
 	r.mu.Unlock()
-	handler.ServeHTTP(countingWriter{w, r, digest.Digest(path.Base(request.URL.Path))}, request)
+
+	blob := digest.Digest(path.Base(request.URL.Path))
+	handler.ServeHTTP(countingWriter{ResponseWriter: w, registry: r, blob: blob}, request)
 }
 
+// countingWriter adds the bytes of a response to the registry's count for a blob.
 type countingWriter struct {
 	http.ResponseWriter
 
@@ -92,7 +104,8 @@ type countingWriter struct {
 }
 
 func (w countingWriter) Write(p []byte) (int, error) {
-	// Counted first, so that no client has bytes which the count lacks.
+	// Count before writing, so that the count is never less than what a client has received.
+	// Afterwards, subtract the bytes that were not written.
 	w.count(len(p))
 	n, err := w.ResponseWriter.Write(p)
 	w.count(n - len(p))
@@ -107,20 +120,33 @@ func (w countingWriter) count(n int) {
 
 // Push stores an image under the tag "latest".
 func (r *Registry) Push(name string, config ocispec.ImageConfig, layers ...Layer) error {
-	_, err := r.PushManifest(name, "latest", OCI, ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, Config: config}, layers...)
+	image := ocispec.Image{Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH}, Config: config}
+	_, err := r.PushManifest(name, "latest", OCI, image, layers...)
 	return err
 }
 
-// Types is a family of media types.
-type Types struct{ Index, Manifest, Config string }
+// Types holds the media types of one image format.
+type Types struct {
+	Index    string
+	Manifest string
+	Config   string
+}
 
-// The two families.
+// The media types of the OCI format and of Docker's schema 2 format.
 var (
-	OCI    = Types{ocispec.MediaTypeImageIndex, ocispec.MediaTypeImageManifest, ocispec.MediaTypeImageConfig}
-	Docker = Types{images.MediaTypeDockerSchema2ManifestList, images.MediaTypeDockerSchema2Manifest, images.MediaTypeDockerSchema2Config}
+	OCI = Types{
+		Index:    ocispec.MediaTypeImageIndex,
+		Manifest: ocispec.MediaTypeImageManifest,
+		Config:   ocispec.MediaTypeImageConfig,
+	}
+	Docker = Types{
+		Index:    images.MediaTypeDockerSchema2ManifestList,
+		Manifest: images.MediaTypeDockerSchema2Manifest,
+		Config:   images.MediaTypeDockerSchema2Config,
+	}
 )
 
-// PushManifest stores an image under a tag, and returns its entry for an index.
+// PushManifest stores an image under a tag, and returns the descriptor with which an index can list it.
 func (r *Registry) PushManifest(name, tag string, types Types, image ocispec.Image, layers ...Layer) (ocispec.Descriptor, error) {
 	image.RootFS.Type = "layers"
 	manifest := ocispec.Manifest{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: types.Manifest}
@@ -133,6 +159,7 @@ func (r *Registry) PushManifest(name, tag string, types Types, image ocispec.Ima
 		}
 		manifest.Layers = append(manifest.Layers, layer.Descriptor)
 	}
+
 	configJSON, err := json.Marshal(image)
 	if err != nil {
 		return ocispec.Descriptor{}, err
@@ -141,6 +168,7 @@ func (r *Registry) PushManifest(name, tag string, types Types, image ocispec.Ima
 	if err := r.pushBlob(name, manifest.Config.Digest, configJSON); err != nil {
 		return ocispec.Descriptor{}, err
 	}
+
 	manifestJSON, err := json.Marshal(manifest)
 	if err != nil {
 		return ocispec.Descriptor{}, err
@@ -152,14 +180,18 @@ func (r *Registry) PushManifest(name, tag string, types Types, image ocispec.Ima
 
 // PushIndex stores an index under the tag "latest".
 func (r *Registry) PushIndex(name string, types Types, manifests ...ocispec.Descriptor) error {
-	index, err := json.Marshal(ocispec.Index{Versioned: specs.Versioned{SchemaVersion: 2}, MediaType: types.Index, Manifests: manifests})
+	index, err := json.Marshal(ocispec.Index{
+		Versioned: specs.Versioned{SchemaVersion: 2},
+		MediaType: types.Index,
+		Manifests: manifests,
+	})
 	if err != nil {
 		return err
 	}
 	return r.PushDocument(name, "latest", types.Index, index)
 }
 
-// PushDocument stores any bytes as a manifest.
+// PushDocument stores data as a manifest. The data does not have to be a valid manifest.
 func (r *Registry) PushDocument(name, tag, mediaType string, data []byte) error {
 	return r.upload(http.MethodPut, "/v2/"+name+"/manifests/"+tag, mediaType, data)
 }
@@ -168,10 +200,13 @@ func (r *Registry) pushBlob(name string, blob digest.Digest, data []byte) error 
 	return r.upload(http.MethodPost, "/v2/"+name+"/blobs/uploads/?digest="+blob.String(), "application/octet-stream", data)
 }
 
+// upload calls the backend directly, so the request is neither intercepted nor counted.
 func (r *Registry) upload(method, target, mediaType string, data []byte) error {
-	request, reply := httptest.NewRequest(method, target, bytes.NewReader(data)), httptest.NewRecorder()
+	request := httptest.NewRequest(method, target, bytes.NewReader(data))
 	request.Header.Set("Content-Type", mediaType)
-	if r.backend.ServeHTTP(reply, request); reply.Code != http.StatusCreated {
+	reply := httptest.NewRecorder()
+	r.backend.ServeHTTP(reply, request)
+	if reply.Code != http.StatusCreated {
 		return fmt.Errorf("%s %s: status %d: %s", method, target, reply.Code, reply.Body)
 	}
 	return nil

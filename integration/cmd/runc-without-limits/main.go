@@ -1,6 +1,7 @@
-// Command runc-without-limits runs runc after taking the CPU and memory limits
-// out of the spec. CRI always sets some, and a cgroup v2 hierarchy beside a v1
-// one has no controller to apply them to. Device rules need none.
+// Command runc-without-limits removes the CPU and memory limits from the OCI spec,
+// and then runs runc. CRI always sets some limits, but on a host whose controllers
+// are bound to cgroup v1, the v2 hierarchy has no controller to enforce them.
+// Device rules are kept, because on v2 they need no controller.
 package main
 
 import (
@@ -22,12 +23,14 @@ func main() {
 		}
 	}
 	runc, err := exec.LookPath("runc")
-	if err == nil {
-		err = syscall.Exec(runc, os.Args, os.Environ())
+	if err != nil {
+		log.Fatal(err)
 	}
-	log.Fatal(err)
+	// Exec returns only if it fails.
+	log.Fatal(syscall.Exec(runc, os.Args, os.Environ()))
 }
 
+// stripLimits rewrites the spec at path without any resource settings other than the device rules.
 func stripLimits(path string) error {
 	data, err := os.ReadFile(path)
 	if err != nil {
@@ -40,7 +43,8 @@ func stripLimits(path string) error {
 	if resources := spec.Linux.Resources; resources != nil {
 		spec.Linux.Resources = &specs.LinuxResources{Devices: resources.Devices}
 	}
-	if data, err = json.Marshal(spec); err != nil {
+	data, err = json.Marshal(spec)
+	if err != nil {
 		return err
 	}
 	return os.WriteFile(path, data, 0o600)

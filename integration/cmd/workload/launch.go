@@ -8,14 +8,16 @@ import (
 	"syscall"
 )
 
-// launch runs each script as a rank, as torchrun does: in a session of its own,
-// with SIGTERM passed on to its whole group. SIGUSR1 is fatal.
-func launch(scripts []string) (err error) {
+// launch imitates torchrun. It runs each script as a rank in a separate session, and forwards SIGTERM to the process
+// group of each rank. Like torchrun, it dies on SIGUSR1.
+func launch(scripts []string) error {
+	// This is the process name of torchrun.
 	if err := os.WriteFile("/proc/self/comm", []byte("pt_elastic"), 0); err != nil {
 		return err
 	}
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGUSR1)
+
 	var ranks []*exec.Cmd
 	for _, script := range scripts {
 		rank := exec.Command("sh", "-c", "exec "+script)
@@ -25,16 +27,21 @@ func launch(scripts []string) (err error) {
 		}
 		ranks = append(ranks, rank)
 	}
+
 	go func() {
-		if <-signals == syscall.SIGUSR1 {
+		received := <-signals
+		if received == syscall.SIGUSR1 {
+			// This is the exit code that is reported for a process that the signal has killed.
 			os.Exit(128 + int(syscall.SIGUSR1))
 		}
 		for _, rank := range ranks {
 			_ = syscall.Kill(-rank.Process.Pid, syscall.SIGTERM)
 		}
 	}()
+
+	var errs []error
 	for _, rank := range ranks {
-		err = errors.Join(err, rank.Wait())
+		errs = append(errs, rank.Wait())
 	}
-	return err
+	return errors.Join(errs...)
 }

@@ -11,17 +11,19 @@ import (
 )
 
 func main() {
-	err := errors.New("usage: workload pause|probe|open|train|launch|hog|sentry|euid")
-	switch append(os.Args, "")[1] {
+	var subcommand string
+	if len(os.Args) > 1 {
+		subcommand = os.Args[1]
+	}
+
+	var err error
+	switch subcommand {
 	case "pause":
 		pause()
-		return
 	case "hog":
 		hog()
-		return
 	case "euid":
 		fmt.Println("Effective uid:", os.Geteuid())
-		return
 	case "sentry":
 		err = sentry(os.Args[2])
 	case "probe":
@@ -32,20 +34,22 @@ func main() {
 		err = launch(os.Args[2:])
 	case "train":
 		err = train(os.Args[2:])
+	default:
+		err = errors.New("usage: workload pause|probe|open|train|launch|hog|sentry|euid")
 	}
 	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-// pause waits to be stopped. Further arguments only mark it in a list of processes.
+// pause waits for SIGTERM or SIGINT. It ignores its arguments, which tests use to find it in a list of processes.
 func pause() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM, syscall.SIGINT)
 	<-stop
 }
 
-// hog takes a gibibyte of memory.
+// hog allocates 1 GiB of memory and writes to all of it.
 func hog() {
 	memory := make([]byte, 1<<30)
 	for i := range memory {

@@ -16,10 +16,19 @@ const (
 	gpuCount = 4
 )
 
-// probe prints which GPUs can be opened: through the nodes in the directory
-// that it is given, and through nodes that it makes itself.
+// probeResult is the JSON output of probe. Each field lists the minor numbers of GPUs.
+type probeResult struct {
+	// Present lists the GPUs that have a device node in the given directory.
+	Present []int
+	// Opened lists the GPUs that can be opened through that device node.
+	Opened []int
+	// OpenedAfterMknod lists the GPUs that can be opened through a device node that probe creates.
+	OpenedAfterMknod []int
+}
+
+// probe prints which GPUs this process can open. args[0] is the directory with their device nodes.
 func probe(args []string) error {
-	var result struct{ Present, Opened, OpenedAfterMknod []int }
+	var result probeResult
 	for minor := range gpuCount {
 		path := filepath.Join(args[0], fmt.Sprintf("nvidia%d", minor))
 		if _, err := os.Stat(path); err == nil {
@@ -28,44 +37,49 @@ func probe(args []string) error {
 		if canOpen(path) {
 			result.Opened = append(result.Opened, minor)
 		}
-		made := fmt.Sprintf("/dev/made-%d-%d", os.Getpid(), minor)
-		if err := unix.Mknod(made, unix.S_IFCHR|0o600, int(unix.Mkdev(gpuMajor, uint32(minor)))); err != nil {
-			return fmt.Errorf("mknod %s: %w", made, err)
+
+		tempNode := fmt.Sprintf("/dev/made-%d-%d", os.Getpid(), minor)
+		if err := makeCharDevice(tempNode, gpuMajor, uint32(minor)); err != nil {
+			return fmt.Errorf("mknod %s: %w", tempNode, err)
 		}
-		if canOpen(made) {
+		if canOpen(tempNode) {
 			result.OpenedAfterMknod = append(result.OpenedAfterMknod, minor)
 		}
-		if err := os.Remove(made); err != nil {
+		if err := os.Remove(tempNode); err != nil {
 			return err
 		}
 	}
 	return json.NewEncoder(os.Stdout).Encode(result)
 }
 
-// openDevices prints those of the character devices, given as MAJOR:MINOR, that
-// can be opened through a node of its own making.
+// openDevices creates a device node for each character device, given as MAJOR:MINOR,
+// and prints the devices that it can open.
 func openDevices(devices []string) error {
-	made := fmt.Sprint("/dev/made-", os.Getpid())
+	tempNode := fmt.Sprint("/dev/made-", os.Getpid())
 	for _, device := range devices {
 		var major, minor uint32
 		if _, err := fmt.Sscanf(device, "%d:%d", &major, &minor); err != nil {
 			return fmt.Errorf("%q: %w", device, err)
 		}
-		if err := unix.Mknod(made, unix.S_IFCHR|0o600, int(unix.Mkdev(major, minor))); err != nil {
+		if err := makeCharDevice(tempNode, major, minor); err != nil {
 			return fmt.Errorf("mknod %s: %w", device, err)
 		}
-		if canOpen(made) {
+		if canOpen(tempNode) {
 			fmt.Println(device)
 		}
-		if err := os.Remove(made); err != nil {
+		if err := os.Remove(tempNode); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// canOpen reports whether an open gets past the kernel's access check. With no
-// driver behind the node it then fails with ENXIO; a denial is EPERM.
+func makeCharDevice(path string, major, minor uint32) error {
+	return unix.Mknod(path, unix.S_IFCHR|0o600, int(unix.Mkdev(major, minor)))
+}
+
+// canOpen reports whether opening the device passes the kernel's access check, which denies access with EPERM.
+// A simulated device has no driver, so an open that passes the check still fails, with ENXIO or ENODEV.
 func canOpen(path string) bool {
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err == nil {

@@ -6,12 +6,12 @@ import (
 	"os/signal"
 	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
-// sentry tries every GPU from its first moment to its last, which only SIGKILL
-// brings. Its trace has "allocated", "opened" for each GPU, "signal" and "alive".
+// sentry keeps trying to open every GPU, from its start until it is killed. It survives SIGTERM and SIGUSR1.
+//
+// It writes these lines to its trace: "allocated" once, "opened" when it first opens a GPU, "signal" for each signal,
+// and "alive" after each round of attempts.
 func sentry(tracePath string) error {
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, syscall.SIGUSR1, syscall.SIGTERM)
@@ -20,14 +20,19 @@ func sentry(tracePath string) error {
 		return err
 	}
 	trace("allocated " + os.Getenv("TEST_ALLOCATED_GPUS"))
+
+	// unopened holds, by minor number, the device nodes of the GPUs that have not been opened yet.
 	unopened := map[int]string{}
 	for minor := range gpuCount {
-		unopened[minor] = fmt.Sprint("/dev/made-", minor)
-		if err := unix.Mknod(unopened[minor], unix.S_IFCHR|0o600, int(unix.Mkdev(gpuMajor, uint32(minor)))); err != nil {
-			return fmt.Errorf("mknod %s: %w", unopened[minor], err)
+		path := fmt.Sprint("/dev/made-", minor)
+		if err := makeCharDevice(path, gpuMajor, uint32(minor)); err != nil {
+			return fmt.Errorf("mknod %s: %w", path, err)
 		}
+		unopened[minor] = path
 	}
-	for tick := time.Tick(50 * time.Millisecond); ; {
+
+	tick := time.Tick(heartbeatInterval)
+	for {
 		for minor, path := range unopened {
 			if canOpen(path) {
 				trace(fmt.Sprint("opened ", minor))

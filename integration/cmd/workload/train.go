@@ -2,7 +2,6 @@ package main
 
 import (
 	"flag"
-	"fmt"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -10,71 +9,97 @@ import (
 	"time"
 )
 
-// openTrace returns a writer of lines "<unix nanoseconds> <word> [detail]", to a file that outlives the container.
-func openTrace(path string) (func(text string), error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644)
-	return func(text string) { fmt.Fprintln(file, time.Now().UnixNano(), text) }, err
+// trainOptions holds the flags of the train subcommand.
+type trainOptions struct {
+	tracePath       string
+	saveTime        time.Duration
+	answer          string
+	stay            bool
+	immortal        bool
+	artifactPath    string
+	workerTracePath string
 }
 
-// train is a job that saves on SIGUSR1, SIGTERM or SIGQUIT, and keeps a trace.
-func train(args []string) error {
+func parseTrainFlags(args []string) (trainOptions, error) {
+	var opts trainOptions
 	flags := flag.NewFlagSet("train", flag.ExitOnError)
-	tracePath := flags.String("trace", "", "the file to append the trace to")
-	saveTime := flags.Duration("save", 0, "how long a save takes")
-	answer := flags.String("answer", "", "what to write to the done FIFO after a save")
-	stay := flags.Bool("stay", false, "go on after a save, until a stop signal")
-	immortal := flags.Bool("immortal", false, "with -stay, go on after a stop signal too")
-	artifact := flags.String("artifact", "", "a file that a save makes")
-	worker := flags.String("worker", "", "the trace of a child, which has the same handlers as a forked one would")
-	if err := flags.Parse(args); err != nil {
+	flags.StringVar(&opts.tracePath, "trace", "", "the file to append the trace to")
+	flags.DurationVar(&opts.saveTime, "save", 0, "how long a save takes")
+	flags.StringVar(&opts.answer, "answer", "", "what to write to the done FIFO after a save")
+	flags.BoolVar(&opts.stay, "stay", false, "keep running after a save, until a stop signal")
+	flags.BoolVar(&opts.immortal, "immortal", false, "with -stay, keep running after a stop signal too")
+	flags.StringVar(&opts.artifactPath, "artifact", "", "a file that a save creates")
+	flags.StringVar(&opts.workerTracePath, "worker", "",
+		"the trace file of a child process to start, which handles the same signals, as a forked worker would")
+	err := flags.Parse(args)
+	return opts, err
+}
+
+// train imitates a training workload. It saves a checkpoint on SIGUSR1, SIGTERM or SIGQUIT, and records each step in a trace.
+func train(args []string) error {
+	opts, err := parseTrainFlags(args)
+	if err != nil {
 		return err
 	}
-	trace, err := openTrace(*tracePath)
+	trace, err := openTrace(opts.tracePath)
 	if err != nil {
 		return err
 	}
 
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, syscall.SIGUSR1, syscall.SIGTERM, syscall.SIGQUIT)
-	if *worker != "" {
-		if err := exec.Command("/proc/self/exe", "train", "-trace", *worker).Start(); err != nil {
+	if opts.workerTracePath != "" {
+		if err := exec.Command("/proc/self/exe", "train", "-trace", opts.workerTracePath).Start(); err != nil {
 			return err
 		}
 	}
 	trace("ready")
-	var saved <-chan time.Time
-	var heartbeat <-chan time.Time
-	for hasSaved := false; ; {
+
+	// Both channels are nil unless a save is in progress.
+	var saveDone, heartbeat <-chan time.Time
+	hasSaved := false
+	for {
 		select {
 		case received := <-signals:
 			trace("signal " + received.String())
-			if hasSaved && received != syscall.SIGUSR1 && !*immortal {
+			isStopSignal := received != syscall.SIGUSR1
+			if hasSaved && isStopSignal && !opts.immortal {
 				return nil
 			}
 			if notice, err := os.ReadFile("/run/gpuguard/notice.json"); err == nil {
+				// Leave out the final newline.
 				trace("notice " + string(notice[:len(notice)-1]))
 			}
-			if saved == nil {
-				saved, heartbeat = time.After(*saveTime), time.Tick(50*time.Millisecond)
+			if saveDone == nil {
+				saveDone = time.After(opts.saveTime)
+				heartbeat = time.Tick(heartbeatInterval)
 			}
 		case <-heartbeat:
 			trace("saving")
-		case <-saved:
-			if *artifact != "" {
-				if err := os.WriteFile(*artifact, []byte("weights"), 0o644); err != nil {
-					return err
-				}
+		case <-saveDone:
+			if err := finishSave(opts, trace); err != nil {
+				return err
 			}
-			trace("saved")
-			saved, heartbeat, hasSaved = nil, nil, true
-			if *answer != "" {
-				if err := os.WriteFile("/run/gpuguard/done", []byte(*answer+"\n"), 0); err != nil {
-					return err
-				}
-			}
-			if !*stay {
+			if !opts.stay {
 				return nil
 			}
+			saveDone = nil
+			heartbeat = nil
+			hasSaved = true
 		}
 	}
+}
+
+// finishSave writes the artifact, the trace line "saved" and the answer to gpuguard, in that order.
+func finishSave(opts trainOptions, trace func(text string)) error {
+	if opts.artifactPath != "" {
+		if err := os.WriteFile(opts.artifactPath, []byte("weights"), 0o644); err != nil {
+			return err
+		}
+	}
+	trace("saved")
+	if opts.answer == "" {
+		return nil
+	}
+	return os.WriteFile("/run/gpuguard/done", []byte(opts.answer+"\n"), 0)
 }
