@@ -21,8 +21,8 @@ const (
 	readyLabel   = "gpuguard.io/ready"
 	hostPath     = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	packagedUnit = "/usr/lib/systemd/system/" + paths.AgentUnit
-	// failurePause keeps a pod that fails from restarting containerd every few seconds.
-	failurePause = 5 * time.Minute
+	// failureBackoff keeps a pod that fails from restarting containerd every few seconds.
+	failureBackoff = 5 * time.Minute
 )
 
 type installer struct {
@@ -81,7 +81,7 @@ func (in *installer) enterHost() (err error) {
 func (in *installer) install(ctx context.Context) error {
 	replaced, err := in.payload.write()
 	if err == nil {
-		err = loadServices(ctx, len(replaced) > 0)
+		err = reloadServices(ctx, len(replaced) > 0)
 	}
 	if err == nil {
 		err = in.gpuguard(ctx, "install", "--restart", "--reset", "--strict")
@@ -90,11 +90,11 @@ func (in *installer) install(ctx context.Context) error {
 		// With a gate that does not run, kubelet could not start the pod that would mend it.
 		if len(replaced) > 0 {
 			_, restoreErr := replaced.write()
-			err = errors.Join(err, restoreErr, loadServices(context.WithoutCancel(ctx), true))
+			err = errors.Join(err, restoreErr, reloadServices(context.WithoutCancel(ctx), true))
 		}
 		fmt.Println(err)
-		fmt.Println("Trying again in", failurePause)
-		clock.Sleep(ctx, failurePause)
+		fmt.Println("Trying again in", failureBackoff)
+		clock.Sleep(ctx, failureBackoff)
 		return err
 	}
 	if err := in.node.MarkNode(ctx, readyLabel, true, in.startupTaint); err != nil {
@@ -121,10 +121,10 @@ func (in *installer) uninstall(ctx context.Context) error {
 			return err
 		}
 	}
-	return errors.Join(in.payload.remove(), loadServices(ctx, false))
+	return errors.Join(in.payload.remove(), reloadServices(ctx, false))
 }
 
-func loadServices(ctx context.Context, restart bool) error {
+func reloadServices(ctx context.Context, restart bool) error {
 	if err := runCommand(ctx, "systemctl", "daemon-reload"); err != nil || !restart {
 		return err
 	}

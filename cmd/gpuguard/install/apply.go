@@ -18,30 +18,30 @@ type ApplyOptions struct {
 	Timeout time.Duration
 }
 
-// run is one execution of a plan.
-type run struct {
+// applier is one execution of a plan.
+type applier struct {
 	*Plan
 	ApplyOptions
 
-	// booted is set where systemd runs, and so units can be started and not only enabled.
-	booted bool
+	// systemdRunning is set where systemd runs, and so units can be started and not only enabled.
+	systemdRunning bool
 	// units has the service of each daemon that may be restarted.
 	units map[Part]string
-	// stale is set if a daemon goes on with its old settings.
-	stale map[Part]bool
-	// undo takes back what has been done so far, from its end.
-	undo []func(context.Context) error
+	// restartPending is set if a daemon goes on with its old settings.
+	restartPending map[Part]bool
+	// rollbackSteps takes back what has been done so far, from its end.
+	rollbackSteps []func(context.Context) error
 }
 
 // Apply carries out the plan, and takes it back if a step fails. Kubelet is the
 // last to learn of the gate and the first to forget it, since it stops without it.
 func (p *Plan) Apply(ctx context.Context, manner ApplyOptions) error {
-	r := &run{Plan: p, ApplyOptions: manner, booted: systemdRuns(ctx), stale: map[Part]bool{}}
+	r := &applier{Plan: p, ApplyOptions: manner, systemdRunning: isSystemdRunning(ctx), restartPending: map[Part]bool{}}
 	if err := r.findUnits(ctx); err != nil {
 		return err
 	}
-	steps := []func(context.Context) error{r.saveRecord, r.writeSettings, r.startServices, r.updateDaemons, r.updateLogind}
-	if p.wish.Remove {
+	steps := []func(context.Context) error{r.saveRecord, r.writeGpuguardConfig, r.startServices, r.updateDaemons, r.updateLogind}
+	if p.opts.Remove {
 		steps = []func(context.Context) error{r.saveRecord, r.updateDaemons, r.updateLogind}
 	}
 	for _, step := range steps {
@@ -50,23 +50,23 @@ func (p *Plan) Apply(ctx context.Context, manner ApplyOptions) error {
 			return r.rollBack(context.WithoutCancel(ctx), err)
 		}
 	}
-	if err := r.retireServices(ctx); err != nil || !p.wish.Remove {
+	if err := r.stopUnusedServices(ctx); err != nil || !p.opts.Remove {
 		return err
 	}
-	if r.stale[PartKubelet] {
+	if r.restartPending[PartKubelet] {
 		return nil
 	}
 	// Only now, since the gate needs its settings for as long as it serves.
-	if err := r.writeSettings(ctx); err != nil || r.stale[PartContainerd] {
+	if err := r.writeGpuguardConfig(ctx); err != nil || r.restartPending[PartContainerd] {
 		return err
 	}
-	removeEmpty(p.record.Directories)
-	return removeIfThere(p.site.Record)
+	removeEmptyDirs(p.record.Directories)
+	return removeIfExists(p.layout.RecordFile)
 }
 
 // rollBack stops at a step that it cannot take back, since that may need the earlier ones.
-func (r *run) rollBack(ctx context.Context, cause error) error {
-	for _, undo := range slices.Backward(r.undo) {
+func (r *applier) rollBack(ctx context.Context, cause error) error {
+	for _, undo := range slices.Backward(r.rollbackSteps) {
 		if err := undo(ctx); err != nil {
 			return errors.Join(cause, fmt.Errorf("the roll-back failed too, so the node needs a look: %w", err))
 		}
@@ -74,11 +74,13 @@ func (r *run) rollBack(ctx context.Context, cause error) error {
 	return fmt.Errorf("%w; all changes were rolled back", cause)
 }
 
-func (r *run) onFailure(undo func(context.Context) error) { r.undo = append(r.undo, undo) }
+func (r *applier) onFailure(undo func(context.Context) error) {
+	r.rollbackSteps = append(r.rollbackSteps, undo)
+}
 
 // saveRecord comes before any edit, so that a crash leaves none that a later run cannot find.
-func (r *run) saveRecord(context.Context) error {
-	before, err := readContent(r.site.Record)
+func (r *applier) saveRecord(context.Context) error {
+	before, err := readContent(r.layout.RecordFile)
 	if err != nil {
 		return err
 	}
@@ -90,15 +92,15 @@ func (r *run) saveRecord(context.Context) error {
 	}
 	r.record.Directories = slices.Compact(slices.Sorted(slices.Values(append(r.record.Directories, made...))))
 	r.onFailure(func(context.Context) error {
-		if removeEmpty(made); !before.exists {
-			return removeIfThere(r.site.Record)
+		if removeEmptyDirs(made); !before.exists {
+			return removeIfExists(r.layout.RecordFile)
 		}
-		return statefile.Write(r.site.Record, []byte(before.text))
+		return statefile.Write(r.layout.RecordFile, []byte(before.text))
 	})
-	return statefile.Save(r.site.Record, r.record)
+	return statefile.Save(r.layout.RecordFile, r.record)
 }
 
-func (r *run) write(parts ...Part) error {
+func (r *applier) write(parts ...Part) error {
 	for _, path := range r.draft.changed(parts...) {
 		e := r.draft[path]
 		if err := replace(path, e.before, e.after); err != nil {
@@ -109,14 +111,14 @@ func (r *run) write(parts ...Part) error {
 	return nil
 }
 
-func (r *run) writeSettings(context.Context) error { return r.write(PartSettings) }
+func (r *applier) writeGpuguardConfig(context.Context) error { return r.write(PartGpuguard) }
 
 // updateLogind needs no restart: logind reads its files again on SIGHUP.
-func (r *run) updateLogind(ctx context.Context) error {
-	if len(r.draft.changed(PartLogind)) == 0 || !r.booted || !isActive(ctx, logindUnit) {
+func (r *applier) updateLogind(ctx context.Context) error {
+	if len(r.draft.changed(PartLogind)) == 0 || !r.systemdRunning || !isActive(ctx, logindUnit) {
 		return r.write(PartLogind)
 	}
-	reload := func(ctx context.Context) error { return tellSystemd(ctx, "kill", "--signal=HUP", logindUnit) }
+	reload := func(ctx context.Context) error { return runSystemctl(ctx, "kill", "--signal=HUP", logindUnit) }
 	r.onFailure(reload)
 	if err := r.write(PartLogind); err != nil {
 		return err

@@ -16,14 +16,14 @@ import (
 const printAdvice = `run "gpuguard install --print"`
 
 func (p *Plan) planContainerd(ctx context.Context) error {
-	c, d := p.site.Containerd, p.site.Distribution
+	c, d := p.layout.Containerd, p.layout.Distribution
 	unstarted := c.Program == "" || d != Stock && !paths.Exists(c.Config)
-	switch wanted := p.wish.needsHandler(); {
+	switch wanted := p.opts.needsHandler(); {
 	case !wanted && unstarted:
 		return nil
 	case !wanted:
 		return p.checkRemoval(ctx)
-	case d == EKS && p.site.Offline:
+	case d == EKS && p.layout.Offline:
 		p.todo("nodeadm writes containerd's and kubelet's files at each boot: %s, and add that to the node's user data", printAdvice)
 		return nil
 	case unstarted && d.isRancher():
@@ -33,7 +33,7 @@ func (p *Plan) planContainerd(ctx context.Context) error {
 	case unstarted:
 		return errors.New("containerd is not installed, and so cannot judge the edit; install it first, or give --containerd-binary")
 	}
-	sources, before, err := p.withoutHandler(ctx)
+	sources, before, err := p.loadDraftConfig(ctx)
 	if err == nil {
 		err = c.checkImports(ctx)
 	}
@@ -43,12 +43,12 @@ func (p *Plan) planContainerd(ctx context.Context) error {
 	if existing := before.handlers.ByName[containerd.HandlerName]; existing.Type != "" {
 		return p.keepHandler(existing)
 	}
-	model, err := chooseModel(before.handlers, p.wish.FromHandler)
+	model, err := chooseBaseHandler(before.handlers, p.opts.FromHandler)
 	if err != nil {
 		return err
 	}
 	var refusal error
-	for _, spot := range p.spots(sources, before.version) {
+	for _, spot := range p.configTargets(sources, before.version) {
 		err := p.tryHandler(ctx, spot, before, model)
 		if err == nil {
 			p.explainHandler(spot, model)
@@ -59,32 +59,32 @@ func (p *Plan) planContainerd(ctx context.Context) error {
 	return refusal
 }
 
-// trial returns the draft as containerd will find it, once the distribution has made its files anew.
-func (p *Plan) trial() (draft, error) {
+// regeneratedDraft returns the draft as containerd will find it, once the distribution has made its files anew.
+func (p *Plan) regeneratedDraft() (draft, error) {
 	files := maps.Clone(p.draft)
 	if !p.record.has(PartContainerd) {
 		return files, nil
 	}
-	sources, err := loadSources(files, p.site.Containerd.Config)
+	sources, err := loadSources(files, p.layout.Containerd.Config)
 	for _, s := range sources {
-		if p.site.isGenerated(s.path) {
+		if p.layout.isGenerated(s.path) {
 			err = errors.Join(err, files.change(PartContainerd, s.path, "", deleteHandler))
 		}
 	}
 	return files, err
 }
 
-// withoutHandler returns containerd's settings with the installer's lines taken out.
-func (p *Plan) withoutHandler(ctx context.Context) ([]source, dump, error) {
-	files, err := p.trial()
+// loadDraftConfig returns containerd's settings with the installer's lines taken out.
+func (p *Plan) loadDraftConfig(ctx context.Context) ([]source, dump, error) {
+	files, err := p.regeneratedDraft()
 	if err != nil {
 		return nil, dump{}, err
 	}
-	sources, err := loadSources(files, p.site.Containerd.Config)
+	sources, err := loadSources(files, p.layout.Containerd.Config)
 	if err != nil {
 		return nil, dump{}, err
 	}
-	settings, err := p.site.Containerd.dump(ctx, sources)
+	settings, err := p.layout.Containerd.dump(ctx, sources)
 	return sources, settings, err
 }
 
@@ -92,7 +92,7 @@ func (p *Plan) withoutHandler(ctx context.Context) ([]source, dump, error) {
 func (p *Plan) keepHandler(h containerd.Handler) error {
 	faults := h.MissingAnnotationConfig()
 	if !h.IsGuarded() || h.Path != "" && checkPrograms(h.Path) != nil {
-		faults = append(faults, fmt.Sprintf("runtime_path = %q", p.site.Shim))
+		faults = append(faults, fmt.Sprintf("runtime_path = %q", p.layout.Shim))
 	}
 	if len(faults) > 0 {
 		return fmt.Errorf("containerd already has a handler %q, which needs %s; mend or remove it", containerd.HandlerName, strings.Join(faults, " and "))
@@ -103,8 +103,8 @@ func (p *Plan) keepHandler(h containerd.Handler) error {
 }
 
 // tryHandler adds the handler to the draft, if containerd then has it and is otherwise as before.
-func (p *Plan) tryHandler(ctx context.Context, at spot, before dump, model string) error {
-	lines, err := formatHandler(at.section, containerd.HandlerName, cloneHandler(before.handler(model), p.site.Shim))
+func (p *Plan) tryHandler(ctx context.Context, at configTarget, before dump, model string) error {
+	lines, err := formatHandler(at.section, containerd.HandlerName, cloneHandler(before.handler(model), p.layout.Shim))
 	if err != nil {
 		return err
 	}
@@ -129,37 +129,37 @@ func (p *Plan) tryHandler(ctx context.Context, at spot, before dump, model strin
 	return p.draft.append(PartContainerd, at.path, at.firstLine, lines)
 }
 
-func (p *Plan) dumpWith(ctx context.Context, at spot, lines string) (dump, error) {
-	files, err := p.trial()
+func (p *Plan) dumpWith(ctx context.Context, at configTarget, lines string) (dump, error) {
+	files, err := p.regeneratedDraft()
 	if err := cmp.Or(err, files.append(PartContainerd, cmp.Or(at.endsUpIn, at.path), at.firstLine, lines)); err != nil {
 		return dump{}, err
 	}
-	sources, err := loadSources(files, p.site.Containerd.Config)
+	sources, err := loadSources(files, p.layout.Containerd.Config)
 	if err != nil {
 		return dump{}, err
 	}
-	return p.site.Containerd.dump(ctx, sources)
+	return p.layout.Containerd.dump(ctx, sources)
 }
 
-func (p *Plan) explainHandler(at spot, model string) {
+func (p *Plan) explainHandler(at configTarget, model string) {
 	p.note("The handler is a clone of %q.", model)
-	switch d := p.site.Distribution; {
+	switch d := p.layout.Distribution; {
 	case d == EKS:
 		p.todo("nodeadm undoes this at the next boot: %s, and add that to the node's user data", printAdvice)
 	case d == K0s:
 		p.note("k0s restarts containerd by itself when %s changes. Uninstall before an upgrade to k0s 1.36, which refuses a drop-in of version 2.", at.path)
-	case d == Stock && at.path != p.site.Containerd.Config:
+	case d == Stock && at.path != p.layout.Containerd.Config:
 		p.note("%s replaces all of CRI's settings, so the handler is there. Install again if its owner rewrites it.", at.path)
 	}
 }
 
 // checkRemoval makes sure that containerd starts without the handler.
 func (p *Plan) checkRemoval(ctx context.Context) error {
-	_, after, err := p.withoutHandler(ctx)
+	_, after, err := p.loadDraftConfig(ctx)
 	if err != nil {
 		// Settings that were broken already are no reason to keep gpuguard.
-		if sources, loadErr := loadSources(draft{}, p.site.Containerd.Config); loadErr == nil {
-			if _, dumpErr := p.site.Containerd.dump(ctx, sources); dumpErr == nil {
+		if sources, loadErr := loadSources(draft{}, p.layout.Containerd.Config); loadErr == nil {
+			if _, dumpErr := p.layout.Containerd.dump(ctx, sources); dumpErr == nil {
 				return fmt.Errorf("containerd would not start without gpuguard's lines: %w", err)
 			}
 		}

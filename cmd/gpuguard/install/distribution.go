@@ -28,15 +28,15 @@ const (
 )
 
 const (
-	stockSocket = "/run/containerd/containerd.sock"
+	defaultSocket = "/run/containerd/containerd.sock"
 	// rancherConfig is containerd's file within the data directory of k3s or RKE2.
 	rancherConfig = "/agent/etc/containerd/config.toml"
 )
 
 // distributions has where each keeps its containerd, and a program that shows it to be installed.
 var distributions = map[Distribution]struct{ sign, program, config, socket string }{
-	Stock:    {"", "containerd", containerd.DefaultConfigFile, stockSocket},
-	EKS:      {"nodeadm", "containerd", containerd.DefaultConfigFile, stockSocket},
+	Stock:    {"", "containerd", containerd.DefaultConfigFile, defaultSocket},
+	EKS:      {"nodeadm", "containerd", containerd.DefaultConfigFile, defaultSocket},
 	K3s:      {"k3s", "/var/lib/rancher/k3s/data/current/bin/containerd", "/var/lib/rancher/k3s" + rancherConfig, kubelet.K3sSocket},
 	RKE2:     {"rke2", "/var/lib/rancher/rke2/bin/containerd", "/var/lib/rancher/rke2" + rancherConfig, kubelet.K3sSocket},
 	K0s:      {"k0s", "/var/lib/k0s/bin/containerd", "/etc/k0s/containerd.toml", "/run/k0s/containerd.sock"},
@@ -52,8 +52,8 @@ func ParseDistribution(name string) (Distribution, error) {
 	return d, nil
 }
 
-// recognise goes by containerd's main file or, where that is not known, by what is installed.
-func recognise(config string) Distribution {
+// detectDistribution goes by containerd's main file or, where that is not known, by what is installed.
+func detectDistribution(config string) Distribution {
 	switch {
 	case strings.HasSuffix(config, rancherConfig) && strings.Contains(config, "rke2"):
 		return RKE2
@@ -81,16 +81,16 @@ var (
 	snapRevision   = regexp.MustCompile(`^/var/snap/microk8s/x?\d+/`)
 )
 
-// configOf corrects the file that a running containerd's command line gives:
+// resolveConfigPath corrects the file that a running containerd's command line gives:
 // k3s hides that line, and a snap's revision changes with each upgrade.
-func configOf(program, config string) string {
+func resolveConfigPath(program, config string) string {
 	if data := rancherProgram.FindStringSubmatch(program); data != nil && config == containerd.DefaultConfigFile && paths.Exists(data[1]+rancherConfig) {
 		return data[1] + rancherConfig
 	}
-	return steady(config)
+	return withCurrentSnapRevision(config)
 }
 
-func steady(path string) string {
+func withCurrentSnapRevision(path string) string {
 	return snapRevision.ReplaceAllString(path, "/var/snap/microk8s/current/")
 }
 

@@ -20,7 +20,7 @@ type Part string
 
 // The parts.
 const (
-	PartSettings   Part = "gpuguard"
+	PartGpuguard   Part = "gpuguard"
 	PartContainerd Part = "containerd"
 	PartKubelet    Part = "kubelet"
 	PartLogind     Part = "logind"

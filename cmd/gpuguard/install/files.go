@@ -48,8 +48,8 @@ func missingDirs(path string) (dirs []string) {
 	return dirs
 }
 
-// removeEmpty leaves the directories that others have put files in.
-func removeEmpty(dirs []string) {
+// removeEmptyDirs leaves the directories that others have put files in.
+func removeEmptyDirs(dirs []string) {
 	for _, dir := range slices.Backward(slices.Sorted(slices.Values(dirs))) {
 		_ = syscall.Rmdir(dir)
 	}
@@ -70,7 +70,7 @@ func Lock(stateDir string) (*os.File, error) {
 	return dir, nil
 }
 
-func removeIfThere(path string) error {
+func removeIfExists(path string) error {
 	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

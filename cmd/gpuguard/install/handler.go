@@ -26,9 +26,9 @@ func checkPrograms(shim string) error {
 	return nil
 }
 
-// chooseModel names the handler that gpuguard's is cloned from: the default one,
+// chooseBaseHandler names the handler that gpuguard's is cloned from: the default one,
 // unless that has a shim of its own, as Kata and gVisor do.
-func chooseModel(handlers containerd.Handlers, named string) (string, error) {
+func chooseBaseHandler(handlers containerd.Handlers, named string) (string, error) {
 	candidates := []string{named}
 	if named == "" {
 		candidates = []string{handlers.Default, "runc"}

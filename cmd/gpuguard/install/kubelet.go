@@ -49,7 +49,7 @@ func (s NodeLayout) rancherDropIn() string {
 
 // kubeletFiles lists those that may have a block.
 func (p *Plan) kubeletFiles() (files []string) {
-	for _, path := range []string{p.site.Kubelet.ConfigFile, steady(p.site.Kubelet.ArgsFile), p.site.kubeletDropIn(), p.site.rancherDropIn()} {
+	for _, path := range []string{p.layout.Kubelet.ConfigFile, withCurrentSnapRevision(p.layout.Kubelet.ArgsFile), p.layout.kubeletDropIn(), p.layout.rancherDropIn()} {
 		if path != "" {
 			files = append(files, path)
 		}
@@ -58,71 +58,71 @@ func (p *Plan) kubeletFiles() (files []string) {
 }
 
 func (p *Plan) planKubelet() error {
-	k := p.site.Kubelet
-	place, err := p.gateSetByHand()
+	k := p.layout.Kubelet
+	place, err := p.findManualGateSetting()
 	byHand := place != ""
 	switch {
 	case err != nil:
 		return err
-	case !p.wish.has(Reserve) && byHand:
+	case !p.opts.enables(Reserve) && byHand:
 		return fmt.Errorf("kubelet is set to use the gate in %s, by a line that the installer did not write; take that out and restart kubelet first", place)
-	case !p.wish.has(Reserve):
+	case !p.opts.enables(Reserve):
 		return nil
 	case byHand:
-		p.gateFiled = true
+		p.gateConfigured = true
 		p.note("kubelet is already set to use the gate, and stays as it is.")
 		return nil
 	case !socket.IsGate(k.ImageEndpoint):
 		p.record.ImageEndpoint = k.ImageEndpoint
 	}
-	p.gateFiled = true
+	p.gateConfigured = true
 	flagged := k.ImageEndpointIsFlag
 	switch {
-	case p.site.Distribution == EKS && p.site.Offline:
-		p.gateFiled = false
+	case p.layout.Distribution == EKS && p.layout.Offline:
+		p.gateConfigured = false
 	case k.ArgsFile != "":
-		return p.draft.change(PartKubelet, steady(k.ArgsFile), "", func(text string) (string, error) {
+		return p.draft.change(PartKubelet, withCurrentSnapRevision(k.ArgsFile), "", func(text string) (string, error) {
 			return confedit.Append(confedit.Displace(text, endpointArgument.MatchString), "--"+endpointFlag), nil
 		})
 	case k.K3sFlagsHideFile && (flagged || k.DropInDir == ""):
-		p.leaveKubelet("k3s's command line has --kubelet-arg: add --kubelet-arg=%s to it, and restart k3s", endpointFlag)
-	case p.site.rancherDropIn() != "" && (flagged || k.DropInDir == ""):
-		return p.draft.append(PartKubelet, p.site.rancherDropIn(), "", rancherDropIn)
-	case p.site.Distribution == K0s:
-		p.leaveKubelet("k0s writes kubelet's file at each start: add --kubelet-extra-args=--%s to its command line, and restart it", endpointFlag)
+		p.requireManualKubeletEdit("k3s's command line has --kubelet-arg: add --kubelet-arg=%s to it, and restart k3s", endpointFlag)
+	case p.layout.rancherDropIn() != "" && (flagged || k.DropInDir == ""):
+		return p.draft.append(PartKubelet, p.layout.rancherDropIn(), "", rancherDropIn)
+	case p.layout.Distribution == K0s:
+		p.requireManualKubeletEdit("k0s writes kubelet's file at each start: add --kubelet-extra-args=--%s to its command line, and restart it", endpointFlag)
 	case flagged:
-		p.leaveKubelet("kubelet's flag overrides its files: change it to --%s, and restart kubelet", endpointFlag)
+		p.requireManualKubeletEdit("kubelet's flag overrides its files: change it to --%s, and restart kubelet", endpointFlag)
 	case k.DropInDir != "":
-		return p.draft.append(PartKubelet, p.site.kubeletDropIn(), "", kubeletDropIn)
+		return p.draft.append(PartKubelet, p.layout.kubeletDropIn(), "", kubeletDropIn)
 	case k.ConfigFile != "":
 		return p.draft.change(PartKubelet, k.ConfigFile, "", p.setEndpoint)
 	default:
-		p.leaveKubelet("kubelet has no settings file yet: put %q in kubeadm's patch kubeletconfiguration+merge.yaml, or name the file with --kubelet-config", endpointLine)
+		p.requireManualKubeletEdit("kubelet has no settings file yet: put %q in kubeadm's patch kubeletconfiguration+merge.yaml, or name the file with --kubelet-config", endpointLine)
 	}
 	return nil
 }
 
-// gateSetByHand says what names the gate even without the installer's lines, if anything does.
-func (p *Plan) gateSetByHand() (place string, _ error) {
-	k, files := p.site.Kubelet, p.kubeletFiles()
+// findManualGateSetting says what names the gate even without the installer's lines, if anything does.
+func (p *Plan) findManualGateSetting() (place string, _ error) {
+	k, files := p.layout.Kubelet, p.kubeletFiles()
 	if k.DropInDir != "" {
-		dropIns, _ := p.bare.glob(filepath.Join(k.DropInDir, "*.conf"))
+		dropIns, _ := p.reverted.glob(filepath.Join(k.DropInDir, "*.conf"))
 		files = append(files, dropIns...)
 	}
 	for _, path := range files {
-		if file, err := p.bare.read(path); err != nil || namesGate.MatchString(file.text) {
+		if file, err := p.reverted.read(path); err != nil || namesGate.MatchString(file.text) {
 			return path, err
 		}
 	}
 	// Only the distributions make flags of the installer's lines.
-	if socket.IsGate(k.ImageEndpoint) && (!p.record.has(PartKubelet) || k.ImageEndpointIsFlag && k.ArgsFile == "" && p.site.rancherDropIn() == "") {
+	if socket.IsGate(k.ImageEndpoint) && (!p.record.has(PartKubelet) || k.ImageEndpointIsFlag && k.ArgsFile == "" && p.layout.rancherDropIn() == "") {
 		return "its flags", nil
 	}
 	return "", nil
 }
 
-func (p *Plan) leaveKubelet(format string, args ...any) {
-	p.gateFiled = false
+func (p *Plan) requireManualKubeletEdit(format string, args ...any) {
+	p.gateConfigured = false
 	p.todo(format, args...)
 }
 

@@ -45,15 +45,15 @@ type NodeLayout struct {
 	Kubelet      kubelet.Startup
 	KubeletRoot  string
 
-	Shim, Settings, Record string
+	Shim, ConfigFile, RecordFile string
 	// SystemdDirs have logind's settings, the strongest first.
 	SystemdDirs []string
 
-	// Served has the IDs that running shims were started for.
-	Served []string
+	// ShimIDs has the IDs that running shims were started for.
+	ShimIDs []string
 
 	// These say why a daemon is not wholly known, which does not stand in the way of a removal.
-	containerdFault, kubeletFault error
+	containerdErr, kubeletErr error
 }
 
 // Containerd is the daemon that kubelet uses.
@@ -71,22 +71,22 @@ func FindNodeLayout(ctx context.Context, hints Hints) (NodeLayout, error) {
 		return NodeLayout{}, err
 	}
 	s := NodeLayout{
-		Offline: hints.Offline, Shim: filepath.Join(filepath.Dir(self), paths.ShimBinary), Settings: paths.Config, Record: paths.InstallRecord,
-		SystemdDirs: systemdDirs, Served: containerd.RunningShimIDs(),
+		Offline: hints.Offline, Shim: filepath.Join(filepath.Dir(self), paths.ShimBinary), ConfigFile: paths.Config, RecordFile: paths.InstallRecord,
+		SystemdDirs: systemdDirs, ShimIDs: containerd.RunningShimIDs(),
 	}
 	var running kubelet.Kubelet
 	// In cloud-init, containerd often runs already. In a chroot, what runs is the build machine's.
-	if !hints.Offline || hints == (Hints{Offline: true}) && systemdRuns(ctx) {
-		running, s.kubeletFault = kubelet.Find(ctx)
+	if !hints.Offline || hints == (Hints{Offline: true}) && isSystemdRunning(ctx) {
+		running, s.kubeletErr = kubelet.Find(ctx)
 		settings, _ := config.NodeSource().Peek()
 		address := socket.Path(cmp.Or(hints.ContainerdSocket, running.Startup.RuntimeEndpoint, settings.Containerd.Address))
-		if s.Containerd, s.containerdFault = findContainerd(ctx, address); s.containerdFault != nil {
+		if s.Containerd, s.containerdErr = findContainerd(ctx, address); s.containerdErr != nil {
 			s.Containerd = Containerd{}
 		}
 	}
 	found := &s.Containerd
 	found.Config, found.Program = cmp.Or(hints.ContainerdConfig, found.Config), cmp.Or(hints.ContainerdProgram, found.Program)
-	s.Distribution = cmp.Or(hints.Distribution, recognise(found.Config))
+	s.Distribution = cmp.Or(hints.Distribution, detectDistribution(found.Config))
 	usual := distributions[s.Distribution]
 	found.Config = cmp.Or(found.Config, usual.config)
 	found.Socket = cmp.Or(found.Socket, socket.Path(hints.ContainerdSocket), usual.socket)
@@ -94,7 +94,7 @@ func FindNodeLayout(ctx context.Context, hints Hints) (NodeLayout, error) {
 		found.Program, _ = exec.LookPath(usual.program)
 	}
 	if running.Startup.Process == 0 {
-		running, s.kubeletFault = s.idleKubelet(hints.KubeletConfig)
+		running, s.kubeletErr = s.readKubeletFiles(hints.KubeletConfig)
 	} else if hints.KubeletConfig != "" {
 		return s, errors.New("--kubelet-config is for a kubelet that does not run; this one names its own files")
 	}
@@ -120,12 +120,12 @@ func findContainerd(ctx context.Context, address string) (Containerd, error) {
 		c.Config = filepath.Join(dir, c.Config)
 		return c, err
 	}
-	c.Config = configOf(c.Program, c.Config)
+	c.Config = resolveConfigPath(c.Program, c.Config)
 	return c, nil
 }
 
-// idleKubelet reads the files that a kubelet would start with.
-func (s NodeLayout) idleKubelet(named string) (kubelet.Kubelet, error) {
+// readKubeletFiles reads the files that a kubelet would start with.
+func (s NodeLayout) readKubeletFiles(named string) (kubelet.Kubelet, error) {
 	if named != "" {
 		info, err := os.Stat(named)
 		switch {

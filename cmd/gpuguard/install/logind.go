@@ -25,7 +25,7 @@ var systemdDirs = []string{"/etc/systemd", "/run/systemd", "/usr/local/lib/syste
 
 // LogindDelayWithoutInstaller returns the delay that logind's files would give without the installer's.
 func LogindDelayWithoutInstaller() (time.Duration, error) {
-	p := &Plan{site: NodeLayout{SystemdDirs: systemdDirs}, draft: draft{}}
+	p := &Plan{layout: NodeLayout{SystemdDirs: systemdDirs}, draft: draft{}}
 	for _, path := range p.logindFiles() {
 		if _, err := p.draft.undo(PartLogind, path); err != nil {
 			return 0, err
@@ -36,7 +36,7 @@ func LogindDelayWithoutInstaller() (time.Duration, error) {
 }
 
 func (p *Plan) logindFiles() []string {
-	files, _ := filepath.Glob(filepath.Join(p.site.SystemdDirs[0], logindDropIns, "*"+logindSuffix))
+	files, _ := filepath.Glob(filepath.Join(p.layout.SystemdDirs[0], logindDropIns, "*"+logindSuffix))
 	return files
 }
 
@@ -52,14 +52,14 @@ func (p *Plan) planLogind(wanted time.Duration) error {
 		name = strings.TrimSuffix(lastDropIn, ".conf") + "_" + logindSuffix
 	}
 	lines := fmt.Sprintf("[Login]\nInhibitDelayMaxSec=%.0f", math.Ceil(wanted.Seconds()))
-	return p.draft.append(PartLogind, filepath.Join(p.site.SystemdDirs[0], logindDropIns, name), "", lines)
+	return p.draft.append(PartLogind, filepath.Join(p.layout.SystemdDirs[0], logindDropIns, name), "", lines)
 }
 
 // logindDelay returns the one that its files give, and the name of the drop-in that decides it.
 func (p *Plan) logindDelay() (delay time.Duration, lastDropIn string, _ error) {
 	// Of two files of one name, that in the stronger directory counts.
 	byName := map[string]string{}
-	for _, dir := range slices.Backward(p.site.SystemdDirs) {
+	for _, dir := range slices.Backward(p.layout.SystemdDirs) {
 		if main := filepath.Join(dir, "logind.conf"); paths.Exists(main) {
 			byName[""] = main
 		}

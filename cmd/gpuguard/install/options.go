@@ -37,12 +37,12 @@ type Options struct {
 	FromHandler string `json:"fromHandler,omitempty"`
 }
 
-func (w Options) has(job Feature) bool { return !w.Remove && !slices.Contains(w.Without, job) }
+func (w Options) enables(job Feature) bool { return !w.Remove && !slices.Contains(w.Without, job) }
 
-func (w Options) needsHandler() bool { return w.has(Fence) || w.has(Checkpoint) }
+func (w Options) needsHandler() bool { return w.enables(Fence) || w.enables(Checkpoint) }
 
-// over lays the wish over an earlier one, so that a bare run mends the node and changes no choice.
-func (w Options) over(earlier Options) Options {
+// mergeWith lays the wish over an earlier one, so that a bare run mends the node and changes no choice.
+func (w Options) mergeWith(earlier Options) Options {
 	if w.Reset {
 		return w
 	}
@@ -51,7 +51,7 @@ func (w Options) over(earlier Options) Options {
 		replaced = append(replaced, settingName(setting))
 	}
 	for _, job := range Features {
-		if w.Mode != "" || !w.has(job) {
+		if w.Mode != "" || !w.enables(job) {
 			replaced = append(replaced, string(job)+".mode")
 		}
 	}

@@ -18,17 +18,17 @@ import (
 type Plan struct {
 	Report
 
-	site NodeLayout
-	wish Options
-	// bare is the files with no line of the installer's, and draft as they are to be.
-	bare, draft draft
-	record      record
-	// handler is the one that containerd's files will give it, and gateFiled whether
+	layout NodeLayout
+	opts   Options
+	// reverted is the files with no line of the installer's, and draft as they are to be.
+	reverted, draft draft
+	record          record
+	// handler is the one that containerd's files will give it, and gateConfigured whether
 	// kubelet's will name the gate. Both differ from the wish where the operator has to act.
-	handler   *containerd.Handler
-	gateFiled bool
-	// servicesMove is set if the agent and the gate must restart to find containerd or the upstream.
-	servicesMove bool
+	handler        *containerd.Handler
+	gateConfigured bool
+	// servicesNeedRestart is set if the agent and the gate must restart to find containerd or the upstream.
+	servicesNeedRestart bool
 }
 
 // Report is the JSON output of install and uninstall.
@@ -61,20 +61,20 @@ func (r *Report) note(format string, args ...any) {
 
 // NewPlan reads the node's files and has containerd judge the edit. It changes nothing.
 func NewPlan(ctx context.Context, site NodeLayout, wish Options) (*Plan, error) {
-	p := &Plan{site: site, wish: wish, draft: draft{}}
+	p := &Plan{layout: site, opts: wish, draft: draft{}}
 	p.Report = Report{Distribution: site.Distribution, Files: []FileChange{}, Done: []string{}, ToDo: []string{}, Notes: []string{}}
 	var err error
-	if p.record, err = loadRecord(site.Record); err != nil {
+	if p.record, err = loadRecord(site.RecordFile); err != nil {
 		return nil, err
 	}
 	if !wish.Remove {
-		if p.wish = wish.over(p.record.Wish); p.wish.flags() != wish.flags() {
-			p.note("With the choices of earlier runs, which --reset forgets, this is: gpuguard install %s", p.wish.flags())
+		if p.opts = wish.mergeWith(p.record.Options); p.opts.flags() != wish.flags() {
+			p.note("With the choices of earlier runs, which --reset forgets, this is: gpuguard install %s", p.opts.flags())
 		}
-		p.record.Wish = p.wish
+		p.record.Options = p.opts
 	}
 	for _, step := range []func() error{
-		p.checkSite, p.undoEarlierRuns, func() error { return p.planContainerd(ctx) }, p.planKubelet, p.planSettings,
+		p.checkLayout, p.undoEarlierRuns, func() error { return p.planContainerd(ctx) }, p.planKubelet, p.planGpuguardConfig,
 		func() error { return p.refuseWhilePodsRun(ctx) },
 	} {
 		if err := step(); err != nil {
@@ -86,7 +86,7 @@ func NewPlan(ctx context.Context, site NodeLayout, wish Options) (*Plan, error) 
 			p.record.Files[path] = e.part
 		}
 	}
-	for _, path := range p.draft.changed(PartSettings, PartContainerd, PartKubelet, PartLogind) {
+	for _, path := range p.draft.changed(PartGpuguard, PartContainerd, PartKubelet, PartLogind) {
 		e := p.draft[path]
 		p.Files = append(p.Files, FileChange{path, udiff.Unified(label(path, e.before), label(path, e.after), e.before.text, e.after.text)})
 	}
@@ -95,7 +95,7 @@ func NewPlan(ctx context.Context, site NodeLayout, wish Options) (*Plan, error) 
 
 // AllFeaturesActive reports whether nothing that is left to the operator keeps a job from working.
 func (p *Plan) AllFeaturesActive() bool {
-	return p.gateFiled == p.wish.has(Reserve) && (p.handler != nil || !p.wish.needsHandler())
+	return p.gateConfigured == p.opts.enables(Reserve) && (p.handler != nil || !p.opts.needsHandler())
 }
 
 func label(path string, c content) string {
@@ -105,26 +105,26 @@ func label(path string, c content) string {
 	return path
 }
 
-func (p *Plan) checkSite() error {
+func (p *Plan) checkLayout() error {
 	const offline = "; before a node's first boot, use --offline"
-	switch live := !p.site.Offline && !p.wish.Remove; {
-	case p.site.containerdFault != nil && !p.wish.Remove:
-		return p.site.containerdFault
-	case live && p.site.Containerd.Process == 0:
+	switch live := !p.layout.Offline && !p.opts.Remove; {
+	case p.layout.containerdErr != nil && !p.opts.Remove:
+		return p.layout.containerdErr
+	case live && p.layout.Containerd.Process == 0:
 		return errors.New("no containerd is running; start it or give --containerd-address" + offline)
-	case live && p.site.Kubelet.Process == 0 && p.wish.has(Reserve):
+	case live && p.layout.Kubelet.Process == 0 && p.opts.enables(Reserve):
 		return errors.New("no kubelet is running; start it or give --without reserve" + offline)
-	case p.site.kubeletFault != nil && p.wish.has(Reserve):
-		return fmt.Errorf("read kubelet's settings: %w", p.site.kubeletFault)
-	case p.wish.needsHandler():
-		return checkPrograms(p.site.Shim)
+	case p.layout.kubeletErr != nil && p.opts.enables(Reserve):
+		return fmt.Errorf("read kubelet's settings: %w", p.layout.kubeletErr)
+	case p.opts.needsHandler():
+		return checkPrograms(p.layout.Shim)
 	}
 	return nil
 }
 
 // undoEarlierRuns looks in the usual places too, in case the record is lost.
 func (p *Plan) undoEarlierRuns() error {
-	files := map[string]Part{p.site.Settings: PartSettings}
+	files := map[string]Part{p.layout.ConfigFile: PartGpuguard}
 	for part, paths := range map[Part][]string{PartContainerd: p.containerdFiles(), PartKubelet: p.kubeletFiles(), PartLogind: p.logindFiles()} {
 		for _, path := range paths {
 			files[path] = part
@@ -141,7 +141,7 @@ func (p *Plan) undoEarlierRuns() error {
 			p.record.Files[path] = part
 		case recorded && part == PartKubelet:
 			err = p.draft.change(part, path, "", p.unsetUnmarkedEndpoint)
-		case recorded && part == PartContainerd && !p.wish.needsHandler() && strings.HasSuffix(path, ".toml"):
+		case recorded && part == PartContainerd && !p.opts.needsHandler() && strings.HasSuffix(path, ".toml"):
 			// Tools such as nvidia-ctk rewrite the file, and drop its comments.
 			err = p.draft.change(part, path, "", deleteHandler)
 		}
@@ -149,6 +149,6 @@ func (p *Plan) undoEarlierRuns() error {
 			return err
 		}
 	}
-	p.bare = maps.Clone(p.draft)
+	p.reverted = maps.Clone(p.draft)
 	return nil
 }

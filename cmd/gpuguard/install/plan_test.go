@@ -42,12 +42,12 @@ func (s scratch) read(name string) string {
 
 func (s scratch) site() NodeLayout {
 	site := NodeLayout{
-		Distribution: Stock, Offline: true, Containerd: Containerd{Config: s.path("containerd.toml"), Socket: stockSocket},
-		Settings: s.path("settings.toml"), Record: s.path("record.json"), SystemdDirs: []string{s.path("etc"), s.path("lib")},
+		Distribution: Stock, Offline: true, Containerd: Containerd{Config: s.path("containerd.toml"), Socket: defaultSocket},
+		ConfigFile: s.path("settings.toml"), RecordFile: s.path("record.json"), SystemdDirs: []string{s.path("etc"), s.path("lib")},
 	}
 	if paths.Exists(s.path("kubelet")) {
 		k, err := kubelet.FromFiles(s.path("kubelet"), "")
-		site.Kubelet, site.kubeletFault = k.Startup, err
+		site.Kubelet, site.kubeletErr = k.Startup, err
 	}
 	return site
 }
@@ -58,9 +58,9 @@ func (s scratch) grant(wish Options) (*Plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &run{Plan: plan}
+	r := &applier{Plan: plan}
 	require.NoError(s.t, r.saveRecord(s.t.Context()))
-	return plan, r.write(PartSettings, PartKubelet, PartLogind)
+	return plan, r.write(PartGpuguard, PartKubelet, PartLogind)
 }
 
 func TestKubeletsFileIsEditedAndRestored(t *testing.T) {
@@ -147,7 +147,7 @@ func TestLogindsDelayIsRaisedAndNeverLowered(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScratch(t, c.files)
-			p := &Plan{site: s.site(), draft: draft{}}
+			p := &Plan{layout: s.site(), draft: draft{}}
 			require.NoError(t, p.planLogind(90*time.Second))
 			assert.Equal(t, c.want, strings.TrimPrefix(strings.Join(p.draft.changed(PartLogind), ""), s.path("etc/logind.conf.d")+"/"))
 			inForce, _, err := p.logindDelay()
@@ -168,9 +168,9 @@ func TestTheCloneHasOptionsExactlyIfItsModelHas(t *testing.T) {
 
 func TestConfigOfAHiddenCommandLine(t *testing.T) {
 	s := newScratch(t, map[string]string{"k3s" + rancherConfig: ""})
-	assert.Equal(t, s.path("k3s"+rancherConfig), configOf(s.path("k3s/data/1f2e/bin/k3s"), "/etc/containerd/config.toml"))
-	assert.Equal(t, "/etc/containerd/config.toml", configOf("/opt/data/v2/bin/containerd", "/etc/containerd/config.toml"))
-	assert.Equal(t, "/var/snap/microk8s/current/args/containerd.toml", configOf("/snap/microk8s/71/bin/containerd", "/var/snap/microk8s/71/args/containerd.toml"))
+	assert.Equal(t, s.path("k3s"+rancherConfig), resolveConfigPath(s.path("k3s/data/1f2e/bin/k3s"), "/etc/containerd/config.toml"))
+	assert.Equal(t, "/etc/containerd/config.toml", resolveConfigPath("/opt/data/v2/bin/containerd", "/etc/containerd/config.toml"))
+	assert.Equal(t, "/var/snap/microk8s/current/args/containerd.toml", resolveConfigPath("/snap/microk8s/71/bin/containerd", "/var/snap/microk8s/71/args/containerd.toml"))
 }
 
 func TestAWishKeepsEarlierChoicesThatItLeavesOut(t *testing.T) {
@@ -181,7 +181,7 @@ func TestAWishKeepsEarlierChoicesThatItLeavesOut(t *testing.T) {
 		`--mode audit --set "fence.mode=enforce" --set "a.b = 2"`:                 {Without: []Feature{}, Settings: []string{"a.b = 2"}},
 		``: {Reset: true},
 	} {
-		assert.Equal(t, want, wish.over(earlier).flags())
+		assert.Equal(t, want, wish.mergeWith(earlier).flags())
 	}
 }
 

@@ -17,14 +17,14 @@ const callTimeout = 10 * time.Second
 // refuseWhilePodsRun keeps the handler while it is in use. containerd discards a
 // running container whose shim it cannot find when it restarts.
 func (p *Plan) refuseWhilePodsRun(ctx context.Context) error {
-	if p.wish.needsHandler() || !p.wish.Remove && p.handler != nil {
+	if p.opts.needsHandler() || !p.opts.Remove && p.handler != nil {
 		return nil
 	}
-	names := slices.Clone(p.site.Served)
+	names := slices.Clone(p.layout.ShimIDs)
 	if len(names) == 0 {
 		return nil
 	}
-	if conn, err := containerd.Dial(p.site.Containerd.Socket); err == nil {
+	if conn, err := containerd.Dial(p.layout.Containerd.Socket); err == nil {
 		defer conn.Close()
 		ctx, cancel := context.WithTimeout(ctx, callTimeout)
 		defer cancel()

@@ -16,7 +16,7 @@ import (
 // Print returns what to give a tool that writes the node's files itself. For k3s
 // and RKE2, and for EKS with a hint of its distribution, it needs no node.
 func Print(ctx context.Context, site NodeLayout, wish Options) (string, error) {
-	p := &Plan{site: site, wish: wish, draft: draft{}, record: record{Files: map[string]Part{}}}
+	p := &Plan{layout: site, opts: wish, draft: draft{}, record: record{Files: map[string]Part{}}}
 	var handler string
 	var err error
 	if wish.needsHandler() {
@@ -25,7 +25,7 @@ func Print(ctx context.Context, site NodeLayout, wish Options) (string, error) {
 		}
 	}
 	if site.Distribution == EKS {
-		return nodeConfig(handler, wish.has(Reserve))
+		return nodeConfig(handler, wish.enables(Reserve))
 	}
 	handlerPlace, kubeletPlace, endpoint := "containerd's settings", "kubelet's KubeletConfiguration", endpointLine
 	if site.Distribution.isRancher() {
@@ -35,17 +35,17 @@ func Print(ctx context.Context, site NodeLayout, wish Options) (string, error) {
 	if handler != "" {
 		parts = append(parts, "# For "+handlerPlace+"\n"+handler)
 	}
-	if wish.has(Reserve) {
+	if wish.enables(Reserve) {
 		parts = append(parts, "# For "+kubeletPlace+", once the gate is enabled\n"+endpoint+"\n")
 	}
 	return strings.Join(parts, "\n"), nil
 }
 
 func (p *Plan) printHandler(ctx context.Context) (string, error) {
-	c := p.site.Containerd
-	switch d := p.site.Distribution; {
+	c := p.layout.Containerd
+	switch d := p.layout.Distribution; {
 	case d.isRancher():
-		lines, err := rancherHandler(3, p.site.Shim)
+		lines, err := rancherHandler(3, p.layout.Shim)
 		return rancherBase + "\n" + lines, err
 	// nodeadm writes the file at boot, so only a node that runs has its handler to show.
 	case d == EKS && (c.Process == 0 || !paths.Exists(eksBaseSpec)):
@@ -53,11 +53,11 @@ func (p *Plan) printHandler(ctx context.Context) (string, error) {
 	case c.Program == "":
 		return "", fmt.Errorf("no containerd is installed whose handler could be cloned; run this on a node, or give --distribution %s, %s or %s", EKS, K3s, RKE2)
 	}
-	sources, settings, err := p.withoutHandler(ctx)
+	sources, settings, err := p.loadDraftConfig(ctx)
 	if err != nil {
 		return "", err
 	}
-	model, err := chooseModel(settings.handlers, p.wish.FromHandler)
+	model, err := chooseBaseHandler(settings.handlers, p.opts.FromHandler)
 	if err != nil {
 		return "", err
 	}
@@ -65,7 +65,7 @@ func (p *Plan) printHandler(ctx context.Context) (string, error) {
 	if len(sources) > 0 {
 		version = cmp.Or(sources[0].Version, 1)
 	}
-	return formatHandler(sectionsOf(version)[0], containerd.HandlerName, cloneHandler(settings.handler(model), p.site.Shim))
+	return formatHandler(sectionsOf(version)[0], containerd.HandlerName, cloneHandler(settings.handler(model), p.layout.Shim))
 }
 
 const eksBaseSpec = "/etc/containerd/base-runtime-spec.json"
@@ -74,16 +74,16 @@ const eksBaseSpec = "/etc/containerd/base-runtime-spec.json"
 func (p *Plan) printEKSHandler(ctx context.Context) (string, error) {
 	const nvidiaRuntime = "/usr/bin/nvidia-container-runtime"
 	runtime := "/usr/sbin/runc"
-	if p.wish.FromHandler == "nvidia" || p.wish.FromHandler == "" && paths.Exists(nvidiaRuntime) {
+	if p.opts.FromHandler == "nvidia" || p.opts.FromHandler == "" && paths.Exists(nvidiaRuntime) {
 		runtime = nvidiaRuntime
 	}
 	// nodeadm takes version 2 for any containerd, and refuses version 3 for one before 2.0.
 	section := sectionV2
-	if defaults, err := p.site.Containerd.dump(ctx, nil); err == nil && paths.Exists("/usr/bin/nodeadm") {
+	if defaults, err := p.layout.Containerd.dump(ctx, nil); err == nil && paths.Exists("/usr/bin/nodeadm") {
 		section = defaults.section
 	}
 	model := table{"runtime_type": containerd.RuncType, "base_runtime_spec": eksBaseSpec, "options": table{"BinaryName": runtime, "SystemdCgroup": true}}
-	return formatHandler(section, containerd.HandlerName, cloneHandler(model, p.site.Shim))
+	return formatHandler(section, containerd.HandlerName, cloneHandler(model, p.layout.Shim))
 }
 
 func nodeConfig(handler string, withGate bool) (string, error) {

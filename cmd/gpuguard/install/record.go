@@ -11,7 +11,7 @@ import (
 // record is what earlier runs have done. It lasts until a removal is in force,
 // and leads to the files also when nothing runs that could name them.
 type record struct {
-	Wish Options `json:"wish"`
+	Options Options `json:"wish"`
 	// Files are those that have had lines of the installer's.
 	Files map[string]Part `json:"files"`
 	// Directories were made for them.

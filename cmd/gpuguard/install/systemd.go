@@ -14,7 +14,7 @@ import (
 
 const logindUnit = "systemd-logind.service"
 
-func systemctl(ctx context.Context, args ...string) (string, error) {
+func systemctlOutput(ctx context.Context, args ...string) (string, error) {
 	output, err := exec.CommandContext(ctx, "systemctl", args...).Output()
 	if failure, ok := errors.AsType[*exec.ExitError](err); ok {
 		err = fmt.Errorf("%w: %s", err, strings.Join(strings.Fields(string(failure.Stderr)), " "))
@@ -25,24 +25,24 @@ func systemctl(ctx context.Context, args ...string) (string, error) {
 	return strings.TrimSpace(string(output)), err
 }
 
-func tellSystemd(ctx context.Context, args ...string) error {
-	_, err := systemctl(ctx, args...)
+func runSystemctl(ctx context.Context, args ...string) error {
+	_, err := systemctlOutput(ctx, args...)
 	return err
 }
 
-// systemdRuns is false in a chroot, and in an image that is being built.
-func systemdRuns(ctx context.Context) bool {
-	state, _ := systemctl(ctx, "show", "--value", "--property=SystemState")
+// isSystemdRunning is false in a chroot, and in an image that is being built.
+func isSystemdRunning(ctx context.Context) bool {
+	state, _ := systemctlOutput(ctx, "show", "--value", "--property=SystemState")
 	return state != ""
 }
 
 func isEnabled(ctx context.Context, unit string) bool {
-	state, _ := systemctl(ctx, "is-enabled", unit)
+	state, _ := systemctlOutput(ctx, "is-enabled", unit)
 	return state == "enabled"
 }
 
 func isActive(ctx context.Context, unit string) bool {
-	state, _ := systemctl(ctx, "is-active", unit)
+	state, _ := systemctlOutput(ctx, "is-active", unit)
 	return state == "active" || state == "activating"
 }
 
@@ -52,7 +52,7 @@ var supervisors = regexp.MustCompile(`containerd|kubelet|k3s|rke2|k0s`)
 // unitOf returns the service that runs a daemon. Its cgroup would not tell: kubelet
 // can leave its own, and a daemon that was started by hand is in the SSH server's.
 func unitOf(ctx context.Context, daemon procfs.Process) (string, error) {
-	listing, err := systemctl(ctx, "show", "--property=Id,MainPID", "*.service")
+	listing, err := systemctlOutput(ctx, "show", "--property=Id,MainPID", "*.service")
 	if err != nil {
 		return "", err
 	}

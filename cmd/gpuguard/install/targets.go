@@ -16,24 +16,24 @@ const (
 	dropInName  = "gpuguard.toml"
 )
 
-// spot is a place where the handler might go.
-type spot struct {
+// configTarget is a place where the handler might go.
+type configTarget struct {
 	// firstLine starts the file if it has to be made.
 	path, firstLine, section string
 	// endsUpIn is the file that containerd reads it from, where a distribution makes that from path.
 	endsUpIn string
 }
 
-// spots lists the places to try, the best first.
-func (p *Plan) spots(sources []source, newest int) (spots []spot) {
-	main := source{path: p.site.Containerd.Config, Version: newest}
+// configTargets lists the places to try, the best first.
+func (p *Plan) configTargets(sources []source, newest int) (configTargets []configTarget) {
+	main := source{path: p.layout.Containerd.Config, Version: newest}
 	if len(sources) > 0 {
 		main = sources[0]
 	}
 	versionLine := fmt.Sprintf("version = %d", main.Version)
 	add := func(path, firstLine, endsUpIn string, version int) {
 		for _, section := range sectionsOf(version) {
-			spots = append(spots, spot{path, firstLine, section, endsUpIn})
+			configTargets = append(configTargets, configTarget{path, firstLine, section, endsUpIn})
 		}
 	}
 	// Before containerd 2.0, the last file with a section for CRI replaces those of all the others.
@@ -41,7 +41,7 @@ func (p *Plan) spots(sources []source, newest int) (spots []spot) {
 	slices.Reverse(owners)
 
 	dir := filepath.Dir(main.path)
-	switch d := p.site.Distribution; {
+	switch d := p.layout.Distribution; {
 	case d.isRancher():
 		for _, pattern := range main.importPatterns() {
 			if strings.HasSuffix(pattern, ".toml.d/*.toml") {
@@ -59,7 +59,7 @@ func (p *Plan) spots(sources []source, newest int) (spots []spot) {
 			add(s.path, "", "", cmp.Or(s.Version, main.Version))
 		}
 	}
-	return spots
+	return configTargets
 }
 
 func rancherTemplate(dir string, version int) string {
@@ -76,8 +76,8 @@ func (s NodeLayout) isGenerated(path string) bool {
 
 // containerdFiles lists those that may have a block.
 func (p *Plan) containerdFiles() (files []string) {
-	dir := filepath.Dir(p.site.Containerd.Config)
-	switch d := p.site.Distribution; {
+	dir := filepath.Dir(p.layout.Containerd.Config)
+	switch d := p.layout.Distribution; {
 	case d.isRancher():
 		files = []string{rancherTemplate(dir, 2), rancherTemplate(dir, 3)}
 	case d == MicroK8s:
@@ -86,9 +86,9 @@ func (p *Plan) containerdFiles() (files []string) {
 		files = []string{filepath.Join(dir, "containerd.d", dropInName)}
 	}
 	// A fault is reported where the sources are needed.
-	sources, _ := loadSources(p.draft, p.site.Containerd.Config)
+	sources, _ := loadSources(p.draft, p.layout.Containerd.Config)
 	for _, s := range sources {
-		if !p.site.isGenerated(s.path) {
+		if !p.layout.isGenerated(s.path) {
 			files = append(files, s.path)
 		}
 	}
@@ -104,7 +104,7 @@ func rancherHandler(version int, shim string) (string, error) {
 
 // addToRancherTemplates does not know the release, which takes the newest template that it understands.
 func (p *Plan) addToRancherTemplates() error {
-	dir, versions := filepath.Dir(p.site.Containerd.Config), []int{2, 3}
+	dir, versions := filepath.Dir(p.layout.Containerd.Config), []int{2, 3}
 	old, oldErr := p.draft.read(rancherTemplate(dir, 2))
 	current, err := p.draft.read(rancherTemplate(dir, 3))
 	if err := cmp.Or(oldErr, err); err != nil {
@@ -115,11 +115,11 @@ func (p *Plan) addToRancherTemplates() error {
 		versions = versions[:1]
 	}
 	for _, version := range versions {
-		lines, err := rancherHandler(version, p.site.Shim)
+		lines, err := rancherHandler(version, p.layout.Shim)
 		if err := cmp.Or(err, p.draft.append(PartContainerd, rancherTemplate(dir, version), rancherBase, lines)); err != nil {
 			return err
 		}
 	}
-	p.note("%s has yet to start, so containerd has not judged the edit. Run gpuguard doctor on the first node.", p.site.Distribution)
+	p.note("%s has yet to start, so containerd has not judged the edit. Run gpuguard doctor on the first node.", p.layout.Distribution)
 	return nil
 }

@@ -22,11 +22,11 @@ const (
 	gateTimeout = 40 * time.Second
 )
 
-// errBehind marks a daemon that is known to run with other settings than its files have.
-var errBehind = errors.New("it does not follow its files")
+// errStaleConfig marks a daemon that is known to run with other settings than its files have.
+var errStaleConfig = errors.New("it does not follow its files")
 
-// await returns check's last complaint if the time runs out.
-func await(ctx context.Context, limit time.Duration, check func(context.Context) error) error {
+// waitFor returns check's last complaint if the time runs out.
+func waitFor(ctx context.Context, limit time.Duration, check func(context.Context) error) error {
 	var last error
 	err := wait.PollUntilContextTimeout(ctx, pollPeriod, limit, true, func(ctx context.Context) (bool, error) {
 		err := check(ctx)
@@ -42,7 +42,7 @@ func await(ctx context.Context, limit time.Duration, check func(context.Context)
 }
 
 func (p *Plan) liveHandlers(ctx context.Context) (containerd.Handlers, error) {
-	conn, err := containerd.Dial(p.site.Containerd.Socket)
+	conn, err := containerd.Dial(p.layout.Containerd.Socket)
 	if err != nil {
 		return containerd.Handlers{}, err
 	}
@@ -56,24 +56,24 @@ func (p *Plan) liveHandlers(ctx context.Context) (containerd.Handlers, error) {
 	return handlers, err
 }
 
-// containerdFollows returns nil if the running containerd has the handler that its files give it, or none.
-func (p *Plan) containerdFollows(ctx context.Context) error {
+// checkContainerdConfigActive returns nil if the running containerd has the handler that its files give it, or none.
+func (p *Plan) checkContainerdConfigActive(ctx context.Context) error {
 	handlers, err := p.liveHandlers(ctx)
 	if err != nil {
 		return err
 	}
 	switch live := handlers.ByName[containerd.HandlerName]; {
 	case p.handler == nil && live.IsGuarded():
-		return fmt.Errorf("containerd still has the handler: %w", errBehind)
+		return fmt.Errorf("containerd still has the handler: %w", errStaleConfig)
 	case p.handler != nil && !live.Matches(*p.handler):
-		return fmt.Errorf("containerd does not have the handler: %w", errBehind)
+		return fmt.Errorf("containerd does not have the handler: %w", errStaleConfig)
 	}
 	return nil
 }
 
-// kubeletFollows returns nil if the running kubelet uses the gate exactly if its files say so.
+// checkKubeletConfigActive returns nil if the running kubelet uses the gate exactly if its files say so.
 // One that has just started has connected by now, if it is going to.
-func (p *Plan) kubeletFollows(ctx context.Context, justStarted bool) error {
+func (p *Plan) checkKubeletConfigActive(ctx context.Context, justStarted bool) error {
 	k, err := kubelet.Find(ctx)
 	if k.Startup.Process == 0 {
 		return err
@@ -86,28 +86,28 @@ func (p *Plan) kubeletFollows(ctx context.Context, justStarted bool) error {
 		uses, err = api.WaitServes(ctx, paths.GateSocket, int(k.Startup.Process))
 	}
 	switch {
-	case err != nil && (p.gateFiled || !errors.Is(err, api.ErrNoGate)):
+	case err != nil && (p.gateConfigured || !errors.Is(err, api.ErrNoGate)):
 		return err
-	case p.gateFiled && !uses:
-		return fmt.Errorf("kubelet does not use the gate: %w", errBehind)
-	case !p.gateFiled && (uses || socket.IsGate(k.Startup.ImageEndpoint)):
-		return fmt.Errorf("kubelet still uses the gate: %w", errBehind)
+	case p.gateConfigured && !uses:
+		return fmt.Errorf("kubelet does not use the gate: %w", errStaleConfig)
+	case !p.gateConfigured && (uses || socket.IsGate(k.Startup.ImageEndpoint)):
+		return fmt.Errorf("kubelet still uses the gate: %w", errStaleConfig)
 	}
 	return nil
 }
 
-// kubeletServes returns nil once a kubelet has got through its start.
-func (p *Plan) kubeletServes(ctx context.Context) error {
+// checkKubeletResponding returns nil once a kubelet has got through its start.
+func (p *Plan) checkKubeletResponding(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	if _, err := podresources.List(ctx, p.site.KubeletRoot); err != nil {
+	if _, err := podresources.List(ctx, p.layout.KubeletRoot); err != nil {
 		return fmt.Errorf("kubelet does not answer: %w", err)
 	}
 	return nil
 }
 
-// gateServes makes the call that kubelet cannot start without.
-func gateServes(ctx context.Context) error {
+// checkGateServing makes the call that kubelet cannot start without.
+func checkGateServing(ctx context.Context) error {
 	conn, err := containerd.Dial(paths.GateSocket)
 	if err != nil {
 		return err

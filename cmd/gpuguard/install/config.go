@@ -10,12 +10,12 @@ import (
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-// planSettings edits gpuguard's own file, and then logind's, which depends on it.
-func (p *Plan) planSettings() error {
-	if p.wish.Remove {
+// planGpuguardConfig edits gpuguard's own file, and then logind's, which depends on it.
+func (p *Plan) planGpuguardConfig() error {
+	if p.opts.Remove {
 		return nil
 	}
-	own, err := p.draftSettings()
+	own, err := p.parseDraftConfig()
 	if err != nil {
 		return err
 	}
@@ -33,18 +33,18 @@ func (p *Plan) planSettings() error {
 		if !json.Valid([]byte(value)) {
 			value = quote(value)
 		}
-		err := p.draft.change(PartSettings, p.site.Settings, "", func(text string) (string, error) { return confedit.Set(text, key, value) })
+		err := p.draft.change(PartGpuguard, p.layout.ConfigFile, "", func(text string) (string, error) { return confedit.Set(text, key, value) })
 		if err == nil {
-			_, err = p.draftSettings()
+			_, err = p.parseDraftConfig()
 		}
 		if err != nil {
 			return fmt.Errorf("cannot set %s: %w", key, err)
 		}
 	}
-	settings, _ := p.draftSettings()
-	inForce, _ := config.Parse([]byte(p.draft[p.site.Settings].before.text))
-	p.servicesMove = settings.Containerd.Address != inForce.Containerd.Address || settings.UpstreamSocket() != inForce.UpstreamSocket() || settings.Log != inForce.Log
-	if !p.wish.has(Checkpoint) || settings.Checkpoint.Mode == config.Off || !settings.Notices.Shutdown {
+	settings, _ := p.parseDraftConfig()
+	inForce, _ := config.Parse([]byte(p.draft[p.layout.ConfigFile].before.text))
+	p.servicesNeedRestart = settings.Containerd.Address != inForce.Containerd.Address || settings.UpstreamSocket() != inForce.UpstreamSocket() || settings.Log != inForce.Log
+	if !p.opts.enables(Checkpoint) || settings.Checkpoint.Mode == config.Off || !settings.Notices.Shutdown {
 		return nil
 	}
 	return p.planLogind(settings.Notices.ShutdownTime.Duration)
@@ -53,36 +53,36 @@ func (p *Plan) planSettings() error {
 // assignments lists what the wish and the node call for, beside the operator's own settings.
 func (p *Plan) assignments(own config.Config) (assignments []string, _ error) {
 	for _, job := range Features {
-		if !p.wish.has(job) {
+		if !p.opts.enables(job) {
 			assignments = append(assignments, fmt.Sprintf("%s.mode=%s", job, config.Off))
-		} else if p.wish.Mode != "" {
-			assignments = append(assignments, fmt.Sprintf("%s.mode=%s", job, p.wish.Mode))
+		} else if p.opts.Mode != "" {
+			assignments = append(assignments, fmt.Sprintf("%s.mode=%s", job, p.opts.Mode))
 		}
 	}
-	containerd := p.site.Containerd.Socket
+	containerd := p.layout.Containerd.Socket
 	// Where none runs, the distribution's usual socket is only a guess.
-	if guess := p.site.Containerd.Process == 0 && own.Containerd.Address != stockSocket; !guess && socket.Path(own.Containerd.Address) != containerd {
+	if guess := p.layout.Containerd.Process == 0 && own.Containerd.Address != defaultSocket; !guess && socket.Path(own.Containerd.Address) != containerd {
 		assignments = append(assignments, "containerd.address="+containerd)
 	}
 	switch taken := socket.Path(p.record.ImageEndpoint); {
-	case !p.wish.has(Reserve) || taken == "" || taken == containerd || taken == socket.Path(own.Reserve.Upstream):
+	case !p.opts.enables(Reserve) || taken == "" || taken == containerd || taken == socket.Path(own.Reserve.Upstream):
 	case own.Reserve.Upstream != "":
-		return nil, fmt.Errorf("kubelet pulls through %s, but reserve.upstream in %s is %s; make them agree", taken, p.site.Settings, own.Reserve.Upstream)
+		return nil, fmt.Errorf("kubelet pulls through %s, but reserve.upstream in %s is %s; make them agree", taken, p.layout.ConfigFile, own.Reserve.Upstream)
 	default:
 		p.note("kubelet's images came from %s, so the gate passes its calls there.", taken)
 		assignments = append(assignments, "reserve.upstream="+taken)
 	}
-	return append(assignments, p.wish.Settings...), nil
+	return append(assignments, p.opts.Settings...), nil
 }
 
-func (p *Plan) draftSettings() (config.Config, error) {
-	file, err := p.draft.read(p.site.Settings)
+func (p *Plan) parseDraftConfig() (config.Config, error) {
+	file, err := p.draft.read(p.layout.ConfigFile)
 	if err != nil {
 		return config.Config{}, err
 	}
 	settings, err := config.Parse([]byte(file.text))
 	if err != nil {
-		return settings, fmt.Errorf("%s: %w", p.site.Settings, err)
+		return settings, fmt.Errorf("%s: %w", p.layout.ConfigFile, err)
 	}
 	return settings, nil
 }
