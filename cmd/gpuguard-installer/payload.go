@@ -12,10 +12,10 @@ import (
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
-// unitDir is writable on hosts whose /usr is not.
+// unitDir is where the systemd units go. It is writable even on hosts whose /usr is read-only.
 const unitDir = "/etc/systemd/system"
 
-// payload is the files that the host gets, by their paths there.
+// payload is a set of files for the host, by their paths on the host.
 type payload map[string]hostFile
 
 type hostFile struct {
@@ -23,51 +23,79 @@ type hostFile struct {
 	mode fs.FileMode
 }
 
+// readPayload reads the binaries and the systemd units from the image, for an install under prefix.
 func readPayload(image fs.FS, prefix string) (payload, error) {
-	bin, files := filepath.Join(prefix, "bin"), payload{}
-	for source, isUnit := range map[string]bool{"bin": false, "lib/systemd/system": true} {
-		entries, err := fs.ReadDir(image, source)
-		if err != nil {
-			return nil, err
-		}
-		for _, entry := range entries {
-			data, err := fs.ReadFile(image, path.Join(source, entry.Name()))
-			if err != nil {
-				return nil, err
-			}
-			if isUnit {
-				// systemd looks for a bare name in only a few places.
-				files[filepath.Join(unitDir, entry.Name())] = hostFile{bytes.ReplaceAll(data, []byte("ExecStart="), []byte("ExecStart="+bin+"/")), 0o644}
-			} else {
-				files[filepath.Join(bin, entry.Name())] = hostFile{data, 0o755}
-			}
-		}
+	binaries, err := readFiles(image, "bin")
+	if err != nil {
+		return nil, err
+	}
+	units, err := readFiles(image, "lib/systemd/system")
+	if err != nil {
+		return nil, err
+	}
+
+	binDir := filepath.Join(prefix, "bin")
+	files := payload{}
+	for name, data := range binaries {
+		files[filepath.Join(binDir, name)] = hostFile{data: data, mode: 0o755}
+	}
+	for name, data := range units {
+		// systemd searches only a few directories for a program without a path, so make the path absolute.
+		data = bytes.ReplaceAll(data, []byte("ExecStart="), []byte("ExecStart="+binDir+"/"))
+		files[filepath.Join(unitDir, name)] = hostFile{data: data, mode: 0o644}
 	}
 	return files, nil
 }
 
-// write replaces each file in one step, since containerd may run the shim at any moment.
-// It returns those that were there, and differed.
-func (p payload) write() (payload, error) {
-	replaced := payload{}
-	for path, file := range p {
-		present, readErr := os.ReadFile(path)
-		if bytes.Equal(present, file.data) {
-			continue
-		}
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), statefile.Replace(path, file.data, file.mode)); err != nil {
-			return replaced, fmt.Errorf("write %s (hostPrefix must be writable): %w", path, err)
-		}
-		if readErr == nil {
-			replaced[path] = hostFile{present, file.mode}
-		}
+// readFiles returns the content of each file in dir, by file name.
+func readFiles(fsys fs.FS, dir string) (map[string][]byte, error) {
+	entries, err := fs.ReadDir(fsys, dir)
+	if err != nil {
+		return nil, err
 	}
-	return replaced, nil
+	files := map[string][]byte{}
+	for _, entry := range entries {
+		data, err := fs.ReadFile(fsys, path.Join(dir, entry.Name()))
+		if err != nil {
+			return nil, err
+		}
+		files[entry.Name()] = data
+	}
+	return files, nil
 }
 
-func (p payload) remove() (err error) {
-	for path := range p {
-		err = errors.Join(err, os.RemoveAll(path))
+// write writes the files that are missing or different on the host. It returns the previous content of
+// the files that it replaced, even with an error.
+func (p payload) write() (payload, error) {
+	previous := payload{}
+	for path, file := range p {
+		existing, readErr := os.ReadFile(path)
+		if bytes.Equal(existing, file.data) {
+			continue
+		}
+		if err := file.writeTo(path); err != nil {
+			return previous, fmt.Errorf("write %s (hostPrefix must be writable): %w", path, err)
+		}
+		if readErr == nil {
+			previous[path] = hostFile{data: existing, mode: file.mode}
+		}
 	}
-	return err
+	return previous, nil
+}
+
+// writeTo replaces the file at path atomically, because containerd may run the shim at any moment.
+func (f hostFile) writeTo(path string) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	return statefile.Replace(path, f.data, f.mode)
+}
+
+// remove deletes the files from the host. It continues after an error.
+func (p payload) remove() error {
+	var errs []error
+	for path := range p {
+		errs = append(errs, os.RemoveAll(path))
+	}
+	return errors.Join(errs...)
 }

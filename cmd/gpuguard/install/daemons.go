@@ -6,171 +6,211 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/procfs"
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-func (p *Plan) process(daemon Part) procfs.Process {
-	if daemon == PartKubelet {
+// allDaemons are the parts that read their config only when they start.
+var allDaemons = []Part{PartContainerd, PartKubelet}
+
+// managedProcess returns the process of a daemon that the plan may have to restart. It returns 0 if the
+// daemon is not running, or if it is a kubelet that neither this plan nor an earlier run has configured.
+func (p *Plan) managedProcess(daemon Part) procfs.Process {
+	switch {
+	case daemon == PartContainerd:
+		return p.layout.Containerd.Process
+	case p.gateConfigured || p.record.hasFilesOf(PartKubelet):
 		return p.layout.Kubelet.Process
+	default:
+		return 0
 	}
-	return p.layout.Containerd.Process
 }
 
-// findUnits comes first, so that a daemon that cannot be restarted costs no edit.
-func (r *applier) findUnits(ctx context.Context) (err error) {
-	r.units = map[Part]string{}
-	for _, daemon := range []Part{PartContainerd, PartKubelet} {
-		if r.Restart && r.process(daemon) != 0 && (daemon == PartContainerd || r.gateConfigured || r.record.has(PartKubelet)) {
-			if r.units[daemon], err = unitOf(ctx, r.process(daemon)); err != nil {
-				return err
-			}
-		}
+// needsRestart reports whether a running daemon has a config that differs from the draft.
+// A daemon that does not respond is never a reason for a restart.
+func (p *Plan) needsRestart(ctx context.Context, daemon Part) (bool, error) {
+	if p.managedProcess(daemon) == 0 {
+		return false, nil
 	}
-	behind, err := r.needsRestart(ctx, PartContainerd)
-	if unit := r.units[PartContainerd]; unit != "" && behind {
-		// The shims are in containerd's cgroup.
-		if mode, err := systemctlOutput(ctx, "show", "--value", "--property=KillMode", unit); err != nil || mode != "process" && mode != "none" {
-			return cmp.Or(err, fmt.Errorf("%s has KillMode=%s, so a restart would end every pod; give it KillMode=process, or leave out --restart", unit, mode))
-		}
+	if daemon == PartKubelet && p.gateConfigured != socket.IsGate(p.layout.Kubelet.ImageEndpoint) {
+		return true, nil
 	}
-	return err
+
+	err := p.checkConfigActive(ctx, daemon, false)
+	switch {
+	case errors.Is(err, errStaleConfig):
+		return true, nil
+	case daemon == PartContainerd && p.handler == nil:
+		// The query fails if CRI is disabled. containerd then has no handler, which is the wanted state.
+		return false, nil
+	case p.layout.Offline:
+		// The daemon may still be starting, and will then read the current files.
+		return false, nil
+	default:
+		return false, err
+	}
 }
 
-func (r *applier) updateDaemons(ctx context.Context) error {
+// findUnits finds the systemd service of each daemon that may be restarted.
+func (a *applier) findUnits(ctx context.Context) error {
+	if !a.Restart {
+		return nil
+	}
+	for _, daemon := range allDaemons {
+		process := a.plan.managedProcess(daemon)
+		if process == 0 {
+			continue
+		}
+		unit, err := findUnit(ctx, process)
+		if err != nil {
+			return err
+		}
+		a.units[daemon] = unit
+	}
+	return nil
+}
+
+// checkContainerdRestartIsSafe returns an error if containerd will be restarted, and systemd would then
+// kill the shims too. The shims run in containerd's cgroup, so the unit's KillMode decides that.
+func (a *applier) checkContainerdRestartIsSafe(ctx context.Context) error {
+	needed, err := a.plan.needsRestart(ctx, PartContainerd)
+	if err != nil {
+		return err
+	}
+	unit := a.units[PartContainerd]
+	if unit == "" || !needed {
+		return nil
+	}
+
+	killMode, err := systemctlOutput(ctx, "show", "--value", "--property=KillMode", unit)
+	if err != nil {
+		return err
+	}
+	if killMode != "process" && killMode != "none" {
+		return fmt.Errorf("%s has KillMode=%s, so a restart would end every pod; "+
+			"give it KillMode=process, or leave out --restart", unit, killMode)
+	}
+	return nil
+}
+
+// updateDaemons updates containerd and kubelet. Kubelet is last if Reserve is enabled, and first otherwise.
+func (a *applier) updateDaemons(ctx context.Context) error {
+	// In a distribution such as k3s, one service runs both daemons.
+	if unit := a.units[PartKubelet]; unit != "" && unit == a.units[PartContainerd] {
+		return a.updateUnit(ctx, PartContainerd, PartKubelet)
+	}
+
 	order := []Part{PartContainerd, PartKubelet}
-	if unit := r.units[PartKubelet]; unit != "" && unit == r.units[PartContainerd] {
-		return r.update(ctx, order...)
-	}
-	if !r.opts.enables(Reserve) {
+	if !a.plan.opts.enables(Reserve) {
 		slices.Reverse(order)
 	}
 	for _, daemon := range order {
-		if err := r.update(ctx, daemon); err != nil {
+		if err := a.updateUnit(ctx, daemon); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// update writes the files of daemons that share a service, and restarts that if they do not follow them yet.
-func (r *applier) update(ctx context.Context, daemons ...Part) error {
-	unit, restarted := r.units[daemons[0]], false
-	var behind []Part
-	// Before the writes, so that it is undone after them.
-	r.onFailure(func(ctx context.Context) error {
+// updateUnit writes the files of daemons that share one systemd service. It then restarts the service
+// if any of the daemons runs with a different config.
+func (a *applier) updateUnit(ctx context.Context, daemons ...Part) error {
+	unit := a.units[daemons[0]]
+	checkResponding := func(ctx context.Context) error {
+		return a.plan.checkResponding(ctx, daemons)
+	}
+	var (
+		staleDaemons []Part
+		restarted    bool
+	)
+
+	// This is registered before the writes, so that a rollback restores the files and then restarts.
+	a.onRollback(func(ctx context.Context) error {
 		if !restarted {
 			return nil
 		}
-		return cmp.Or(r.revertUntestedEdits(behind), r.restart(ctx, unit, func(ctx context.Context) error { return r.checkResponding(ctx, daemons) }))
+		// Restart the service even if a file could not be reverted.
+		revertErr := a.revertUntestedEdits(staleDaemons)
+		restartErr := a.restartAndWait(ctx, unit, checkResponding)
+		return cmp.Or(revertErr, restartErr)
 	})
-	if err := r.write(daemons...); err != nil {
+	if err := a.writeFiles(daemons...); err != nil {
 		return err
 	}
+
 	for _, daemon := range daemons {
-		if is, err := r.needsRestart(ctx, daemon); err != nil {
+		stale, err := a.plan.needsRestart(ctx, daemon)
+		if err != nil {
 			return err
-		} else if is {
-			behind = append(behind, daemon)
+		}
+		if stale {
+			staleDaemons = append(staleDaemons, daemon)
 		}
 	}
-	if len(behind) == 0 {
+	if len(staleDaemons) == 0 {
 		return nil
 	}
-	if !r.Restart {
-		r.restartPending[behind[0]] = true
-		r.todo("restart %s, or run this again with --restart", behind[0])
+	if !a.Restart {
+		a.restartPending[staleDaemons[0]] = true
+		a.plan.addToDo("restart %s, or run this again with --restart", staleDaemons[0])
 		return nil
 	}
+
 	restarted = true
-	return r.restart(ctx, unit, func(ctx context.Context) error {
-		err := r.checkResponding(ctx, daemons)
-		for _, daemon := range behind {
-			if err == nil {
-				err = r.checkConfigActive(ctx, daemon, true)
+	return a.restartAndWait(ctx, unit, func(ctx context.Context) error {
+		if err := checkResponding(ctx); err != nil {
+			return err
+		}
+		for _, daemon := range staleDaemons {
+			if err := a.plan.checkConfigActive(ctx, daemon, true); err != nil {
+				return err
 			}
 		}
-		return err
+		return nil
 	})
 }
 
-// revertUntestedEdits takes out the lines of an earlier run without --restart, which the daemons have never run with.
-func (r *applier) revertUntestedEdits(daemons []Part) (err error) {
-	for _, path := range r.reverted.changed(daemons...) {
-		if e := r.draft[path]; e.before == e.after && (e.part != PartContainerd || len(containerd.RunningShimIDs()) == 0) {
-			err = cmp.Or(err, replace(path, e.before, r.reverted[path].after))
+// revertUntestedEdits removes the lines that an earlier run wrote without --restart. The daemons have
+// never run with those lines, so the lines may be the reason why the restart failed.
+// It tries every file, and returns the first error.
+func (a *applier) revertUntestedEdits(daemons []Part) error {
+	var firstErr error
+	for _, path := range a.plan.reverted.changedPaths(daemons...) {
+		e := a.plan.draft[path]
+		// This run wrote the file, so the file has its own rollback step.
+		if e.changed() {
+			continue
+		}
+		// Running containers need the handler when containerd restarts.
+		if e.part == PartContainerd && len(containerd.RunningShimIDs()) > 0 {
+			continue
+		}
+		err := replaceFile(path, e.before, a.plan.reverted[path].after)
+		if firstErr == nil {
+			firstErr = err
 		}
 	}
-	return err
+	return firstErr
 }
 
-func (p *Plan) checkConfigActive(ctx context.Context, daemon Part, justStarted bool) error {
-	if daemon == PartKubelet {
-		return p.checkKubeletConfigActive(ctx, justStarted)
-	}
-	return p.checkContainerdConfigActive(ctx)
-}
-
-// needsRestart reports whether a daemon runs with other settings than the draft gives it.
-// A daemon that is merely slow to answer is no reason for a restart.
-func (p *Plan) needsRestart(ctx context.Context, daemon Part) (bool, error) {
-	switch {
-	case p.process(daemon) == 0, daemon == PartKubelet && !p.gateConfigured && !p.record.has(PartKubelet):
-		return false, nil
-	case daemon == PartKubelet && p.gateConfigured != socket.IsGate(p.layout.Kubelet.ImageEndpoint):
-		return true, nil
-	}
-	err := p.checkConfigActive(ctx, daemon, false)
-	// A containerd without CRI has no handler, and one that is starting will read the files as they are.
-	if errors.Is(err, errStaleConfig) || daemon == PartContainerd && p.handler == nil || p.layout.Offline {
-		return errors.Is(err, errStaleConfig), nil
-	}
-	return false, err
-}
-
-// checkResponding returns nil if the daemons are up, with whatever settings.
-func (r *applier) checkResponding(ctx context.Context, daemons []Part) error {
-	var err error
-	if slices.Contains(daemons, PartContainerd) {
-		_, err = r.liveHandlers(ctx)
-	}
-	if slices.Contains(daemons, PartKubelet) {
-		err = cmp.Or(err, r.checkKubeletResponding(ctx))
-	}
-	return err
-}
-
-func (r *applier) restart(ctx context.Context, unit string, check func(context.Context) error) error {
-	// A service that has failed too often refuses to start.
+// restartAndWait restarts a service, and waits until checkReady returns nil.
+// The restart and the wait each have the whole timeout.
+func (a *applier) restartAndWait(ctx context.Context, unit string, checkReady func(context.Context) error) error {
+	// systemd refuses to start a service that has failed too often.
 	_ = runSystemctl(ctx, "reset-failed", unit)
-	restarting, cancel := context.WithTimeout(ctx, r.Timeout)
+
+	restartCtx, cancel := context.WithTimeout(ctx, a.Timeout)
 	defer cancel()
-	err := runSystemctl(restarting, "restart", unit)
+	err := runSystemctl(restartCtx, "restart", unit)
 	if err == nil {
-		err = waitFor(ctx, r.Timeout, check)
+		err = waitFor(ctx, a.Timeout, checkReady)
 	}
 	if err != nil {
 		return fmt.Errorf("restart %s (see journalctl -u %[1]s): %w", unit, err)
 	}
-	r.did("restarted %s", unit)
-	return nil
-}
 
-// CheckRemoved returns nil if a plan of removal finds nothing that still needs gpuguard's binaries.
-func (p *Plan) CheckRemoved(ctx context.Context) error {
-	left := p.draft.changed(PartContainerd, PartKubelet, PartLogind)
-	for _, daemon := range []Part{PartContainerd, PartKubelet} {
-		if behind, err := p.needsRestart(ctx, daemon); err != nil {
-			return err
-		} else if behind {
-			left = append(left, "the running "+string(daemon))
-		}
-	}
-	if len(left) > 0 {
-		return fmt.Errorf(`gpuguard is still set up in %s; run "gpuguard uninstall --restart" first`, strings.Join(left, ", "))
-	}
+	a.plan.addDone("restarted %s", unit)
 	return nil
 }

@@ -13,12 +13,15 @@ import (
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/install/confedit"
 )
 
-const maxFileSize = 1 << 20
+const (
+	maxFileSizeMiB = 1
+	maxFileSize    = maxFileSizeMiB << 20
+)
 
 // Part is the program that a file configures.
 type Part string
 
-// The parts.
+// The parts. Their values are stored in the install record.
 const (
 	PartGpuguard   Part = "gpuguard"
 	PartContainerd Part = "containerd"
@@ -26,12 +29,13 @@ const (
 	PartLogind     Part = "logind"
 )
 
-// content is a file's. The zero value is no file.
+// content is the content of a file. The zero value means that the file does not exist.
 type content struct {
 	text   string
 	exists bool
 }
 
+// readContent reads a file from disk. A missing file is not an error.
 func readContent(path string) (content, error) {
 	file, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -41,67 +45,86 @@ func readContent(path string) (content, error) {
 		return content{}, err
 	}
 	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
-	if len(text) > maxFileSize {
-		err = fmt.Errorf("%s: larger than the limit of %d MiB", path, maxFileSize>>20)
+
+	data, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
+	if len(data) > maxFileSize {
+		err = fmt.Errorf("%s: larger than the limit of %d MiB", path, maxFileSizeMiB)
 	}
-	return content{string(text), true}, err
+	return content{text: string(data), exists: true}, err
 }
 
-// edit is one file as it is, and as it is to be.
+// edit is the planned change to one file.
 type edit struct {
-	part          Part
-	before, after content
+	part Part
+	// before is the content on disk when the plan was made.
+	before content
+	// after is the content to write.
+	after content
 }
 
-// draft is the node's files with edits that are yet to be written.
+func (e edit) changed() bool {
+	return e.before != e.after
+}
+
+// draft is an in-memory overlay of the node's files. It maps a path to the edit planned for that file.
+// A file without an entry is read from disk.
 type draft map[string]edit
 
+// read returns the content that a file will have once the draft is written.
 func (d draft) read(path string) (content, error) {
-	if e, edited := d[path]; edited {
+	if e, ok := d[path]; ok {
 		return e.after, nil
 	}
 	return readContent(path)
 }
 
-// change edits a file. One that does not exist is first made with the given line.
-func (d draft) change(part Part, path, firstLine string, change func(text string) (string, error)) error {
-	e, edited := d[path]
-	if !edited {
-		before, err := readContent(path)
+// change applies transform to a file's text in the draft. A file that does not exist starts with
+// firstLine, marked as created by the installer. If only that line remains, the file is deleted.
+func (d draft) change(part Part, path, firstLine string, transform func(text string) (string, error)) error {
+	e, ok := d[path]
+	if !ok {
+		onDisk, err := readContent(path)
 		if err != nil {
 			return err
 		}
-		e = edit{part, before, before}
+		e = edit{part: part, before: onDisk, after: onDisk}
 	}
 	if !e.after.exists {
 		e.after.text = confedit.NewFile(firstLine)
 	}
-	text, err := change(e.after.text)
+
+	text, err := transform(e.after.text)
 	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
-	if e.after = (content{text, true}); confedit.IsNewFile(text) {
+
+	if confedit.IsNewFile(text) {
 		e.after = content{}
+	} else {
+		e.after = content{text: text, exists: true}
 	}
 	d[path] = e
 	return nil
 }
 
-func (d draft) append(part Part, path, firstLine, lines string) error {
-	return d.change(part, path, firstLine, func(text string) (string, error) { return confedit.Append(text, lines), nil })
+// appendBlock adds lines to the end of a file, as a marked block. See [draft.change] for firstLine.
+func (d draft) appendBlock(part Part, path, firstLine, lines string) error {
+	return d.change(part, path, firstLine, func(text string) (string, error) {
+		return confedit.Append(text, lines), nil
+	})
 }
 
-// undo takes gpuguard's blocks out of a file, and reports whether it had any.
-func (d draft) undo(part Part, path string) (had bool, err error) {
-	err = d.change(part, path, "", func(text string) (string, error) {
-		had = confedit.HasBlock(text)
+// removeBlocks removes the installer's blocks from a file, and reports whether the file had any.
+func (d draft) removeBlocks(part Part, path string) (bool, error) {
+	var hadBlock bool
+	err := d.change(part, path, "", func(text string) (string, error) {
+		hadBlock = confedit.HasBlock(text)
 		return confedit.Undo(text)
 	})
-	return had, err
+	return hadBlock, err
 }
 
-// glob is [filepath.Glob] as it will be once the draft is written.
+// glob returns what [filepath.Glob] will return once the draft is written.
 func (d draft) glob(pattern string) ([]string, error) {
 	matches, err := filepath.Glob(pattern)
 	for path, e := range d {
@@ -114,9 +137,25 @@ func (d draft) glob(pattern string) ([]string, error) {
 	return matches, err
 }
 
-// changed lists the files of some parts that differ from what is on disk.
-func (d draft) changed(parts ...Part) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(d)), func(path string) bool {
-		return d[path].before == d[path].after || !slices.Contains(parts, d[path].part)
-	})
+// changedPaths returns the sorted paths of the files that the draft changes for the given parts.
+func (d draft) changedPaths(parts ...Part) []string {
+	var changed []string
+	for _, path := range slices.Sorted(maps.Keys(d)) {
+		e := d[path]
+		if e.changed() && slices.Contains(parts, e.part) {
+			changed = append(changed, path)
+		}
+	}
+	return changed
+}
+
+// missingDirs returns the directories that must be created to write the draft, possibly with duplicates.
+func (d draft) missingDirs() []string {
+	var dirs []string
+	for path, e := range d {
+		if e.after.exists {
+			dirs = append(dirs, missingParentDirs(path)...)
+		}
+	}
+	return dirs
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
-// The table that has CRI's handlers, by the version of the file.
+// The name of the plugin section that holds CRI's runtime handlers, in each version of containerd's config.
 const (
 	sectionV1 = "cri"
 	sectionV2 = "io.containerd.grpc.v1.cri"
@@ -21,8 +21,13 @@ const (
 
 var criSections = []string{sectionV1, sectionV2, sectionV3}
 
-// sectionsOf returns the names to try. A file with no version may have been written for any.
-func sectionsOf(version int) []string {
+func isCRISection(name string) bool {
+	return slices.Contains(criSections, name)
+}
+
+// sectionsForVersion returns the CRI section names to try in a config file of the given version.
+// A file that declares no version may have been written for any version.
+func sectionsForVersion(version int) []string {
 	switch {
 	case version < 2:
 		return criSections
@@ -33,76 +38,97 @@ func sectionsOf(version int) []string {
 	}
 }
 
+// handlerKey returns the TOML key of a runtime handler.
 func handlerKey(section, name string) confedit.Key {
 	return confedit.Key{"plugins", section, "containerd", "runtimes", name}
 }
 
-// table is one of TOML's.
+// table is a decoded TOML table.
 type table = map[string]any
 
-// dump is the output of "containerd config dump".
-type dump struct {
-	version  int
+// configDump is the parsed output of "containerd config dump".
+type configDump struct {
+	version int
+	// section is the name of the CRI section in this version.
 	section  string
 	handlers containerd.Handlers
-	all      table
+	// root is the whole config, except for its imports.
+	root table
 }
 
-func parseDump(text string) (dump, error) {
-	type cri struct {
+// parseDump parses the output of "containerd config dump". It returns an error if CRI is disabled.
+func parseDump(text string) (configDump, error) {
+	type criConfig struct {
 		Containerd containerd.Handlers `toml:"containerd"`
 	}
 	var typed struct {
-		Version  int      `toml:"version"`
-		Disabled []string `toml:"disabled_plugins"`
-		Plugins  struct {
-			V2 cri `toml:"io.containerd.grpc.v1.cri"`
-			V3 cri `toml:"io.containerd.cri.v1.runtime"`
+		Version         int      `toml:"version"`
+		DisabledPlugins []string `toml:"disabled_plugins"`
+		Plugins         struct {
+			V2 criConfig `toml:"io.containerd.grpc.v1.cri"`
+			V3 criConfig `toml:"io.containerd.cri.v1.runtime"`
 		} `toml:"plugins"`
 	}
-	var d dump
-	if err := errors.Join(confedit.DecodeTOML(text, &typed), confedit.DecodeTOML(text, &d.all)); err != nil {
-		return d, fmt.Errorf("read containerd's dump of its settings: %w", err)
-	}
-	if d.version, d.section, d.handlers = typed.Version, sectionV3, typed.Plugins.V3.Containerd; d.version < 3 {
-		d.section, d.handlers = sectionV2, typed.Plugins.V2.Containerd
-	}
-	if len(d.handlers.ByName) == 0 || slices.ContainsFunc(typed.Disabled, func(name string) bool { return slices.Contains(criSections, name) }) {
-		return d, errors.New("containerd's CRI plugin is off, so kubelet cannot use it; take it out of disabled_plugins")
-	}
-	// It has the names of the copies.
-	delete(d.all, "imports")
-	return d, nil
-}
-
-// handler returns all the settings of one.
-func (d dump) handler(name string) table {
-	found := d.all
-	for _, part := range handlerKey(d.section, name) {
-		found, _ = found[part].(table)
-	}
-	return found
-}
-
-// differences lists the keys that two dumps differ in, but for those of gpuguard's handler.
-func (d dump) differences(other dump) []string {
-	own := handlerKey(d.section, containerd.HandlerName).String()
-	return slices.DeleteFunc(differingKeys(nil, d.all, other.all), func(key string) bool { return key == own || strings.HasPrefix(key, own+".") })
-}
-
-func differingKeys(path confedit.Key, a, b any) (keys []string) {
-	left, isTable := a.(table)
-	right, bothTables := b.(table)
-	if !isTable || !bothTables {
-		if !reflect.DeepEqual(a, b) {
-			keys = append(keys, path.String())
+	var root table
+	for _, into := range []any{&typed, &root} {
+		if err := confedit.DecodeTOML(text, into); err != nil {
+			return configDump{}, fmt.Errorf("parse containerd's config dump: %w", err)
 		}
-		return keys
 	}
-	either := maps.Clone(left)
-	maps.Copy(either, right)
-	for _, name := range slices.Sorted(maps.Keys(either)) {
-		keys = append(keys, differingKeys(append(slices.Clip(path), name), left[name], right[name])...)
+	// The imports are the paths of temporary copies, which differ in every dump.
+	delete(root, "imports")
+
+	dump := configDump{version: typed.Version, root: root}
+	if typed.Version < 3 {
+		dump.section = sectionV2
+		dump.handlers = typed.Plugins.V2.Containerd
+	} else {
+		dump.section = sectionV3
+		dump.handlers = typed.Plugins.V3.Containerd
+	}
+
+	if len(dump.handlers.ByName) == 0 || slices.ContainsFunc(typed.DisabledPlugins, isCRISection) {
+		return configDump{}, errors.New("containerd's CRI plugin is off, so kubelet cannot use it; " +
+			"remove it from disabled_plugins")
+	}
+	return dump, nil
+}
+
+// handlerTable returns all the settings of a runtime handler, or nil if there is no such handler.
+func (d configDump) handlerTable(name string) table {
+	current := d.root
+	for _, part := range handlerKey(d.section, name) {
+		current, _ = current[part].(table)
+	}
+	return current
+}
+
+// differences returns the keys whose values differ between two dumps. It ignores gpuguard's handler.
+func (d configDump) differences(other configDump) []string {
+	ignored := handlerKey(d.section, containerd.HandlerName).String()
+	keys := differingKeys(nil, d.root, other.root)
+	return slices.DeleteFunc(keys, func(key string) bool {
+		return key == ignored || strings.HasPrefix(key, ignored+".")
+	})
+}
+
+// differingKeys compares a and b, which are two values of key, and returns the full keys that differ.
+func differingKeys(key confedit.Key, a, b any) []string {
+	tableA, aIsTable := a.(table)
+	tableB, bIsTable := b.(table)
+	if !aIsTable || !bIsTable {
+		if reflect.DeepEqual(a, b) {
+			return nil
+		}
+		return []string{key.String()}
+	}
+
+	union := maps.Clone(tableA)
+	maps.Copy(union, tableB)
+	var keys []string
+	for _, name := range slices.Sorted(maps.Keys(union)) {
+		childKey := append(slices.Clip(key), name)
+		keys = append(keys, differingKeys(childKey, tableA[name], tableB[name])...)
 	}
 	return keys
 }

@@ -13,18 +13,35 @@ import (
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
-// replace puts new content in the place of the expected one, atomically. A link
-// stays a link, and the file keeps its mode and its owner.
-func replace(path string, expected, wanted content) error {
-	if now, err := readContent(path); err != nil || now != expected {
-		return errors.Join(fmt.Errorf("%s has changed meanwhile", path), err)
+// replaceFile creates, overwrites or deletes a file so that it has the wanted content. It fails if the
+// file does not have the expected content, so that another program's edit is not lost.
+func replaceFile(path string, expected, wanted content) error {
+	current, err := readContent(path)
+	if err != nil || current != expected {
+		return errors.Join(fmt.Errorf("%s has changed since the installer read it", path), err)
 	}
-	if !wanted.exists {
+
+	switch {
+	case !wanted.exists:
 		return os.Remove(path)
+	case !expected.exists:
+		return createFile(path, wanted.text)
+	default:
+		return overwriteFile(path, wanted.text)
 	}
-	if !expected.exists {
-		return errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), statefile.Replace(path, []byte(wanted.text), 0o644))
+}
+
+// createFile atomically creates a world-readable file, after creating any missing parent directories.
+func createFile(path, text string) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
 	}
+	return statefile.Replace(path, []byte(text), 0o644)
+}
+
+// overwriteFile atomically replaces the text of a file, and keeps the file's mode and owner.
+// If path is a symlink, the link stays and its target is replaced.
+func overwriteFile(path, text string) error {
 	target, err := filepath.EvalSymlinks(path)
 	if err != nil {
 		return err
@@ -33,29 +50,45 @@ func replace(path string, expected, wanted content) error {
 	if err != nil {
 		return err
 	}
-	if err := statefile.Replace(target, []byte(wanted.text), info.Mode().Perm()); err != nil {
+	if err := statefile.Replace(target, []byte(text), info.Mode().Perm()); err != nil {
 		return fmt.Errorf("write %s: %w", path, err)
 	}
-	owner := info.Sys().(*syscall.Stat_t)
-	return os.Chown(target, int(owner.Uid), int(owner.Gid))
+	stat := info.Sys().(*syscall.Stat_t)
+	return os.Chown(target, int(stat.Uid), int(stat.Gid))
 }
 
-// missingDirs lists those that a file needs.
-func missingDirs(path string) (dirs []string) {
+// missingParentDirs returns the ancestors of path that do not exist.
+func missingParentDirs(path string) []string {
+	var dirs []string
 	for dir := filepath.Dir(path); !paths.Exists(dir); dir = filepath.Dir(dir) {
 		dirs = append(dirs, dir)
 	}
 	return dirs
 }
 
-// removeEmptyDirs leaves the directories that others have put files in.
+// removeEmptyDirs removes directories, children before their parents. A directory that still has
+// files, such as those of another program, stays.
 func removeEmptyDirs(dirs []string) {
-	for _, dir := range slices.Backward(slices.Sorted(slices.Values(dirs))) {
+	sorted := slices.Sorted(slices.Values(dirs))
+	for _, dir := range slices.Backward(sorted) {
 		_ = syscall.Rmdir(dir)
 	}
 }
 
-// Lock keeps two installers apart, until the result is closed.
+func removeIfExists(path string) error {
+	err := os.Remove(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// Lock takes an exclusive flock on the state directory, so that only one install or uninstall runs at
+// a time. It fails at once if another process has the lock. Closing the returned file releases the lock.
+//
+// The lock guards the install record and the config files that the installer edits. The caller holds it
+// from before [FindNodeLayout] until after [Plan.Apply], and so across daemon restarts, which can take
+// minutes. This package takes no other lock.
 func Lock(stateDir string) (*os.File, error) {
 	if err := os.MkdirAll(stateDir, 0o700); err != nil {
 		return nil, err
@@ -65,14 +98,8 @@ func Lock(stateDir string) (*os.File, error) {
 		return nil, err
 	}
 	if err := syscall.Flock(int(dir.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		return nil, errors.Join(fmt.Errorf("another gpuguard install or uninstall is running: %w", err), dir.Close())
+		closeErr := dir.Close()
+		return nil, errors.Join(fmt.Errorf("another gpuguard install or uninstall is running: %w", err), closeErr)
 	}
 	return dir, nil
-}
-
-func removeIfExists(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
 }

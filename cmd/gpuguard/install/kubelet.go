@@ -1,178 +1,142 @@
 package install
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
-	"maps"
 	"path/filepath"
-	"reflect"
-	"regexp"
-	"strings"
+	"slices"
 
-	"sigs.k8s.io/yaml"
-
-	"github.com/gpuguard/gpuguard/cmd/gpuguard/install/confedit"
-	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-const (
-	gateEndpoint = "unix://" + paths.GateSocket
-	endpointKey  = "imageServiceEndpoint"
-	endpointLine = endpointKey + ": " + gateEndpoint
-	endpointFlag = "image-service-endpoint=" + gateEndpoint
-
-	kubeletDropIn = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n" + endpointLine
-	// rancherDropIn adds to the flags that the other files give.
-	rancherDropIn = "kubelet-arg+:\n- " + endpointFlag
-)
-
-// The drop-ins' names come last, and so win.
-func (s NodeLayout) kubeletDropIn() string {
-	if s.Kubelet.DropInDir == "" {
+// kubeletDropInPath returns the path of the installer's drop-in for kubelet, or "" if kubelet has no
+// drop-in directory. The name sorts last, so the file overrides the other drop-ins.
+func (l NodeLayout) kubeletDropInPath() string {
+	if l.Kubelet.DropInDir == "" {
 		return ""
 	}
-	return filepath.Join(s.Kubelet.DropInDir, "zz-gpuguard.conf")
+	return filepath.Join(l.Kubelet.DropInDir, "zz-gpuguard.conf")
 }
 
-func (s NodeLayout) rancherDropIn() string {
-	file := s.Kubelet.K3sFile
-	if file == "" && s.Distribution.isRancher() {
-		file = s.Distribution.rancherConfig()
+// rancherDropInPath returns the path of the installer's drop-in for k3s's or RKE2's own config, or ""
+// on other distributions. This name also sorts last.
+func (l NodeLayout) rancherDropInPath() string {
+	mainFile := l.Kubelet.K3sFile
+	if mainFile == "" && l.Distribution.isRancher() {
+		mainFile = l.Distribution.rancherConfigFile()
 	}
-	if file == "" {
+	if mainFile == "" {
 		return ""
 	}
-	return file + ".d/zz-gpuguard.yaml"
+	return mainFile + ".d/zz-gpuguard.yaml"
 }
 
-// kubeletFiles lists those that may have a block.
-func (p *Plan) kubeletFiles() (files []string) {
-	for _, path := range []string{p.layout.Kubelet.ConfigFile, withCurrentSnapRevision(p.layout.Kubelet.ArgsFile), p.layout.kubeletDropIn(), p.layout.rancherDropIn()} {
-		if path != "" {
-			files = append(files, path)
-		}
+// kubeletFiles returns the files in which an earlier run may have set kubelet's image endpoint.
+func (l NodeLayout) kubeletFiles() []string {
+	files := []string{
+		l.Kubelet.ConfigFile,
+		withCurrentSnapRevision(l.Kubelet.ArgsFile),
+		l.kubeletDropInPath(),
+		l.rancherDropInPath(),
 	}
-	return files
+	return slices.DeleteFunc(files, func(path string) bool { return path == "" })
 }
 
+// planKubelet sets kubelet's image endpoint to the gate in the draft, if Reserve is enabled.
+// Otherwise it checks that kubelet will not use the gate.
 func (p *Plan) planKubelet() error {
-	k := p.layout.Kubelet
-	place, err := p.findManualGateSetting()
-	byHand := place != ""
-	switch {
-	case err != nil:
+	manualLocation, err := p.findManualGateSetting()
+	if err != nil {
 		return err
-	case !p.opts.enables(Reserve) && byHand:
-		return fmt.Errorf("kubelet is set to use the gate in %s, by a line that the installer did not write; take that out and restart kubelet first", place)
-	case !p.opts.enables(Reserve):
-		return nil
-	case byHand:
-		p.gateConfigured = true
-		p.note("kubelet is already set to use the gate, and stays as it is.")
-		return nil
-	case !socket.IsGate(k.ImageEndpoint):
-		p.record.ImageEndpoint = k.ImageEndpoint
 	}
+
+	if !p.opts.enables(Reserve) {
+		if manualLocation != "" {
+			return fmt.Errorf("kubelet is set to use the gate in %s, by a line that the installer did not write; "+
+				"remove that line and restart kubelet first", manualLocation)
+		}
+		return nil
+	}
+
 	p.gateConfigured = true
-	flagged := k.ImageEndpointIsFlag
+	if manualLocation != "" {
+		p.addNote("kubelet is already set to use the gate, and stays as it is.")
+		return nil
+	}
+	if !socket.IsGate(p.layout.Kubelet.ImageEndpoint) {
+		p.record.ImageEndpoint = p.layout.Kubelet.ImageEndpoint
+	}
+	return p.planImageEndpoint()
+}
+
+// planImageEndpoint sets the gate's endpoint in the file that takes effect on this node.
+// If the installer can edit no such file, it clears gateConfigured and tells the operator what to do.
+func (p *Plan) planImageEndpoint() error {
+	startup := p.layout.Kubelet
+	rancherDropInPath := p.layout.rancherDropInPath()
+	// A kubelet drop-in cannot be used if there is no directory for it, or if a flag overrides it.
+	dropInUnusable := startup.ImageEndpointIsFlag || startup.DropInDir == ""
+
 	switch {
 	case p.layout.Distribution == EKS && p.layout.Offline:
+		// nodeadm writes kubelet's files at boot. planContainerd adds the advice for that.
 		p.gateConfigured = false
-	case k.ArgsFile != "":
-		return p.draft.change(PartKubelet, withCurrentSnapRevision(k.ArgsFile), "", func(text string) (string, error) {
-			return confedit.Append(confedit.Displace(text, endpointArgument.MatchString), "--"+endpointFlag), nil
-		})
-	case k.K3sFlagsHideFile && (flagged || k.DropInDir == ""):
-		p.requireManualKubeletEdit("k3s's command line has --kubelet-arg: add --kubelet-arg=%s to it, and restart k3s", endpointFlag)
-	case p.layout.rancherDropIn() != "" && (flagged || k.DropInDir == ""):
-		return p.draft.append(PartKubelet, p.layout.rancherDropIn(), "", rancherDropIn)
+	case startup.ArgsFile != "":
+		return p.draft.change(PartKubelet, withCurrentSnapRevision(startup.ArgsFile), "", setEndpointInArgs)
+	case startup.K3sFlagsHideFile && dropInUnusable:
+		p.requireManualKubeletEdit("k3s's command line has --kubelet-arg: "+
+			"add --kubelet-arg=%s to it, and restart k3s", endpointFlag)
+	case rancherDropInPath != "" && dropInUnusable:
+		return p.draft.appendBlock(PartKubelet, rancherDropInPath, "", rancherDropIn)
 	case p.layout.Distribution == K0s:
-		p.requireManualKubeletEdit("k0s writes kubelet's file at each start: add --kubelet-extra-args=--%s to its command line, and restart it", endpointFlag)
-	case flagged:
-		p.requireManualKubeletEdit("kubelet's flag overrides its files: change it to --%s, and restart kubelet", endpointFlag)
-	case k.DropInDir != "":
-		return p.draft.append(PartKubelet, p.layout.kubeletDropIn(), "", kubeletDropIn)
-	case k.ConfigFile != "":
-		return p.draft.change(PartKubelet, k.ConfigFile, "", p.setEndpoint)
+		p.requireManualKubeletEdit("k0s writes kubelet's file at each start: "+
+			"add --kubelet-extra-args=--%s to its command line, and restart it", endpointFlag)
+	case startup.ImageEndpointIsFlag:
+		p.requireManualKubeletEdit("kubelet's flag overrides its files: "+
+			"change it to --%s, and restart kubelet", endpointFlag)
+	case startup.DropInDir != "":
+		return p.draft.appendBlock(PartKubelet, p.layout.kubeletDropInPath(), "", kubeletDropIn)
+	case startup.ConfigFile != "":
+		return p.draft.change(PartKubelet, startup.ConfigFile, "", p.record.setEndpoint)
 	default:
-		p.requireManualKubeletEdit("kubelet has no settings file yet: put %q in kubeadm's patch kubeletconfiguration+merge.yaml, or name the file with --kubelet-config", endpointLine)
+		p.requireManualKubeletEdit("kubelet has no config file yet: put %q in kubeadm's patch "+
+			"kubeletconfiguration+merge.yaml, or name the file with --kubelet-config", endpointLine)
 	}
 	return nil
 }
 
-// findManualGateSetting says what names the gate even without the installer's lines, if anything does.
-func (p *Plan) findManualGateSetting() (place string, _ error) {
-	k, files := p.layout.Kubelet, p.kubeletFiles()
-	if k.DropInDir != "" {
-		dropIns, _ := p.reverted.glob(filepath.Join(k.DropInDir, "*.conf"))
+// requireManualKubeletEdit records that kubelet will not use the gate until the operator follows the advice.
+func (p *Plan) requireManualKubeletEdit(format string, args ...any) {
+	p.gateConfigured = false
+	p.addToDo(format, args...)
+}
+
+// findManualGateSetting looks for a setting that makes kubelet use the gate, and that the installer did
+// not write. It returns the setting's location for use in a message, or "" if there is no such setting.
+func (p *Plan) findManualGateSetting() (string, error) {
+	startup := p.layout.Kubelet
+	files := p.layout.kubeletFiles()
+	if startup.DropInDir != "" {
+		dropIns, _ := p.reverted.glob(filepath.Join(startup.DropInDir, "*.conf"))
 		files = append(files, dropIns...)
 	}
 	for _, path := range files {
-		if file, err := p.reverted.read(path); err != nil || namesGate.MatchString(file.text) {
-			return path, err
+		file, err := p.reverted.read(path)
+		if err != nil {
+			return "", err
+		}
+		if gateSocketPattern.MatchString(file.text) {
+			return path, nil
 		}
 	}
-	// Only the distributions make flags of the installer's lines.
-	if socket.IsGate(k.ImageEndpoint) && (!p.record.has(PartKubelet) || k.ImageEndpointIsFlag && k.ArgsFile == "" && p.layout.rancherDropIn() == "") {
+
+	if !socket.IsGate(startup.ImageEndpoint) {
+		return "", nil
+	}
+	// Only MicroK8s, k3s and RKE2 turn the installer's lines into kubelet flags.
+	installerSetsFlag := startup.ArgsFile != "" || p.layout.rancherDropInPath() != ""
+	isManualFlag := startup.ImageEndpointIsFlag && !installerSetsFlag
+	if isManualFlag || !p.record.hasFilesOf(PartKubelet) {
 		return "its flags", nil
 	}
 	return "", nil
-}
-
-func (p *Plan) requireManualKubeletEdit(format string, args ...any) {
-	p.gateConfigured = false
-	p.todo(format, args...)
-}
-
-var (
-	namesGate        = regexp.MustCompile(`(?m)^[^#\n]*` + paths.GateSocket)
-	endpointArgument = regexp.MustCompile(`^\s*--image-service-endpoint[= ]\S*\s*$`)
-	endpointInYAML   = regexp.MustCompile(`^["']?` + endpointKey + `["']?\s*:`)
-	endpointInJSON   = regexp.MustCompile(`"` + endpointKey + `"\s*:\s*("[^"]*")`)
-	// gateMember is the gate's with the comma before it or after it, and gateLine the same in YAML.
-	gateMember = regexp.MustCompile(`\s*"` + endpointKey + `"\s*:\s*"` + gateEndpoint + `"\s*,|,\s*"` + endpointKey + `"\s*:\s*"` + gateEndpoint + `"`)
-	gateLine   = regexp.MustCompile(`(?m)^` + endpointKey + `: *["']?` + gateEndpoint + `["']? *\r?\n`)
-)
-
-// isJSON tells as kubelet does, whose parser of JSON takes no comments.
-func isJSON(text string) bool { return strings.HasPrefix(strings.TrimSpace(text), "{") }
-
-// setEndpoint edits kubelet's main file, and makes sure that nothing else in it changes.
-func (p *Plan) setEndpoint(text string) (string, error) {
-	var edited string
-	switch value := endpointInJSON.FindStringSubmatchIndex(text); {
-	case !isJSON(text):
-		edited = confedit.Append(confedit.Displace(text, endpointInYAML.MatchString), endpointLine)
-	case value != nil:
-		p.record.ReplacedJSON = text[value[2]:value[3]]
-		edited = text[:value[2]] + `"` + gateEndpoint + `"` + text[value[3]:]
-	default:
-		p.record.ReplacedJSON = ""
-		edited = strings.Replace(text, "{", fmt.Sprintf("{\n  %q: %q,", endpointKey, gateEndpoint), 1)
-	}
-	var before, after map[string]any
-	err := cmp.Or(yaml.Unmarshal([]byte(text), &before), yaml.Unmarshal([]byte(edited), &after))
-	wanted := map[string]any{}
-	maps.Copy(wanted, before)
-	if wanted[endpointKey] = gateEndpoint; err != nil || !reflect.DeepEqual(wanted, after) {
-		return "", errors.Join(fmt.Errorf("its layout is not one that can be edited safely; add %q by hand, once the gate is enabled", endpointLine), err)
-	}
-	return edited, nil
-}
-
-// unsetUnmarkedEndpoint undoes [Plan.setEndpoint] in JSON, and in YAML that has lost its comments.
-func (p *Plan) unsetUnmarkedEndpoint(text string) (string, error) {
-	former := p.record.ImageEndpoint
-	switch {
-	case isJSON(text) && p.record.ReplacedJSON != "":
-		return strings.Replace(text, `"`+gateEndpoint+`"`, p.record.ReplacedJSON, 1), nil
-	case isJSON(text):
-		return gateMember.ReplaceAllString(text, ""), nil
-	case former != "":
-		return gateLine.ReplaceAllLiteralString(text, fmt.Sprintf("%s: %q\n", endpointKey, former)), nil
-	default:
-		return gateLine.ReplaceAllString(text, ""), nil
-	}
 }

@@ -9,78 +9,95 @@ import (
 	"github.com/gpuguard/gpuguard/internal/config"
 )
 
-// Feature is one of gpuguard's three, by its table in the settings.
+// Feature is one of gpuguard's features. Its value is the name of the feature's table in the config.
 type Feature string
 
-// The jobs.
+// The features.
 const (
 	Fence      Feature = "fence"
 	Reserve    Feature = "reserve"
 	Checkpoint Feature = "checkpoint"
 )
 
-// Features are all of them.
+// Features lists all features.
 var Features = []Feature{Fence, Reserve, Checkpoint}
 
-// Options is what the node is to have. What it leaves out stays as the last run had it.
+// Options describes the wanted state of the node. An option that is not given keeps its value from the
+// previous run, which is stored in the install record.
 type Options struct {
-	// Remove asks for nothing at all, and Reset leaves out the last run.
-	Remove, Reset bool `json:"-"`
+	// Remove requests an uninstall.
+	Remove bool `json:"-"`
+	// Reset discards the options of the previous run.
+	Reset bool `json:"-"`
 
-	// Without is nil if it is left out.
+	// Without lists the features to turn off. Nil means not given, and an empty list enables all features.
 	Without []Feature `json:"without,omitempty"`
-	// Mode is that of the other jobs. When empty, the settings file decides.
+	// Mode is the mode of the enabled features. If it is empty, the config file sets their modes.
 	Mode config.Mode `json:"mode,omitempty"`
-	// Settings are further ones, as "table.key=value".
+	// Settings are additional settings for gpuguard's config, each as "table.key=value".
 	Settings []string `json:"settings,omitempty"`
-	// FromHandler names the handler to clone, in place of the default one.
+	// FromHandler names the runtime handler to clone, in place of containerd's default handler.
 	FromHandler string `json:"fromHandler,omitempty"`
 }
 
-func (w Options) enables(job Feature) bool { return !w.Remove && !slices.Contains(w.Without, job) }
-
-func (w Options) needsHandler() bool { return w.enables(Fence) || w.enables(Checkpoint) }
-
-// mergeWith lays the wish over an earlier one, so that a bare run mends the node and changes no choice.
-func (w Options) mergeWith(earlier Options) Options {
-	if w.Reset {
-		return w
-	}
-	var replaced []string
-	for _, setting := range w.Settings {
-		replaced = append(replaced, settingName(setting))
-	}
-	for _, job := range Features {
-		if w.Mode != "" || !w.enables(job) {
-			replaced = append(replaced, string(job)+".mode")
-		}
-	}
-	kept := slices.DeleteFunc(slices.Clone(earlier.Settings), func(setting string) bool { return slices.Contains(replaced, settingName(setting)) })
-	if w.Without == nil {
-		w.Without = earlier.Without
-	}
-	w.Mode, w.FromHandler, w.Settings = cmp.Or(w.Mode, earlier.Mode), cmp.Or(w.FromHandler, earlier.FromHandler), append(kept, w.Settings...)
-	return w
+func (o Options) enables(feature Feature) bool {
+	return !o.Remove && !slices.Contains(o.Without, feature)
 }
 
+// needsHandler reports whether a feature is enabled that runs in the shim, and so needs the runtime handler.
+func (o Options) needsHandler() bool {
+	return o.enables(Fence) || o.enables(Checkpoint)
+}
+
+// mergeWith returns o, with the options that o does not give taken from the previous run. As a result,
+// "gpuguard install" without flags repairs a node and changes none of the operator's choices.
+func (o Options) mergeWith(previous Options) Options {
+	if o.Reset {
+		return o
+	}
+
+	// A previous --set is dropped if o sets the same key, with --set, --mode or --without.
+	var overridden []string
+	for _, setting := range o.Settings {
+		overridden = append(overridden, settingName(setting))
+	}
+	for _, feature := range Features {
+		if o.Mode != "" || !o.enables(feature) {
+			overridden = append(overridden, string(feature)+".mode")
+		}
+	}
+	kept := slices.DeleteFunc(slices.Clone(previous.Settings), func(setting string) bool {
+		return slices.Contains(overridden, settingName(setting))
+	})
+	o.Settings = append(kept, o.Settings...)
+
+	if o.Without == nil {
+		o.Without = previous.Without
+	}
+	o.Mode = cmp.Or(o.Mode, previous.Mode)
+	o.FromHandler = cmp.Or(o.FromHandler, previous.FromHandler)
+	return o
+}
+
+// settingName returns the "table.key" of a "table.key=value".
 func settingName(setting string) string {
 	name, _, _ := strings.Cut(setting, "=")
 	return strings.TrimSpace(name)
 }
 
-// flags spells the wish as a command line would.
-func (w Options) flags() string {
+// flags returns the options as flags of "gpuguard install".
+func (o Options) flags() string {
 	var flags []string
-	for _, job := range w.Without {
-		flags = append(flags, "--without "+string(job))
+	for _, feature := range o.Without {
+		flags = append(flags, "--without "+string(feature))
 	}
-	if w.Mode != "" {
-		flags = append(flags, "--mode "+string(w.Mode))
+	if o.Mode != "" {
+		flags = append(flags, "--mode "+string(o.Mode))
 	}
-	if w.FromHandler != "" {
-		flags = append(flags, fmt.Sprintf("--from-handler %q", w.FromHandler))
+	if o.FromHandler != "" {
+		flags = append(flags, fmt.Sprintf("--from-handler %q", o.FromHandler))
 	}
-	for _, setting := range w.Settings {
+	for _, setting := range o.Settings {
 		flags = append(flags, fmt.Sprintf("--set %q", setting))
 	}
 	return strings.Join(flags, " ")

@@ -8,147 +8,176 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/aymanbagabas/go-udiff"
-
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/install/confedit"
 	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
-// Plan is what it takes to grant a [Options].
+// Plan holds the changes that bring a node to the state that its [Options] describe.
 type Plan struct {
 	Report
 
 	layout NodeLayout
+	// opts are the options of this run. In an install, they are merged with the options of earlier runs.
 	opts   Options
-	// reverted is the files with no line of the installer's, and draft as they are to be.
-	reverted, draft draft
-	record          record
-	// handler is the one that containerd's files will give it, and gateConfigured whether
-	// kubelet's will name the gate. Both differ from the wish where the operator has to act.
-	handler        *containerd.Handler
+	record record
+
+	// reverted has the node's files with the edits of earlier runs removed.
+	reverted draft
+	// draft has the files as they will be written.
+	draft draft
+
+	// handler is the gpuguard handler that containerd's files will define, as containerd loads it.
+	// It is nil if there will be no handler, or if containerd could not validate it.
+	handler *containerd.Handler
+	// gateConfigured is set if kubelet's files or flags will have the gate as the image endpoint.
+	// It is false despite Reserve if the operator has to make the edit.
 	gateConfigured bool
-	// servicesNeedRestart is set if the agent and the gate must restart to find containerd or the upstream.
+	// servicesNeedRestart is set if a setting changes that the agent and the gate read only at startup.
 	servicesNeedRestart bool
 }
 
-// Report is the JSON output of install and uninstall.
-type Report struct {
-	Distribution Distribution `json:"distribution"`
-	Files        []FileChange `json:"files"`
-	// Done is what has been done beside the files, and ToDo what is left for the operator.
-	Done  []string `json:"done"`
-	ToDo  []string `json:"toDo"`
-	Notes []string `json:"notes"`
-}
-
-// FileChange has a unified diff.
-type FileChange struct {
-	Path string `json:"path"`
-	Diff string `json:"diff"`
-}
-
-func (r *Report) did(format string, args ...any) {
-	r.Done = append(r.Done, fmt.Sprintf(format, args...))
-}
-
-func (r *Report) todo(format string, args ...any) {
-	r.ToDo = append(r.ToDo, fmt.Sprintf(format, args...))
-}
-
-func (r *Report) note(format string, args ...any) {
-	r.Notes = append(r.Notes, fmt.Sprintf(format, args...))
-}
-
-// NewPlan reads the node's files and has containerd judge the edit. It changes nothing.
-func NewPlan(ctx context.Context, site NodeLayout, wish Options) (*Plan, error) {
-	p := &Plan{layout: site, opts: wish, draft: draft{}}
-	p.Report = Report{Distribution: site.Distribution, Files: []FileChange{}, Done: []string{}, ToDo: []string{}, Notes: []string{}}
-	var err error
-	if p.record, err = loadRecord(site.RecordFile); err != nil {
+// NewPlan reads the node's files, plans the edits, and has containerd validate them. It changes nothing on the node.
+func NewPlan(ctx context.Context, layout NodeLayout, opts Options) (*Plan, error) {
+	rec, err := loadRecord(layout.RecordFile)
+	if err != nil {
 		return nil, err
 	}
-	if !wish.Remove {
-		if p.opts = wish.mergeWith(p.record.Options); p.opts.flags() != wish.flags() {
-			p.note("With the choices of earlier runs, which --reset forgets, this is: gpuguard install %s", p.opts.flags())
-		}
-		p.record.Options = p.opts
+	p := &Plan{
+		Report: newReport(layout.Distribution),
+		layout: layout,
+		opts:   opts,
+		record: rec,
+		draft:  draft{},
 	}
-	for _, step := range []func() error{
-		p.checkLayout, p.undoEarlierRuns, func() error { return p.planContainerd(ctx) }, p.planKubelet, p.planGpuguardConfig,
-		func() error { return p.refuseWhilePodsRun(ctx) },
-	} {
-		if err := step(); err != nil {
-			return nil, err
-		}
+	if !opts.Remove {
+		p.mergeRecordedOptions()
 	}
-	for path, e := range p.draft {
-		if e.after != e.before && e.after.exists && !wish.Remove || confedit.HasBlock(e.after.text) {
-			p.record.Files[path] = e.part
-		}
+
+	if err := p.checkLayout(); err != nil {
+		return nil, err
 	}
-	for _, path := range p.draft.changed(PartGpuguard, PartContainerd, PartKubelet, PartLogind) {
-		e := p.draft[path]
-		p.Files = append(p.Files, FileChange{path, udiff.Unified(label(path, e.before), label(path, e.after), e.before.text, e.after.text)})
+	if err := p.revertEarlierRuns(); err != nil {
+		return nil, err
+	}
+	if err := p.planContainerd(ctx); err != nil {
+		return nil, err
+	}
+	if err := p.planKubelet(); err != nil {
+		return nil, err
+	}
+	if err := p.planGpuguardConfig(); err != nil {
+		return nil, err
+	}
+	if err := p.checkShimUnused(ctx); err != nil {
+		return nil, err
+	}
+
+	p.recordEditedFiles()
+	for _, path := range p.draft.changedPaths(PartGpuguard, PartContainerd, PartKubelet, PartLogind) {
+		p.addFileChange(path, p.draft[path])
 	}
 	return p, nil
 }
 
-// AllFeaturesActive reports whether nothing that is left to the operator keeps a job from working.
+// AllFeaturesActive reports whether the plan sets up every enabled feature. It is false if a feature
+// needs an edit that the operator has to make, or if containerd could not validate the handler.
 func (p *Plan) AllFeaturesActive() bool {
-	return p.gateConfigured == p.opts.enables(Reserve) && (p.handler != nil || !p.opts.needsHandler())
+	gateReady := p.gateConfigured == p.opts.enables(Reserve)
+	handlerReady := p.handler != nil || !p.opts.needsHandler()
+	return gateReady && handlerReady
 }
 
-func label(path string, c content) string {
-	if !c.exists {
-		return "/dev/null"
+// mergeRecordedOptions completes the options with those of earlier runs, and records the result.
+func (p *Plan) mergeRecordedOptions() {
+	merged := p.opts.mergeWith(p.record.Options)
+	if merged.flags() != p.opts.flags() {
+		p.addNote("Options of earlier runs are kept (--reset discards them), so this run is: gpuguard install %s",
+			merged.flags())
 	}
-	return path
+	p.opts = merged
+	p.record.Options = merged
 }
 
+// checkLayout verifies that the daemons and programs that an install needs were found.
+// An uninstall needs none of them.
 func (p *Plan) checkLayout() error {
-	const offline = "; before a node's first boot, use --offline"
-	switch live := !p.layout.Offline && !p.opts.Remove; {
-	case p.layout.containerdErr != nil && !p.opts.Remove:
+	if p.opts.Remove {
+		return nil
+	}
+
+	const offlineAdvice = "; before a node's first boot, use --offline"
+	online := !p.layout.Offline
+	needsKubelet := p.opts.enables(Reserve)
+	switch {
+	case p.layout.containerdErr != nil:
 		return p.layout.containerdErr
-	case live && p.layout.Containerd.Process == 0:
-		return errors.New("no containerd is running; start it or give --containerd-address" + offline)
-	case live && p.layout.Kubelet.Process == 0 && p.opts.enables(Reserve):
-		return errors.New("no kubelet is running; start it or give --without reserve" + offline)
-	case p.layout.kubeletErr != nil && p.opts.enables(Reserve):
-		return fmt.Errorf("read kubelet's settings: %w", p.layout.kubeletErr)
+	case online && p.layout.Containerd.Process == 0:
+		return errors.New("no containerd is running; start it or give --containerd-address" + offlineAdvice)
+	case online && needsKubelet && p.layout.Kubelet.Process == 0:
+		return errors.New("no kubelet is running; start it or give --without reserve" + offlineAdvice)
+	case needsKubelet && p.layout.kubeletErr != nil:
+		return fmt.Errorf("read kubelet's config: %w", p.layout.kubeletErr)
 	case p.opts.needsHandler():
-		return checkPrograms(p.layout.Shim)
+		return checkShimInstalled(p.layout.Shim)
 	}
 	return nil
 }
 
-// undoEarlierRuns looks in the usual places too, in case the record is lost.
-func (p *Plan) undoEarlierRuns() error {
+// revertEarlierRuns removes the edits of earlier runs from the draft, and saves the result in p.reverted.
+// Besides the recorded files it checks the usual files, in case the install record was lost.
+func (p *Plan) revertEarlierRuns() error {
 	files := map[string]Part{p.layout.ConfigFile: PartGpuguard}
-	for part, paths := range map[Part][]string{PartContainerd: p.containerdFiles(), PartKubelet: p.kubeletFiles(), PartLogind: p.logindFiles()} {
-		for _, path := range paths {
-			files[path] = part
-		}
+	for _, path := range p.layout.containerdFiles(p.draft) {
+		files[path] = PartContainerd
+	}
+	for _, path := range p.layout.kubeletFiles() {
+		files[path] = PartKubelet
+	}
+	for _, path := range installedLogindDropIns(p.layout.SystemdDirs) {
+		files[path] = PartLogind
 	}
 	maps.Copy(files, p.record.Files)
+
 	for _, path := range slices.Sorted(maps.Keys(files)) {
-		part := files[path]
-		_, recorded := p.record.Files[path]
-		marked, err := p.draft.undo(part, path)
-		switch {
-		case err != nil:
-		case marked:
-			p.record.Files[path] = part
-		case recorded && part == PartKubelet:
-			err = p.draft.change(part, path, "", p.unsetUnmarkedEndpoint)
-		case recorded && part == PartContainerd && !p.opts.needsHandler() && strings.HasSuffix(path, ".toml"):
-			// Tools such as nvidia-ctk rewrite the file, and drop its comments.
-			err = p.draft.change(part, path, "", deleteHandler)
-		}
-		if err != nil {
+		if err := p.revertFile(files[path], path); err != nil {
 			return err
 		}
 	}
 	p.reverted = maps.Clone(p.draft)
 	return nil
+}
+
+// revertFile removes the edits of earlier runs from one file in the draft.
+func (p *Plan) revertFile(part Part, path string) error {
+	hadBlock, err := p.draft.removeBlocks(part, path)
+	if err != nil {
+		return err
+	}
+	if hadBlock {
+		p.record.Files[path] = part
+		return nil
+	}
+	if _, recorded := p.record.Files[path]; !recorded {
+		return nil
+	}
+
+	// An earlier run edited the file, but it has no block markers. It may be JSON, or a tool such as
+	// nvidia-ctk may have rewritten it without its comments.
+	switch {
+	case part == PartKubelet:
+		return p.draft.change(part, path, "", p.record.unsetUnmarkedEndpoint)
+	case part == PartContainerd && !p.opts.needsHandler() && strings.HasSuffix(path, ".toml"):
+		return p.draft.change(part, path, "", deleteHandler)
+	}
+	return nil
+}
+
+// recordEditedFiles adds the files that will contain the installer's edits to the install record.
+func (p *Plan) recordEditedFiles() {
+	for path, e := range p.draft {
+		writtenByInstall := !p.opts.Remove && e.changed() && e.after.exists
+		if writtenByInstall || confedit.HasBlock(e.after.text) {
+			p.record.Files[path] = e.part
+		}
+	}
 }

@@ -13,80 +13,118 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// Print returns what to give a tool that writes the node's files itself. For k3s
-// and RKE2, and for EKS with a hint of its distribution, it needs no node.
-func Print(ctx context.Context, site NodeLayout, wish Options) (string, error) {
-	p := &Plan{layout: site, opts: wish, draft: draft{}, record: record{Files: map[string]Part{}}}
+// Paths on an EKS node with Amazon Linux 2023.
+const (
+	eksBaseSpec      = "/etc/containerd/base-runtime-spec.json"
+	eksRunc          = "/usr/sbin/runc"
+	eksNvidiaRuntime = "/usr/bin/nvidia-container-runtime"
+	eksNodeadm       = "/usr/bin/nodeadm"
+)
+
+// printedRancherVersion is the containerd config version for which Print writes a k3s or RKE2 template.
+const printedRancherVersion = 3
+
+// Print returns the config lines for containerd and kubelet, for use with a tool that writes the node's
+// files itself. For k3s, RKE2 and EKS it also works on another machine, if the distribution is given as a hint.
+func Print(ctx context.Context, layout NodeLayout, opts Options) (string, error) {
 	var handler string
-	var err error
-	if wish.needsHandler() {
-		if handler, err = p.printHandler(ctx); err != nil {
+	if opts.needsHandler() {
+		var err error
+		handler, err = handlerToPrint(ctx, layout, opts.FromHandler)
+		if err != nil {
 			return "", err
 		}
 	}
-	if site.Distribution == EKS {
-		return nodeConfig(handler, wish.enables(Reserve))
+	if layout.Distribution == EKS {
+		return formatEKSNodeConfig(handler, opts.enables(Reserve))
 	}
-	handlerPlace, kubeletPlace, endpoint := "containerd's settings", "kubelet's KubeletConfiguration", endpointLine
-	if site.Distribution.isRancher() {
-		handlerPlace, kubeletPlace, endpoint = rancherTemplate(filepath.Dir(site.Containerd.Config), 3), site.rancherDropIn(), rancherDropIn
+
+	handlerLocation := "containerd's config"
+	endpointLocation := "kubelet's KubeletConfiguration"
+	endpoint := endpointLine
+	if layout.Distribution.isRancher() {
+		handlerLocation = rancherTemplatePath(filepath.Dir(layout.Containerd.Config), printedRancherVersion)
+		endpointLocation = layout.rancherDropInPath()
+		endpoint = rancherDropIn
 	}
-	var parts []string
+
+	var sections []string
 	if handler != "" {
-		parts = append(parts, "# For "+handlerPlace+"\n"+handler)
+		sections = append(sections, "# For "+handlerLocation+"\n"+handler)
 	}
-	if wish.enables(Reserve) {
-		parts = append(parts, "# For "+kubeletPlace+", once the gate is enabled\n"+endpoint+"\n")
+	if opts.enables(Reserve) {
+		sections = append(sections, "# For "+endpointLocation+", once the gate is enabled\n"+endpoint+"\n")
 	}
-	return strings.Join(parts, "\n"), nil
+	return strings.Join(sections, "\n"), nil
 }
 
-func (p *Plan) printHandler(ctx context.Context) (string, error) {
-	c := p.layout.Containerd
-	switch d := p.layout.Distribution; {
-	case d.isRancher():
-		lines, err := rancherHandler(3, p.layout.Shim)
-		return rancherBase + "\n" + lines, err
-	// nodeadm writes the file at boot, so only a node that runs has its handler to show.
-	case d == EKS && (c.Process == 0 || !paths.Exists(eksBaseSpec)):
-		return p.printEKSHandler(ctx)
-	case c.Program == "":
-		return "", fmt.Errorf("no containerd is installed whose handler could be cloned; run this on a node, or give --distribution %s, %s or %s", EKS, K3s, RKE2)
+// handlerToPrint returns the text that defines gpuguard's handler. fromHandler is [Options.FromHandler].
+func handlerToPrint(ctx context.Context, layout NodeLayout, fromHandler string) (string, error) {
+	daemon := layout.Containerd
+	if layout.Distribution.isRancher() {
+		lines, err := formatRancherHandler(printedRancherVersion, layout.Shim)
+		return rancherBaseTemplate + "\n" + lines, err
 	}
-	sources, settings, err := p.loadDraftConfig(ctx)
+	if layout.Distribution == EKS {
+		// nodeadm writes containerd's config at boot, so only a booted node has a handler to clone.
+		booted := daemon.Process != 0 && paths.Exists(eksBaseSpec)
+		if !booted {
+			return formatDefaultEKSHandler(ctx, layout, fromHandler)
+		}
+	}
+	if daemon.Program == "" {
+		return "", fmt.Errorf("containerd is not installed, so there is no handler to clone; "+
+			"run this on a node, or give --distribution %s, %s or %s", EKS, K3s, RKE2)
+	}
+
+	sources, dump, err := daemon.loadConfig(ctx, draft{})
 	if err != nil {
 		return "", err
 	}
-	model, err := chooseBaseHandler(settings.handlers, p.opts.FromHandler)
+	baseName, err := chooseBaseHandler(dump.handlers, fromHandler)
 	if err != nil {
 		return "", err
 	}
-	version := settings.version
+
+	// The lines must match the version of the main file, if there is one. The dump may have a newer version.
+	version := dump.version
 	if len(sources) > 0 {
 		version = cmp.Or(sources[0].Version, 1)
 	}
-	return formatHandler(sectionsOf(version)[0], containerd.HandlerName, cloneHandler(settings.handler(model), p.layout.Shim))
+	clone := cloneHandler(dump.handlerTable(baseName), layout.Shim)
+	return formatHandler(sectionsForVersion(version)[0], containerd.HandlerName, clone)
 }
 
-const eksBaseSpec = "/etc/containerd/base-runtime-spec.json"
-
-// printEKSHandler clones nodeadm's default one on AL2023, which is NVIDIA's on the images that have that.
-func (p *Plan) printEKSHandler(ctx context.Context) (string, error) {
-	const nvidiaRuntime = "/usr/bin/nvidia-container-runtime"
-	runtime := "/usr/sbin/runc"
-	if p.opts.FromHandler == "nvidia" || p.opts.FromHandler == "" && paths.Exists(nvidiaRuntime) {
-		runtime = nvidiaRuntime
+// formatDefaultEKSHandler returns a clone of the default handler that nodeadm writes on Amazon Linux 2023.
+// On images that have NVIDIA's runtime, the default handler uses that runtime.
+func formatDefaultEKSHandler(ctx context.Context, layout NodeLayout, fromHandler string) (string, error) {
+	useNvidia := fromHandler == "nvidia"
+	if fromHandler == "" {
+		useNvidia = paths.Exists(eksNvidiaRuntime)
 	}
-	// nodeadm takes version 2 for any containerd, and refuses version 3 for one before 2.0.
+	runtime := eksRunc
+	if useNvidia {
+		runtime = eksNvidiaRuntime
+	}
+
+	// nodeadm accepts version 2 for any containerd, but refuses version 3 for a containerd before 2.0.
+	// So use version 2, unless this is an EKS image whose containerd can report its own version.
 	section := sectionV2
-	if defaults, err := p.layout.Containerd.dump(ctx, nil); err == nil && paths.Exists("/usr/bin/nodeadm") {
+	defaults, err := layout.Containerd.dumpSources(ctx, nil)
+	if err == nil && paths.Exists(eksNodeadm) {
 		section = defaults.section
 	}
-	model := table{"runtime_type": containerd.RuncType, "base_runtime_spec": eksBaseSpec, "options": table{"BinaryName": runtime, "SystemdCgroup": true}}
-	return formatHandler(section, containerd.HandlerName, cloneHandler(model, p.layout.Shim))
+
+	base := table{
+		"runtime_type":      containerd.RuncType,
+		"base_runtime_spec": eksBaseSpec,
+		"options":           table{"BinaryName": runtime, "SystemdCgroup": true},
+	}
+	return formatHandler(section, containerd.HandlerName, cloneHandler(base, layout.Shim))
 }
 
-func nodeConfig(handler string, withGate bool) (string, error) {
+// formatEKSNodeConfig returns a nodeadm NodeConfig, which goes into the node's user data.
+func formatEKSNodeConfig(handler string, withGate bool) (string, error) {
 	spec := table{}
 	if handler != "" {
 		spec["containerd"] = table{"config": handler}

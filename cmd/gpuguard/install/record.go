@@ -8,23 +8,27 @@ import (
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
 
-// record is what earlier runs have done. It lasts until a removal is in force,
-// and leads to the files also when nothing runs that could name them.
+// record is the install record (install.json), which stores what earlier runs did. With it, the installer
+// finds the edited files even if containerd and kubelet are not running. It is deleted once an uninstall
+// has taken effect in both daemons.
 type record struct {
+	// Options are the options of the last install.
 	Options Options `json:"wish"`
-	// Files are those that have had lines of the installer's.
+	// Files has every file that the installer has edited, with the part that the file configures.
 	Files map[string]Part `json:"files"`
-	// Directories were made for them.
+	// Directories are the directories that the installer created for those files.
 	Directories []string `json:"directories,omitempty"`
-	// ImageEndpoint is what kubelet used before the gate, and ReplacedJSON how its file spelt that, if it is JSON.
+	// ImageEndpoint is the image endpoint that kubelet used before the gate.
 	ImageEndpoint string `json:"imageEndpoint,omitempty"`
-	ReplacedJSON  string `json:"replacedJSON,omitempty"`
+	// ReplacedJSON is the exact text of that endpoint, with its quotes, if kubelet's config file is JSON.
+	ReplacedJSON string `json:"replacedJSON,omitempty"`
 }
 
+// loadRecord reads the install record. A missing file gives an empty record.
 func loadRecord(path string) (record, error) {
 	r, err := statefile.Load[record](path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return r, fmt.Errorf("%w; delete that file to go by the marks in the settings files alone", err)
+		return r, fmt.Errorf("%w; delete that file, and the installer will use only the markers in the config files", err)
 	}
 	if r.Files == nil {
 		r.Files = map[string]Part{}
@@ -32,7 +36,8 @@ func loadRecord(path string) (record, error) {
 	return r, nil
 }
 
-func (r record) has(part Part) bool {
+// hasFilesOf reports whether the installer has edited any file of the given part.
+func (r *record) hasFilesOf(part Part) bool {
 	for _, recorded := range r.Files {
 		if recorded == part {
 			return true

@@ -9,9 +9,10 @@ import (
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/install/confedit"
 )
 
-// source is one of the files that containerd loads.
+// source is one of the config files that containerd loads. Its exported fields are decoded from its text.
 type source struct {
-	path, text string
+	path string
+	text string
 
 	Version int            `toml:"version"`
 	Imports []string       `toml:"imports"`
@@ -22,8 +23,9 @@ func (s source) configuresCRI() bool {
 	return slices.ContainsFunc(criSections, func(section string) bool { return s.Plugins[section] != nil })
 }
 
-// importPatterns returns its imports as absolute paths.
-func (s source) importPatterns() (patterns []string) {
+// importPatterns returns the file's imports as absolute paths, which may contain wildcards.
+func (s source) importPatterns() []string {
+	var patterns []string
 	for _, pattern := range s.Imports {
 		if !filepath.IsAbs(pattern) {
 			pattern = filepath.Join(filepath.Dir(s.path), pattern)
@@ -33,33 +35,57 @@ func (s source) importPatterns() (patterns []string) {
 	return patterns
 }
 
-// loadSources follows the imports of the main file, in containerd's order. It returns none if that file is missing.
-func loadSources(files draft, main string) (sources []source, _ error) {
-	for pending := []string{main}; len(pending) > 0; pending = pending[1:] {
-		s := source{path: pending[0]}
-		if slices.ContainsFunc(sources, func(loaded source) bool { return loaded.path == s.path }) {
+// importedPaths returns the paths of the files that s imports, with wildcards expanded in the draft.
+func (s source) importedPaths(files draft) ([]string, error) {
+	var imported []string
+	for _, pattern := range s.importPatterns() {
+		if !strings.Contains(pattern, "*") {
+			imported = append(imported, pattern)
 			continue
 		}
-		file, err := files.read(s.path)
-		if err != nil || !file.exists && s.path == main {
+		matches, err := files.glob(pattern)
+		if err != nil {
+			return nil, fmt.Errorf("%s: import %q: %w", s.path, pattern, err)
+		}
+		imported = append(imported, matches...)
+	}
+	return imported, nil
+}
+
+// loadSources returns the main config file and all files that it imports, directly or indirectly, in the
+// order in which containerd loads them. It returns no sources if the main file does not exist.
+func loadSources(files draft, mainPath string) ([]source, error) {
+	var sources []source
+	loaded := map[string]bool{}
+	queue := []string{mainPath}
+	for len(queue) > 0 {
+		path := queue[0]
+		queue = queue[1:]
+		if loaded[path] {
+			continue
+		}
+		loaded[path] = true
+
+		file, err := files.read(path)
+		if err != nil {
 			return nil, err
 		}
 		if !file.exists {
-			return nil, fmt.Errorf("containerd's settings import %s, which does not exist", s.path)
-		}
-		s.text = file.text
-		if err := confedit.DecodeTOML(s.text, &s); err != nil {
-			return nil, fmt.Errorf("%s: %w", s.path, err)
-		}
-		for _, pattern := range s.importPatterns() {
-			matches := []string{pattern}
-			if strings.Contains(pattern, "*") {
-				if matches, err = files.glob(pattern); err != nil {
-					return nil, fmt.Errorf("%s: import %q: %w", s.path, pattern, err)
-				}
+			if path == mainPath {
+				return nil, nil
 			}
-			pending = append(pending, matches...)
+			return nil, fmt.Errorf("containerd's config imports %s, which does not exist", path)
 		}
+
+		s := source{path: path, text: file.text}
+		if err := confedit.DecodeTOML(s.text, &s); err != nil {
+			return nil, fmt.Errorf("%s: %w", path, err)
+		}
+		imported, err := s.importedPaths(files)
+		if err != nil {
+			return nil, err
+		}
+		queue = append(queue, imported...)
 		sources = append(sources, s)
 	}
 	return sources, nil

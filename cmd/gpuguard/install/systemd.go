@@ -14,10 +14,13 @@ import (
 
 const logindUnit = "systemd-logind.service"
 
+// systemctlOutput runs systemctl, and returns its trimmed output even if it fails.
+// The error includes the standard error, on one line.
 func systemctlOutput(ctx context.Context, args ...string) (string, error) {
 	output, err := exec.CommandContext(ctx, "systemctl", args...).Output()
-	if failure, ok := errors.AsType[*exec.ExitError](err); ok {
-		err = fmt.Errorf("%w: %s", err, strings.Join(strings.Fields(string(failure.Stderr)), " "))
+	if exitErr, ok := errors.AsType[*exec.ExitError](err); ok {
+		stderr := strings.Join(strings.Fields(string(exitErr.Stderr)), " ")
+		err = fmt.Errorf("%w: %s", err, stderr)
 	}
 	if err != nil {
 		err = fmt.Errorf("systemctl %s: %w", strings.Join(args, " "), err)
@@ -30,7 +33,8 @@ func runSystemctl(ctx context.Context, args ...string) error {
 	return err
 }
 
-// isSystemdRunning is false in a chroot, and in an image that is being built.
+// isSystemdRunning reports whether systemctl reaches a running systemd. It does not in a chroot, or
+// during an image build.
 func isSystemdRunning(ctx context.Context) bool {
 	state, _ := systemctlOutput(ctx, "show", "--value", "--property=SystemState")
 	return state != ""
@@ -46,30 +50,47 @@ func isActive(ctx context.Context, unit string) bool {
 	return state == "active" || state == "activating"
 }
 
-// supervisors are the services whose main process may start a daemon as its child.
-var supervisors = regexp.MustCompile(`containerd|kubelet|k3s|rke2|k0s`)
+// supervisorUnitPattern matches the services whose main process may start containerd or kubelet as a child.
+var supervisorUnitPattern = regexp.MustCompile(`containerd|kubelet|k3s|rke2|k0s`)
 
-// unitOf returns the service that runs a daemon. Its cgroup would not tell: kubelet
-// can leave its own, and a daemon that was started by hand is in the SSH server's.
-func unitOf(ctx context.Context, daemon procfs.Process) (string, error) {
-	listing, err := systemctlOutput(ctx, "show", "--property=Id,MainPID", "*.service")
+// findUnit returns the systemd service whose main process is the daemon, or is a supervisor of the daemon.
+//
+// The daemon's cgroup does not identify the service: kubelet can move itself to another cgroup, and a
+// daemon that was started by hand is in the cgroup of the SSH server.
+func findUnit(ctx context.Context, daemon procfs.Process) (string, error) {
+	units, err := servicesByMainPID(ctx)
 	if err != nil {
 		return "", err
 	}
-	byMainPID := map[procfs.Process]string{}
-	for service := range strings.SplitSeq(listing, "\n\n") {
+	for process := daemon; process > 1; process = process.Parent() {
+		unit := units[process]
+		if unit == "" {
+			continue
+		}
+		if process == daemon || supervisorUnitPattern.MatchString(unit) {
+			return unit, nil
+		}
+	}
+	return "", fmt.Errorf("no systemd service runs %s (PID %d); leave out --restart, and restart it yourself",
+		daemon.Name(), daemon)
+}
+
+// servicesByMainPID returns the names of systemd's services by their main process.
+func servicesByMainPID(ctx context.Context) (map[procfs.Process]string, error) {
+	output, err := systemctlOutput(ctx, "show", "--property=Id,MainPID", "*.service")
+	if err != nil {
+		return nil, err
+	}
+
+	units := map[procfs.Process]string{}
+	for service := range strings.SplitSeq(output, "\n\n") {
 		properties := map[string]string{}
 		for line := range strings.Lines(service) {
 			name, value, _ := strings.Cut(strings.TrimSpace(line), "=")
 			properties[name] = value
 		}
 		pid, _ := strconv.Atoi(properties["MainPID"])
-		byMainPID[procfs.Process(pid)] = properties["Id"]
+		units[procfs.Process(pid)] = properties["Id"]
 	}
-	for p := daemon; p > 1; p = p.Parent() {
-		if unit := byMainPID[p]; unit != "" && (p == daemon || supervisors.MatchString(unit)) {
-			return unit, nil
-		}
-	}
-	return "", fmt.Errorf("no systemd service runs %s (PID %d); leave out --restart, and restart it yourself", daemon.Name(), daemon)
+	return units, nil
 }

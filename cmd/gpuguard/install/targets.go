@@ -6,120 +6,119 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"github.com/gpuguard/gpuguard/internal/containerd"
 )
 
 const (
-	// rancherBase has k3s write all its own settings, which a copy would freeze.
-	rancherBase = `{{ template "base" . }}`
-	dropInName  = "gpuguard.toml"
+	containerdDropInName = "gpuguard.toml"
+	// These paths are relative to the directory of containerd's main config file.
+	microK8sTemplate = "containerd-template.toml"
+	k0sDropIn        = "containerd.d/" + containerdDropInName
+	// k0sManagedMarker starts a containerd config that k0s generates.
+	k0sManagedMarker = "# k0s_managed=true"
 )
 
-// configTarget is a place where the handler might go.
+// configTarget is a file and a section to which the handler might be added.
 type configTarget struct {
-	// firstLine starts the file if it has to be made.
-	path, firstLine, section string
-	// endsUpIn is the file that containerd reads it from, where a distribution makes that from path.
-	endsUpIn string
+	path string
+	// firstLine starts the file if the file has to be created.
+	firstLine string
+	// section is the name of the CRI section.
+	section string
+	// generatedPath is the file that containerd loads, if the distribution generates that file from path.
+	generatedPath string
 }
 
-// configTargets lists the places to try, the best first.
-func (p *Plan) configTargets(sources []source, newest int) (configTargets []configTarget) {
-	main := source{path: p.layout.Containerd.Config, Version: newest}
+// inSections returns one copy of the target for each CRI section that a file of the given version may use.
+func (t configTarget) inSections(version int) []configTarget {
+	var targets []configTarget
+	for _, section := range sectionsForVersion(version) {
+		t.section = section
+		targets = append(targets, t)
+	}
+	return targets
+}
+
+// configTargets returns the targets to try for the handler, the best first.
+// defaultVersion is the config version to use if the main config file does not exist.
+func (l NodeLayout) configTargets(sources []source, defaultVersion int) []configTarget {
+	main := source{path: l.Containerd.Config, Version: defaultVersion}
 	if len(sources) > 0 {
 		main = sources[0]
 	}
-	versionLine := fmt.Sprintf("version = %d", main.Version)
-	add := func(path, firstLine, endsUpIn string, version int) {
-		for _, section := range sectionsOf(version) {
-			configTargets = append(configTargets, configTarget{path, firstLine, section, endsUpIn})
-		}
-	}
-	// Before containerd 2.0, the last file with a section for CRI replaces those of all the others.
-	owners := slices.DeleteFunc(slices.Clone(sources), func(s source) bool { return !s.configuresCRI() })
-	slices.Reverse(owners)
-
 	dir := filepath.Dir(main.path)
-	switch d := p.layout.Distribution; {
-	case d.isRancher():
-		for _, pattern := range main.importPatterns() {
-			if strings.HasSuffix(pattern, ".toml.d/*.toml") {
-				add(filepath.Join(filepath.Dir(pattern), dropInName), versionLine, "", main.Version)
-			}
+
+	// Before containerd 2.0, the last file with a CRI section replaces the CRI sections of all other
+	// files. So list the files that have such a section, the last first.
+	var criSources []source
+	for _, s := range slices.Backward(sources) {
+		if s.configuresCRI() {
+			criSources = append(criSources, s)
 		}
-		add(rancherTemplate(dir, main.Version), rancherBase, main.path, main.Version)
-	case d == MicroK8s:
-		add(filepath.Join(dir, "containerd-template.toml"), "", main.path, main.Version)
-	case d == K0s && strings.HasPrefix(main.text, "# k0s_managed=true"):
-		add(filepath.Join(dir, "containerd.d", dropInName), versionLine, append(owners, main)[0].path, main.Version)
+	}
+
+	switch {
+	case l.Distribution.isRancher():
+		return rancherTargets(main)
+
+	case l.Distribution == MicroK8s:
+		template := configTarget{path: filepath.Join(dir, microK8sTemplate), generatedPath: main.path}
+		return template.inSections(main.Version)
+
+	case l.Distribution == K0s && strings.HasPrefix(main.text, k0sManagedMarker):
+		// k0s merges its drop-ins into the file that has the CRI section.
+		dropIn := configTarget{
+			path:          filepath.Join(dir, k0sDropIn),
+			firstLine:     versionLine(main.Version),
+			generatedPath: main.path,
+		}
+		if len(criSources) > 0 {
+			dropIn.generatedPath = criSources[0].path
+		}
+		return dropIn.inSections(main.Version)
+
 	default:
-		add(main.path, versionLine, "", main.Version)
-		for _, s := range owners {
-			add(s.path, "", "", cmp.Or(s.Version, main.Version))
+		mainFile := configTarget{path: main.path, firstLine: versionLine(main.Version)}
+		targets := mainFile.inSections(main.Version)
+		for _, s := range criSources {
+			version := cmp.Or(s.Version, main.Version)
+			targets = append(targets, configTarget{path: s.path}.inSections(version)...)
 		}
+		return targets
 	}
-	return configTargets
 }
 
-func rancherTemplate(dir string, version int) string {
-	if version < 3 {
-		return filepath.Join(dir, "config.toml.tmpl")
-	}
-	return filepath.Join(dir, "config-v3.toml.tmpl")
+func versionLine(version int) string {
+	return fmt.Sprintf("version = %d", version)
 }
 
-// isGenerated reports whether the distribution makes a file that containerd loads from others.
-func (s NodeLayout) isGenerated(path string) bool {
-	return s.Distribution != Stock && s.Distribution != EKS && (path == s.Containerd.Config || filepath.Base(path) == "containerd-cri.toml")
+// isGenerated reports whether the distribution generates a containerd config file from a template or
+// from drop-ins. The installer edits the template or a drop-in, and never the generated file.
+func (l NodeLayout) isGenerated(path string) bool {
+	if l.Distribution == Stock || l.Distribution == EKS {
+		return false
+	}
+	return path == l.Containerd.Config || filepath.Base(path) == "containerd-cri.toml"
 }
 
-// containerdFiles lists those that may have a block.
-func (p *Plan) containerdFiles() (files []string) {
-	dir := filepath.Dir(p.layout.Containerd.Config)
-	switch d := p.layout.Distribution; {
-	case d.isRancher():
-		files = []string{rancherTemplate(dir, 2), rancherTemplate(dir, 3)}
-	case d == MicroK8s:
-		files = []string{filepath.Join(dir, "containerd-template.toml")}
-	case d == K0s:
-		files = []string{filepath.Join(dir, "containerd.d", dropInName)}
+// containerdFiles returns the files to which an earlier run may have added the handler.
+func (l NodeLayout) containerdFiles(files draft) []string {
+	var candidates []string
+	dir := filepath.Dir(l.Containerd.Config)
+	switch {
+	case l.Distribution.isRancher():
+		candidates = []string{rancherTemplatePath(dir, 2), rancherTemplatePath(dir, 3)}
+	case l.Distribution == MicroK8s:
+		candidates = []string{filepath.Join(dir, microK8sTemplate)}
+	case l.Distribution == K0s:
+		candidates = []string{filepath.Join(dir, k0sDropIn)}
 	}
-	// A fault is reported where the sources are needed.
-	sources, _ := loadSources(p.draft, p.layout.Containerd.Config)
+
+	// planContainerd loads the sources again if it needs them, and reports any error.
+	sources, _ := loadSources(files, l.Containerd.Config)
 	for _, s := range sources {
-		if !p.layout.isGenerated(s.path) {
-			files = append(files, s.path)
+		if !l.isGenerated(s.path) {
+			candidates = append(candidates, s.path)
 		}
 	}
-	return files
-}
-
-// rancherHandler is for a k3s that has yet to start, and leaves the cgroup driver to its template.
-func rancherHandler(version int, shim string) (string, error) {
-	section := sectionsOf(version)[0]
-	lines, err := formatHandler(section, containerd.HandlerName, cloneHandler(table{"runtime_type": containerd.RuncType}, shim))
-	return fmt.Sprintf("%s[%s.options]\nSystemdCgroup = {{ .SystemdCgroup }}\n", lines, handlerKey(section, containerd.HandlerName)), err
-}
-
-// addToRancherTemplates does not know the release, which takes the newest template that it understands.
-func (p *Plan) addToRancherTemplates() error {
-	dir, versions := filepath.Dir(p.layout.Containerd.Config), []int{2, 3}
-	old, oldErr := p.draft.read(rancherTemplate(dir, 2))
-	current, err := p.draft.read(rancherTemplate(dir, 3))
-	if err := cmp.Or(oldErr, err); err != nil {
-		return err
-	}
-	// A newer template would hide the operator's.
-	if old.exists && !current.exists {
-		versions = versions[:1]
-	}
-	for _, version := range versions {
-		lines, err := rancherHandler(version, p.layout.Shim)
-		if err := cmp.Or(err, p.draft.append(PartContainerd, rancherTemplate(dir, version), rancherBase, lines)); err != nil {
-			return err
-		}
-	}
-	p.note("%s has yet to start, so containerd has not judged the edit. Run gpuguard doctor on the first node.", p.layout.Distribution)
-	return nil
+	return candidates
 }
