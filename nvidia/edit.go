@@ -123,9 +123,9 @@ func (f *Fence) addDevicesLocked(ctx context.Context, opts CreateOptions, grante
 		inject.SetVisibleDevices(opts.Spec.Process, granted.GPUs)
 	case inject.HasDriver(opts.Spec):
 		// Request no GPUs. NVIDIA's runtime would add the driver's files a second time.
-		inject.RequestOnly(opts.Spec, nil, response)
+		inject.RestrictRuntimeRequests(opts.Spec, nil, response)
 	default:
-		inject.RequestOnly(opts.Spec, granted.GPUs, response)
+		inject.RestrictRuntimeRequests(opts.Spec, granted.GPUs, response)
 	}
 	return nil
 }
@@ -149,12 +149,12 @@ func (f *Fence) addDockerSupportLocked(opts CreateOptions, granted allocation.De
 
 	path := filepath.Join(opts.Bundle, nestedSpecName)
 	cdiSpec := nested.AddDockerSupport(opts.Spec, nested.DockerSupport{
-		Devices:  granted,
-		Host:     f.devices,
-		Driver:   *f.driver,
-		HookPath: f.host.HookPath,
-		SpecPath: path,
-		Chained:  inject.IsNVIDIARuntime(opts.Runtime),
+		Devices:           granted,
+		Host:              f.devices,
+		Driver:            *f.driver,
+		HookPath:          f.host.HookPath,
+		SpecPath:          path,
+		UsesNVIDIARuntime: inject.IsNVIDIARuntime(opts.Runtime),
 	})
 	data, err := json.Marshal(cdiSpec)
 	if err != nil {

@@ -63,7 +63,7 @@ func (f *Fence) grantError(err error) error {
 
 // readInputs returns a state in which only kernelDevices and record are set.
 func (f *Fence) readInputs(ctx context.Context) (allocationState, error) {
-	sources := inventory.System()
+	sources := inventory.SystemSources()
 	sources.GPUDir = f.host.GPUDir
 	if !f.host.UnifiedCgroups {
 		// Only the cgroup v1 rules need the list of possible MIG capabilities.

@@ -129,12 +129,12 @@ func TestGateReservesSpaceAndRemovesUnusedImages(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	firstLayer := g.Push(t, "first")
 	g.Push(t, "second")
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	g.RequireAboveThreshold(t)
 
 	// While the first pull holds its reservation, the second pull does not fit.
 	stall := g.Stall(firstLayer)
-	firstPull := g.Begin(t, "first")
+	firstPull := g.StartPull(t, "first")
 	stall.AwaitHalf(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "second"), gatetest.Refused)
 	stall.Resume()
@@ -144,7 +144,7 @@ func TestGateReservesSpaceAndRemovesUnusedImages(t *testing.T) {
 	// Once recent images are no longer protected, the gate removes the first image to fit the second.
 	node.Configure(t, "reserve.keep_recent = 0")
 	require.NoError(t, g.Pull(t.Context(), "second"))
-	assert.Equal(t, []string{"second"}, g.Has(t, "first", "second"))
+	assert.Equal(t, []string{"second"}, g.PresentImages(t, "first", "second"))
 }
 
 func TestKilledShimLeaksNothing(t *testing.T) {

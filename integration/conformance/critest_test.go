@@ -107,7 +107,7 @@ func removePodsAndImages(t *testing.T, n *node.Node) {
 func TestCritestResultsMatchTheStockRuntime(t *testing.T) {
 	n := suite.Node(t)
 	// Kubelet would remove critest's pods, because it did not create them.
-	n.Kubelet.KillFor(t)
+	n.Kubelet.KillForTest(t)
 	pushSubstituteImages(t, n)
 	n.RouteToPods(t)
 	stock := runCritest(t, n, node.Stock, node.ContainerdSocket)

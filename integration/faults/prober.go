@@ -22,7 +22,7 @@ func (p GPUProber) Command() []string {
 
 // Allocated returns the UUIDs of the GPUs that kubelet allocated to the prober's container.
 func (p GPUProber) Allocated() (uuids []string) {
-	for _, mark := range p.Marks("allocated") {
+	for _, mark := range p.TraceLines("allocated") {
 		uuids = append(uuids, strings.Split(mark.Detail, ",")...)
 	}
 	return uuids
@@ -30,7 +30,7 @@ func (p GPUProber) Allocated() (uuids []string) {
 
 // Ran reports whether the prober has tried to open every GPU at least once.
 func (p GPUProber) Ran() bool {
-	return len(p.Marks("alive")) > 0
+	return len(p.TraceLines("alive")) > 0
 }
 
 // RequireOpenedOnly fails the test if the prober has ever opened a GPU other than those with the given UUIDs.
@@ -41,7 +41,7 @@ func (p GPUProber) RequireOpenedOnly(t *testing.T, uuids ...string) {
 
 // Opened returns the minor numbers of the GPUs that the prober has opened.
 func (p GPUProber) Opened() (minors []int) {
-	for _, mark := range p.Marks("opened") {
+	for _, mark := range p.TraceLines("opened") {
 		minor := -1
 		_, _ = fmt.Sscan(mark.Detail, &minor)
 		minors = append(minors, minor)

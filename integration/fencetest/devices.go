@@ -14,8 +14,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// Listing returns the output of "nvidia-smi -L" in a container that sees exactly the given whole GPUs.
-func Listing(uuids ...string) (text string) {
+// SMIListing returns the output of "nvidia-smi -L" in a container that sees exactly the given whole GPUs.
+func SMIListing(uuids ...string) (text string) {
 	for index, uuid := range slices.Sorted(slices.Values(uuids)) {
 		text += fmt.Sprintf("GPU %d: Simulated GPU (UUID: %s)\n", index, uuid)
 	}
@@ -49,9 +49,9 @@ func Nodes(gpus ...inventory.GPU) (nodes []inventory.DeviceNode) {
 	return nodes
 }
 
-// Guarded returns the device nodes whose access the fence controls on a test node with the given MIG devices. The list
+// FencedNodes returns the device nodes whose access the fence controls on a test node with the given MIG devices. The list
 // includes a GPU and a DRM card that the host does not have yet.
-func Guarded(migDevices ...inventory.GPU) []inventory.DeviceNode {
+func FencedNodes(migDevices ...inventory.GPU) []inventory.DeviceNode {
 	return slices.Concat(Nodes(node.GPUs...), Nodes(migDevices...), []inventory.DeviceNode{
 		node.MIGConfig, node.MIGMonitor, node.Channel(0), node.Channel(1), node.Channel(2047),
 		{Path: "/dev/nvidia9", Major: inventory.Major, Minor: 9},

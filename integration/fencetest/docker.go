@@ -31,7 +31,7 @@ type Environment struct {
 	// NoControllers is true if the node has no cgroup controllers, and so cannot enforce memory limits.
 	NoControllers bool
 	// Disturb, if set, is called while a nested container is running, before the container's device access is checked.
-	Disturb func(*testing.T)
+	WhileRunning func(*testing.T)
 }
 
 // UnderKubelet returns the Environment for a node that has a kubelet.
@@ -115,7 +115,7 @@ func checkGPURequests(t *testing.T, client node.Exec, dockerRun dockerRunFunc, p
 		wantByFlag["--device=nvidia.com/gpu=all"] = podGPUs
 	}
 	for flag, want := range wantByFlag {
-		assert.Equal(t, Listing(UUIDs(want...)...), node.Must(t, dockerRun(flag), "nvidia-smi", "-L"), flag)
+		assert.Equal(t, SMIListing(UUIDs(want...)...), node.Must(t, dockerRun(flag), "nvidia-smi", "-L"), flag)
 	}
 
 	const countVisibleDevices = `docker run --rm --network=none --gpus "\"device=$NVIDIA_VISIBLE_DEVICES\"" ` +
@@ -134,7 +134,7 @@ func checkGPURequests(t *testing.T, client node.Exec, dockerRun dockerRunFunc, p
 	}
 	withOneGPU := dockerRun("--gpus=device="+lastGPU.UUID, "--device-cgroup-rule=c 389:0 rw", "--device-cgroup-rule=c 389:* r")
 	wantOpened := Paths(append(Nodes(lastGPU), allowed...))
-	assert.Equal(t, wantOpened, Opened(t, withOneGPU, slices.Concat(Guarded(), allowed, denied)))
+	assert.Equal(t, wantOpened, Opened(t, withOneGPU, slices.Concat(FencedNodes(), allowed, denied)))
 
 	// dockerd sets NVIDIA_VISIBLE_DEVICES if it implements --gpus with the prestart hook, but not if it uses CDI.
 	visibleDevices := node.Must(t, dockerRun("--gpus=all"), "sh", "-c", "echo -n $NVIDIA_VISIBLE_DEVICES")
@@ -156,14 +156,14 @@ func checkDetachedContainer(t *testing.T, env Environment, client node.Exec, doc
 	// every capability, and the test machine may lack some.
 	detached := dockerRun("--detach", "--name=stays", "--gpus=all", "--device-cgroup-rule=a *:* rwm")
 	node.Must(t, detached, "workload", "pause")
-	if env.Disturb != nil {
-		env.Disturb(t)
+	if env.WhileRunning != nil {
+		env.WhileRunning(t)
 	}
 
 	dockerExec := func(ctx context.Context, command ...string) (string, error) {
 		return client(ctx, append([]string{"docker", "exec", "stays"}, command...)...)
 	}
-	assert.Equal(t, Paths(Nodes(podGPUs...)), Opened(t, dockerExec, Guarded()))
+	assert.Equal(t, Paths(Nodes(podGPUs...)), Opened(t, dockerExec, FencedNodes()))
 }
 
 // checkMemoryLimits checks that a nested container can have its own memory limit, and that the limit of the daemon's

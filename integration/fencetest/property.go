@@ -36,10 +36,10 @@ const (
 	controlMinor = 255
 )
 
-// KernelAgreesWithTheGrant is a property test of the device filter. For random allocations on random hosts, it applies
+// CheckRandomDeviceFilters is a property test of the device filter. For random allocations on random hosts, it applies
 // the filter to a cgroup, and checks that a process in a child cgroup can open exactly the expected devices. It uses
 // the cgroup version of the test node.
-func KernelAgreesWithTheGrant(t *testing.T) {
+func CheckRandomDeviceFilters(t *testing.T) {
 	t.Helper()
 	root := cgroup.Mountpoint
 	if !cgroup.Unified() {

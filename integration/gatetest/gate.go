@@ -26,8 +26,8 @@ const (
 	// ImageSize is the size of the layer that [Gate.Push] creates. A pull needs twice as much space, because the node
 	// stores both the blob and the unpacked layer.
 	ImageSize = 50 * mb
-	// RoomForOne is enough free space to pull one image from [Gate.Push], but not two.
-	RoomForOne = 145 * mb
+	// SpaceForOneImage is enough free space to pull one image from [Gate.Push], but not two.
+	SpaceForOneImage = 145 * mb
 	// Refused is part of the error message of every refused pull.
 	Refused = "does not fit on this node"
 )
@@ -80,9 +80,9 @@ func (g Gate) PushSized(t *testing.T, name string, size int64) registry.Layer {
 	return layer
 }
 
-// Has returns the names of the given images that are present on the node. It queries containerd directly, because
+// PresentImages returns the names of the given images that are present on the node. It queries containerd directly, because
 // the gate would count the query as a use of the image.
-func (g Gate) Has(t *testing.T, names ...string) []string {
+func (g Gate) PresentImages(t *testing.T, names ...string) []string {
 	t.Helper()
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool {
 		request := &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: node.Image(name)}}

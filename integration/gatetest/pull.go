@@ -29,8 +29,8 @@ type BackgroundPull struct {
 	err  error
 }
 
-// Begin starts a pull through the gate in the background. The pull is cancelled when the test ends.
-func (g Gate) Begin(t *testing.T, name string) *BackgroundPull {
+// StartPull starts a pull through the gate in the background. The pull is cancelled when the test ends.
+func (g Gate) StartPull(t *testing.T, name string) *BackgroundPull {
 	t.Helper()
 	return Background(t, func(ctx context.Context) error { return g.Pull(ctx, name) })
 }

@@ -109,7 +109,7 @@ func discoverGPUs(t *testing.T) (inventory.Host, inventory.ScanReport) {
 
 	report, err := nvml.Scan(roots[index])
 	require.NoError(t, err)
-	host, err := inventory.System().ReadHost()
+	host, err := inventory.SystemSources().ReadHost()
 	require.NoError(t, err)
 	host.GPUs = report.FillUUIDs(host.GPUs)
 	require.NotEmpty(t, host.GPUs)

@@ -83,14 +83,14 @@ func RunTrainers(t *testing.T, n *node.Node, pod *corev1.Pod, trainers ...Traine
 	require.NoError(t, StartTrainers(t.Context(), n, pod, trainers...))
 }
 
-// Mark is one line of a trace. A line has the format "<Unix nanoseconds> <event> [detail]".
-type Mark struct {
+// TraceLine is one line of a trace. A line has the format "<Unix nanoseconds> <event> [detail]".
+type TraceLine struct {
 	Time   time.Time
 	Detail string
 }
 
-// Marks returns the lines of the trace for one event: "ready", "signal", "notice", "saving" or "saved".
-func (tr Trainer) Marks(event string) (marks []Mark) {
+// TraceLines returns the lines of the trace for one event: "ready", "signal", "notice", "saving" or "saved".
+func (tr Trainer) TraceLines(event string) (marks []TraceLine) {
 	trace, _ := os.ReadFile(tr.Path())
 	for line := range strings.Lines(string(trace)) {
 		timestamp, rest, _ := strings.Cut(strings.TrimSpace(line), " ")
@@ -99,7 +99,7 @@ func (tr Trainer) Marks(event string) (marks []Mark) {
 			continue
 		}
 		nanoseconds, _ := strconv.ParseInt(timestamp, 10, 64)
-		marks = append(marks, Mark{Time: time.Unix(0, nanoseconds), Detail: detail})
+		marks = append(marks, TraceLine{Time: time.Unix(0, nanoseconds), Detail: detail})
 	}
 	return marks
 }
@@ -107,7 +107,7 @@ func (tr Trainer) Marks(event string) (marks []Mark) {
 // Wait waits until the trace has a line for the event.
 func (tr Trainer) Wait(ctx context.Context, event string) error {
 	return node.Eventually(ctx, node.Timeout(), "trainer "+string(tr)+" to record "+event, func() error {
-		if len(tr.Marks(event)) == 0 {
+		if len(tr.TraceLines(event)) == 0 {
 			return errors.New("the trace has no such event")
 		}
 		return nil
@@ -116,20 +116,20 @@ func (tr Trainer) Wait(ctx context.Context, event string) error {
 
 // Signals returns the names of the signals that the trainer received, in order.
 func (tr Trainer) Signals() (names []string) {
-	for _, mark := range tr.Marks("signal") {
+	for _, mark := range tr.TraceLines("signal") {
 		names = append(names, mark.Detail)
 	}
 	return names
 }
 
 // Saved reports whether the trainer has completed a checkpoint.
-func (tr Trainer) Saved() bool { return len(tr.Marks("saved")) > 0 }
+func (tr Trainer) Saved() bool { return len(tr.TraceLines("saved")) > 0 }
 
 // TimeGiven returns how long the trainer was able to save: the time from its first signal until it completed the
 // checkpoint or, if it did not complete one, until its last "saving" line.
 func (tr Trainer) TimeGiven() time.Duration {
-	signals := tr.Marks("signal")
-	progress := append(tr.Marks("saving"), tr.Marks("saved")...)
+	signals := tr.TraceLines("signal")
+	progress := append(tr.TraceLines("saving"), tr.TraceLines("saved")...)
 	if len(signals) == 0 || len(progress) == 0 {
 		return 0
 	}

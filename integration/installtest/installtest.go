@@ -75,8 +75,8 @@ func Snapshot(t *testing.T, roots ...string) map[string]string {
 	return files
 }
 
-// Configuration returns a [Snapshot] of all files that an installation can change.
-func Configuration(t *testing.T) map[string]string {
+// SnapshotConfig returns a [Snapshot] of all files that an installation can change.
+func SnapshotConfig(t *testing.T) map[string]string {
 	t.Helper()
 	return Snapshot(t,
 		"/etc/containerd", node.BareKubeletConfig, "/etc/kubernetes", "/etc/systemd", "/etc/gpuguard", paths.InstallRecord)
@@ -129,8 +129,8 @@ type Workload struct {
 	trainer incident.Trainer
 }
 
-// Start starts a [Workload] and waits until it is ready. The pod runs until it is deleted or the test ends.
-func Start(t *testing.T, n *node.Node, name string) Workload {
+// StartWorkload starts a [Workload] and waits until it is ready. The pod runs until it is deleted or the test ends.
+func StartWorkload(t *testing.T, n *node.Node, name string) Workload {
 	t.Helper()
 	trainer := incident.Trainer(name)
 	require.NoError(t, incident.MakeTraceDir())
@@ -144,7 +144,7 @@ func Start(t *testing.T, n *node.Node, name string) Workload {
 func (w Workload) AssertFenced(t *testing.T) {
 	t.Helper()
 	in := w.In["main"]
-	fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(fencetest.Allocated(t, in)...))
+	fencetest.AssertExactly(t, in, fencetest.FencedNodes(), fencetest.Nodes(fencetest.Allocated(t, in)...))
 }
 
 // AssertSavesOnDeletion deletes the pod, and checks that the workload gets SIGUSR1 once and saves a checkpoint.
@@ -156,9 +156,9 @@ func (w Workload) AssertSavesOnDeletion(t *testing.T) {
 	assert.True(t, w.trainer.Saved())
 }
 
-// AssertKubeletsPullIsRefused creates a pod whose image is too large for the disk. It waits until "gpuguard why"
+// AssertOversizedPullIsRefused creates a pod whose image is too large for the disk. It waits until "gpuguard why"
 // reports that the pull was refused, and then deletes the pod. The pod and the image get the given name.
-func AssertKubeletsPullIsRefused(t *testing.T, n *node.Node, program, name string) {
+func AssertOversizedPullIsRefused(t *testing.T, n *node.Node, program, name string) {
 	t.Helper()
 	const (
 		actualSize   = 1 << 20 // 1 MiB
@@ -166,7 +166,7 @@ func AssertKubeletsPullIsRefused(t *testing.T, n *node.Node, program, name strin
 	)
 	layer, err := incident.PushRandomImage(n, name, actualSize)
 	require.NoError(t, err)
-	require.NoError(t, n.PushImage(name, layer.Stating(declaredSize)))
+	require.NoError(t, n.PushImage(name, layer.WithDeclaredSize(declaredSize)))
 
 	container := node.Container("main")
 	container.Image = node.Image(name)

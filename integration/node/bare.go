@@ -108,7 +108,7 @@ func (n *Node) startBare(ctx context.Context) error {
 	}
 	if inVM() && Reboots() > 0 {
 		// systemd starts both daemons from the units and config files of the previous boot.
-		return n.AwaitKubelet(ctx)
+		return n.WaitKubelet(ctx)
 	}
 
 	if !inVM() {
@@ -124,7 +124,7 @@ func (n *Node) startBare(ctx context.Context) error {
 			return err
 		}
 	}
-	return n.AwaitKubelet(ctx)
+	return n.WaitKubelet(ctx)
 }
 
 // writeBareFiles writes the config files and systemd units of containerd and kubelet.

@@ -52,9 +52,9 @@ func (n *Node) UpgradeContainerd(ctx context.Context) error {
 	return n.Containerd.Restart(ctx)
 }
 
-// Containerds returns the paths of the available containerd binaries. The keys are "Debian", "current", and the name of
+// ContainerdBinaries returns the paths of the available containerd binaries. The keys are "Debian", "current", and the name of
 // each older release that "make test-compat" has put in the tool cache.
-func Containerds(t *testing.T) map[string]string {
+func ContainerdBinaries(t *testing.T) map[string]string {
 	t.Helper()
 	debianContainerd, err := debianProgram("containerd")
 	require.NoError(t, err)

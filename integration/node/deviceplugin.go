@@ -33,9 +33,9 @@ const (
 type Plugin struct {
 	Resource string
 	IDs      []string
-	// Answer returns the Allocate response for a container that gets the given devices. If Answer is nil, the plugin
+	// AllocateResponse returns the Allocate response for a container that gets the given devices. If Answer is nil, the plugin
 	// behaves like NVIDIA's plugin with its defaults: it sets NVIDIA_VISIBLE_DEVICES and leaves the rest to the runtime.
-	Answer func(ids []string) *pluginapi.ContainerAllocateResponse
+	AllocateResponse func(ids []string) *pluginapi.ContainerAllocateResponse
 }
 
 type pluginServer struct {
@@ -140,8 +140,8 @@ func (p *pluginServer) Allocate(_ context.Context, request *pluginapi.AllocateRe
 	for _, container := range request.GetContainerRequests() {
 		ids := strings.Join(container.GetDevicesIds(), ",")
 		response := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": ids}}
-		if p.Answer != nil {
-			response = p.Answer(container.GetDevicesIds())
+		if p.AllocateResponse != nil {
+			response = p.AllocateResponse(container.GetDevicesIds())
 		}
 		if response.Envs == nil {
 			response.Envs = map[string]string{}

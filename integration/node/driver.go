@@ -20,8 +20,8 @@ const (
 	// NewerDriverVersion is the version that tests upgrade the driver to.
 	NewerDriverVersion = "580.20.02"
 
-	// NVMLHangs is the path of a file. While the file exists, the simulated NVML blocks during initialization.
-	NVMLHangs = workDir + "/nvml-hangs"
+	// NVMLHangFile is the path of a file. While the file exists, the simulated NVML blocks during initialization.
+	NVMLHangFile = workDir + "/nvml-hangs"
 	// CDISpec is the path of the node's CDI spec for the GPUs. It exists only in tests that create it.
 	CDISpec = "/etc/cdi/nvidia.json"
 )

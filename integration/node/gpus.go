@@ -204,9 +204,9 @@ func simulateDRM(busID string, nodes ...inventory.DeviceNode) error {
 	return nil
 }
 
-// ForgetUUID removes a GPU's UUID from procfs until the test ends.
+// HideUUID removes a GPU's UUID from procfs until the test ends.
 // A real driver shows no UUID there until it has read the UUID from the card.
-func ForgetUUID(t *testing.T, gpu inventory.GPU) {
+func HideUUID(t *testing.T, gpu inventory.GPU) {
 	t.Helper()
 	require.NoError(t, writeGPUInformation(inventory.GPU{BusID: gpu.BusID, Minor: gpu.Minor}))
 	undo(t, func(context.Context) error { return writeGPUInformation(gpu) })

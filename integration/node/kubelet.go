@@ -89,9 +89,9 @@ func checkKubeletReady(ctx context.Context) error {
 	return errors.Join(podResourcesErr, devicePluginErr)
 }
 
-// AwaitKubelet waits for a kubelet that has been started or restarted, and registers the GPU device plugin with it.
+// WaitKubelet waits for a kubelet that has been started or restarted, and registers the GPU device plugin with it.
 // A real device plugin registers again automatically.
-func (n *Node) AwaitKubelet(ctx context.Context) error {
+func (n *Node) WaitKubelet(ctx context.Context) error {
 	if n.plugin != nil {
 		n.plugin.server.Stop()
 	}

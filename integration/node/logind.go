@@ -99,9 +99,9 @@ func (l Logind) WaitLock(ctx context.Context) error {
 // PowerOff requests a shutdown from logind, as the power button does.
 func (l Logind) PowerOff(ctx context.Context) error { return l.call(ctx, "PowerOff", false).Err }
 
-// Forge sends a PrepareForShutdown signal that does not come from logind to every client of the bus.
+// SendFakeShutdownSignal sends a PrepareForShutdown signal that does not come from logind to every client of the bus.
 // Any local user can do that.
-func (l Logind) Forge(ctx context.Context) error {
+func (l Logind) SendFakeShutdownSignal(ctx context.Context) error {
 	var names []string
 	if err := l.bus.BusObject().CallWithContext(ctx, "org.freedesktop.DBus.ListNames", 0).Store(&names); err != nil {
 		return err
@@ -124,9 +124,9 @@ func (l Logind) Forge(ctx context.Context) error {
 	return errors.Join(errs...)
 }
 
-// WaitOff waits until logind has stopped waiting for delay locks and continued the shutdown.
+// WaitPowerOff waits until logind has stopped waiting for delay locks and continued the shutdown.
 // It returns the time at which that happened.
-func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
+func (Logind) WaitPowerOff(ctx context.Context) (at time.Time, err error) {
 	err = Eventually(ctx, Timeout(), "logind to continue the shutdown", func() error {
 		info, err := os.Stat(poweredOffFile)
 		if err != nil {
@@ -141,7 +141,7 @@ func (Logind) WaitOff(ctx context.Context) (at time.Time, err error) {
 // CancelShutdown waits until logind has continued the shutdown, and then ends the shutdown.
 // It returns when the agent holds its delay lock again.
 func (l Logind) CancelShutdown(ctx context.Context) error {
-	if _, err := l.WaitOff(ctx); err != nil {
+	if _, err := l.WaitPowerOff(ctx); err != nil {
 		return err
 	}
 	if err := os.Remove(poweredOffFile); err != nil {

@@ -46,9 +46,9 @@ func migMinors() string {
 	return text.String()
 }
 
-// MIGDevice creates a MIG device on the GPU for each of the given GPU instance IDs, which must be from 1 to 7.
+// CreateMIGDevices creates a MIG device on the GPU for each of the given GPU instance IDs, which must be from 1 to 7.
 // The devices are removed when the test ends.
-func MIGDevice(t *testing.T, gpu inventory.GPU, instances ...uint32) (devices []inventory.GPU) {
+func CreateMIGDevices(t *testing.T, gpu inventory.GPU, instances ...uint32) (devices []inventory.GPU) {
 	t.Helper()
 	const accessFormat = "DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
 	for _, gi := range instances {

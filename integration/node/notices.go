@@ -16,9 +16,9 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// FollowCloud configures the agent to watch a simulated metadata service until the test ends.
+// WatchCloud configures the agent to watch a simulated metadata service until the test ends.
 // It returns when the service has received two requests.
-func (n *Node) FollowCloud(tb testing.TB, name config.Cloud, server *cloud.Server) {
+func (n *Node) WatchCloud(tb testing.TB, name config.Cloud, server *cloud.Server) {
 	tb.Helper()
 	// This cleanup runs after Configure has removed the config file. The restarted agent withdraws the cloud's notices.
 	undo(tb, func(ctx context.Context) error {

@@ -31,9 +31,9 @@ func Reboots() int {
 	return count
 }
 
-// KeepOffTheMachine mounts a directory of the host on dir in the virtual machine.
+// MountHostVolume mounts a directory of the host on dir in the virtual machine.
 // Like a network volume, it keeps its files when the machine loses power.
-func KeepOffTheMachine(t *testing.T, dir string) {
+func MountHostVolume(t *testing.T, dir string) {
 	t.Helper()
 	require.NoError(t, os.MkdirAll(exchangeDir+dir, 0o777))
 	require.NoError(t, mkdirAndMount(exchangeDir+dir, dir, "", unix.MS_BIND, ""))

@@ -122,9 +122,9 @@ func (n *Node) ReconfigureKubelet(t *testing.T, configLines ...string) {
 	require.NoError(t, n.StartKubelet(t.Context(), Guarded, configLines...))
 }
 
-// ReconfigureImages restarts containerd with an additional setting for its CRI images plugin, and restores the config
+// ReconfigureCRIImages restarts containerd with an additional setting for its CRI images plugin, and restores the config
 // when the test ends.
-func (n *Node) ReconfigureImages(t *testing.T, setting string) {
+func (n *Node) ReconfigureCRIImages(t *testing.T, setting string) {
 	t.Helper()
 	const table = `[plugins."io.containerd.cri.v1.images"]`
 	original, err := os.ReadFile(ContainerdConfigFile)
@@ -139,9 +139,9 @@ func (n *Node) ReconfigureImages(t *testing.T, setting string) {
 	require.NoError(t, restartWith(t.Context(), strings.Replace(string(original), table, table+"\n"+setting, 1)))
 }
 
-// RefusePod creates a pod whose sandbox is expected to fail. It waits for an Event that contains text, and returns the
+// RequirePodRefused creates a pod whose sandbox is expected to fail. It waits for an Event that contains text, and returns the
 // output of "kubectl describe".
-func (n *Node) RefusePod(t *testing.T, pod *corev1.Pod, text string) string {
+func (n *Node) RequirePodRefused(t *testing.T, pod *corev1.Pod, text string) string {
 	t.Helper()
 	n.DeleteLater(t, pod)
 	require.NoError(t, n.Create(t.Context(), pod))
@@ -150,15 +150,15 @@ func (n *Node) RefusePod(t *testing.T, pod *corev1.Pod, text string) string {
 	return Must(t, Run, "kubectl", "describe", "pod", pod.Name)
 }
 
-// KillFor kills the daemon with SIGKILL, and starts it again when the test ends.
-func (d *Daemon) KillFor(t *testing.T) {
+// KillForTest kills the daemon with SIGKILL, and starts it again when the test ends.
+func (d *Daemon) KillForTest(t *testing.T) {
 	t.Helper()
 	d.Stop(syscall.SIGKILL)
 	undo(t, d.Start)
 }
 
-// FreezeFor suspends the daemon with SIGSTOP, until thaw is called or the test ends.
-func (d *Daemon) FreezeFor(tb testing.TB) (thaw func()) {
+// FreezeForTest suspends the daemon with SIGSTOP, until thaw is called or the test ends.
+func (d *Daemon) FreezeForTest(tb testing.TB) (thaw func()) {
 	tb.Helper()
 	require.NoError(tb, d.Signal(syscall.SIGSTOP))
 	thaw = func() { require.NoError(tb, d.Signal(syscall.SIGCONT)) }

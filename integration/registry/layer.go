@@ -108,8 +108,8 @@ func (nopCloser) Close() error { return nil }
 // Data returns the layer's blob, as the registry serves it.
 func (l Layer) Data() []byte { return l.data }
 
-// Stating returns a copy of the layer with an annotation that declares its unpacked size. The size may be false.
-func (l Layer) Stating(size int64) Layer {
+// WithDeclaredSize returns a copy of the layer with an annotation that declares its unpacked size. The size may be false.
+func (l Layer) WithDeclaredSize(size int64) Layer {
 	l.Annotations = map[string]string{"ci.umo.uncompressed_blob_size": strconv.FormatInt(size, 10)}
 	return l
 }

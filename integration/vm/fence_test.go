@@ -39,8 +39,8 @@ func TestFenceOfAPodSurvivesASystemdReload(t *testing.T) {
 	podGPUs := append(fencetest.Allocated(t, pod.In["privileged"]), plainGPUs...)
 	checkAccess := func(t *testing.T) {
 		t.Helper()
-		fencetest.AssertExactly(t, pod.In["plain"], fencetest.Guarded(), fencetest.Nodes(plainGPUs...))
-		fencetest.AssertExactly(t, pod.In["privileged"], fencetest.Guarded(), fencetest.Nodes(podGPUs...))
+		fencetest.AssertExactly(t, pod.In["plain"], fencetest.FencedNodes(), fencetest.Nodes(plainGPUs...))
+		fencetest.AssertExactly(t, pod.In["privileged"], fencetest.FencedNodes(), fencetest.Nodes(podGPUs...))
 		sharedNodes := []inventory.DeviceNode{{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255}}
 		assert.Equal(t, fencetest.Paths(sharedNodes), fencetest.Opened(t, pod.In["plain"], sharedNodes))
 	}
@@ -76,7 +76,7 @@ func TestFenceOfACtrContainerSurvivesASystemdReload(t *testing.T) {
 
 	reloadSystemd(t)
 	wantPaths := fencetest.Paths(fencetest.Nodes(node.GPUs[1]))
-	assert.Equal(t, wantPaths, fencetest.Opened(t, inContainer, fencetest.Guarded()))
+	assert.Equal(t, wantPaths, fencetest.Opened(t, inContainer, fencetest.FencedNodes()))
 
 	node.Must(t, ctr, "task", "delete", "--force", "alone")
 	assert.NoDirExists(t, cgroup.Mountpoint+"/devices/system.slice/ctr-alone.scope")
@@ -84,7 +84,7 @@ func TestFenceOfACtrContainerSurvivesASystemdReload(t *testing.T) {
 
 func TestNestedDocker(t *testing.T) {
 	env := fencetest.UnderKubelet(suite.Node(t))
-	env.Disturb = reloadSystemd
+	env.WhileRunning = reloadSystemd
 	// Talos and Bottlerocket use this setting. With it, the kernel lets no process read back the instructions
 	// of a BPF program.
 	require.NoError(t, node.WriteFile("/proc/sys/net/core/bpf_jit_harden", "2"))

@@ -59,12 +59,12 @@ func (r minorRange) possibleMinors() []uint32 {
 func For(host inventory.Host, gpus []inventory.GPU, extraNodes []inventory.DeviceNode) Policy {
 	p := Policy{restricted: restrictedRanges(host)}
 
-	allowed := slices.Concat(extraNodes, host.DRMOf(gpus...))
+	allowed := slices.Concat(extraNodes, host.DRMNodesOf(gpus...))
 	for _, gpu := range gpus {
 		allowed = append(allowed, gpu.Nodes()...)
 	}
 	// All vendors share the DRM major, so the nodes of other vendors' cards must be allowed.
-	nvidiaDRM := host.DRMOf(host.GPUs...)
+	nvidiaDRM := host.DRMNodesOf(host.GPUs...)
 	for _, node := range host.DRM {
 		if !slices.Contains(nvidiaDRM, node.DeviceNode) {
 			allowed = append(allowed, node.DeviceNode)

@@ -162,10 +162,10 @@ func HasDriver(spec *specs.Spec) bool {
 	})
 }
 
-// Common returns the edits that all GPUs need: the driver's files and their hooks.
+// CommonEdits returns the edits that all GPUs need: the driver's files and their hooks.
 // A host can have several CDI specs, some of them out of date, so the edits are
 // taken from a spec that describes one of the given GPUs.
-func (d Driver) Common(gpus []inventory.GPU) cdispecs.ContainerEdits {
+func (d Driver) CommonEdits(gpus []inventory.GPU) cdispecs.ContainerEdits {
 	for _, gpu := range gpus {
 		if device, ok := d.findDevice(gpu); ok {
 			return *device.commonEdits

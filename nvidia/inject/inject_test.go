@@ -101,8 +101,8 @@ containerEdits: {env: [OLD=1]}
 `
 	driver, err := loadDriverFrom(t, map[string]string{"nvidia.yaml": testCDISpec, "old.yaml": oldCDISpec})
 	require.NoError(t, err)
-	assert.Len(t, driver.Common(testGPUs[:1]).Mounts, 1)
-	assert.Equal(t, []string{"OLD=1"}, driver.Common([]inventory.GPU{{Minor: 7}}).Env)
+	assert.Len(t, driver.CommonEdits(testGPUs[:1]).Mounts, 1)
+	assert.Equal(t, []string{"OLD=1"}, driver.CommonEdits([]inventory.GPU{{Minor: 7}}).Env)
 }
 
 func TestLoadDriverReportsOnlyInvalidNVIDIASpecs(t *testing.T) {

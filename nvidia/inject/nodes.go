@@ -45,7 +45,7 @@ func (d Driver) InjectNodes(spec *specs.Spec, gpus []inventory.GPU) error {
 	}
 
 	var sharedNodes []*cdispecs.DeviceNode
-	for _, node := range d.Common(gpus).DeviceNodes {
+	for _, node := range d.CommonEdits(gpus).DeviceNodes {
 		if IsShared(node.Path) {
 			sharedNodes = append(sharedNodes, node)
 		}

@@ -28,11 +28,11 @@ func IsNVIDIARuntime(binary string) bool {
 	return strings.HasPrefix(path.Base(binary), "nvidia-container-runtime")
 }
 
-// RequestOnly edits the spec so that it requests the given GPUs from NVIDIA's
+// RestrictRuntimeRequests edits the spec so that it requests the given GPUs from NVIDIA's
 // runtime, and nothing else that the device plugin did not request. It covers
 // every form of request that the runtime can be configured to accept:
 // environment variables, CDI annotations and mounts.
-func RequestOnly(spec *specs.Spec, gpus []inventory.GPU, response allocation.AllocateResponse) {
+func RestrictRuntimeRequests(spec *specs.Spec, gpus []inventory.GPU, response allocation.AllocateResponse) {
 	restrictEnvRequests(spec.Process, gpus, response)
 	restrictAnnotationRequests(spec, gpus, response)
 	restrictMountRequests(spec, gpus)

@@ -25,7 +25,7 @@ func TestRequestOnly(t *testing.T) {
 	}
 
 	spec := specRequestingEverything()
-	RequestOnly(spec, testGPUs[:1], allocation.AllocateResponse{
+	RestrictRuntimeRequests(spec, testGPUs[:1], allocation.AllocateResponse{
 		Env:         map[string]string{"NVIDIA_GDS": "enabled", "NVIDIA_IMEX_CHANNELS": "0"},
 		Annotations: map[string]string{"cdi.k8s.io/plugin": "own"},
 	})
@@ -35,7 +35,7 @@ func TestRequestOnly(t *testing.T) {
 	assert.Equal(t, []specs.Mount{unrelatedMount, BindMount("/dev/null", requestDir+"GPU-a", "ro")}, spec.Mounts)
 
 	spec = specRequestingEverything()
-	RequestOnly(spec, nil, allocation.AllocateResponse{})
+	RestrictRuntimeRequests(spec, nil, allocation.AllocateResponse{})
 	assert.Equal(t, []string{"NVIDIA_DRIVER_CAPABILITIES=all", "NVIDIA_VISIBLE_DEVICES=void"}, spec.Process.Env)
 	assert.Equal(t, map[string]string{"other": "kept"}, spec.Annotations)
 	assert.Equal(t, []specs.Mount{unrelatedMount}, spec.Mounts)

@@ -53,8 +53,8 @@ type Sources struct {
 	CapsDir string
 }
 
-// System returns the sources of the running kernel, without the capability tables.
-func System() Sources {
+// SystemSources returns the sources of the running kernel, without the capability tables.
+func SystemSources() Sources {
 	return Sources{GPUDir: ProcDir, Devices: "/proc/devices", CharDir: "/sys/dev/char"}
 }
 
@@ -151,8 +151,8 @@ func (h Host) Channel(id uint32) (DeviceNode, error) {
 	return DeviceNode{Path: path, Major: h.ChannelMajor, Minor: id}, nil
 }
 
-// DRMOf returns the DRM nodes of the given GPUs.
-func (h Host) DRMOf(gpus ...GPU) []DeviceNode {
+// DRMNodesOf returns the DRM nodes of the given GPUs.
+func (h Host) DRMNodesOf(gpus ...GPU) []DeviceNode {
 	var nodes []DeviceNode
 	for _, drm := range h.DRM {
 		if slices.ContainsFunc(gpus, func(gpu GPU) bool { return gpu.BusID == drm.BusID }) {

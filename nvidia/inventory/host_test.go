@@ -66,7 +66,7 @@ Block devices:
 		},
 	}, host)
 	assert.Equal(t, host.GPUs[1:], Usable(host.GPUs))
-	assert.Equal(t, []DeviceNode{render}, host.DRMOf(parent))
+	assert.Equal(t, []DeviceNode{render}, host.DRMNodesOf(parent))
 	_, err = host.Channel(16)
 	require.ErrorContains(t, err, "has 16 IMEX channels")
 }

@@ -28,8 +28,8 @@ type DockerSupport struct {
 	HookPath string
 	// SpecPath is the file on the host that is mounted at [dockergpu.SpecPath].
 	SpecPath string
-	// Chained is true if the shim runs nvidia-container-runtime as its OCI runtime.
-	Chained bool
+	// UsesNVIDIARuntime is true if the shim runs nvidia-container-runtime as its OCI runtime.
+	UsesNVIDIARuntime bool
 }
 
 // CanAddDockerSupport reports whether [dockergpu.Dir] is outside all of the container's
@@ -48,7 +48,7 @@ func AddDockerSupport(spec *specs.Spec, support DockerSupport) *cdispecs.Spec {
 		inject.BindMount(support.SpecPath, dockergpu.SpecPath, "ro"),
 	)
 
-	driverEdits := inject.ReplaceHooks(support.Driver.Common(support.Devices.GPUs), dockergpu.HookPath)
+	driverEdits := inject.ReplaceHooks(support.Driver.CommonEdits(support.Devices.GPUs), dockergpu.HookPath)
 	commonEdits := cdispecs.ContainerEdits{
 		Hooks:       driverEdits.Hooks,
 		DeviceNodes: inject.CDINodes(slices.Concat(support.Devices.Nodes, sharedNodes(spec))),
@@ -130,7 +130,7 @@ func cdiDevices(support DockerSupport) []cdispecs.Device {
 	var allNodes []inventory.DeviceNode
 	migCountByBusID := map[string]int{}
 	for index, gpu := range gpus {
-		nodes := append(gpu.Nodes(), support.Host.DRMOf(gpu)...)
+		nodes := append(gpu.Nodes(), support.Host.DRMNodesOf(gpu)...)
 		addDevice(strconv.Itoa(index), nodes)
 		if gpu.UUID != "" {
 			addDevice(gpu.UUID, nodes)
@@ -146,7 +146,7 @@ func cdiDevices(support DockerSupport) []cdispecs.Device {
 	addDevice("all", allNodes)
 	// With NVIDIA's runtime, NVIDIA_VISIBLE_DEVICES can be "void" in a container that has
 	// GPUs. CI scripts pass the value of that variable to --gpus.
-	if support.Chained {
+	if support.UsesNVIDIARuntime {
 		addDevice("void", allNodes)
 	}
 	return devices

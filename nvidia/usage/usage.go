@@ -79,7 +79,7 @@ var hostReads singleflight.Group
 
 // readHost reads the host's devices. It stops waiting for the read when ctx is done.
 func readHost(ctx context.Context) (inventory.Host, error) {
-	results := hostReads.DoChan("", func() (any, error) { return inventory.System().ReadHost() })
+	results := hostReads.DoChan("", func() (any, error) { return inventory.SystemSources().ReadHost() })
 	select {
 	case result := <-results:
 		host, _ := result.Val.(inventory.Host)

@@ -80,9 +80,9 @@ type BlobWriter interface {
 	WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error
 }
 
-// Local returns the layers, without their unpacked sizes, of an image whose manifest and config are in the store.
+// LocalLayers returns the layers, without their unpacked sizes, of an image whose manifest and config are in the store.
 // It does not contact a registry.
-func Local(ctx context.Context, root ocispec.Descriptor, store Store) ([]Layer, error) {
+func LocalLayers(ctx context.Context, root ocispec.Descriptor, store Store) ([]Layer, error) {
 	repo := &repository{store: store}
 	blobs, diffIDs, err := readLayers(ctx, repo.readDocument, descriptorFromOCI(root))
 	if err != nil {

@@ -24,7 +24,7 @@ const (
 )
 
 // largeDocuments limits the total size of the large documents that are being read at one time. It is not a field
-// of Estimator, because [Local] reads documents without an Estimator and must share the same limit.
+// of Estimator, because [LocalLayers] reads documents without an Estimator and must share the same limit.
 //
 // A share of the semaphore is held while one document is read from the store or the registry, and decoded.
 // No other lock of this package is held or taken during that time.

@@ -78,7 +78,7 @@ func (a *Admission) Server(ctx context.Context, upstream *grpc.ClientConn) *grpc
 	a.prepare(ctx)
 	a.restoreVerifierPulls(ctx)
 	p := proxy{upstream: upstream, handlers: api.Handlers{}}
-	p.onPull(a.handlePull, func(imageID string) { a.History.Used(imageID, time.Now()) })
+	p.onPull(a.handlePull, func(imageID string) { a.History.RecordUse(imageID, time.Now()) })
 	p.onImageStatus(a.imageAskedFor)
 	api.StatusMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Status(ctx) })
 	api.BudgetMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Budget(ctx) })

@@ -102,7 +102,7 @@ func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 	p.layout = layout
 	source, store := layout.source(p.image, p.auth), layout.store
 	if p.viaVerifier() {
-		source.Root, store = p.root, store.Anywhere()
+		source.Root, store = p.root, store.AllNamespaces()
 	}
 	estimating := ctx
 	if deadline, _ := ctx.Deadline(); p.viaVerifier() {

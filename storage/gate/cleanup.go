@@ -28,7 +28,7 @@ func (a *Admission) awaitCleanUp(ctx context.Context, p *pull) {
 	for ctx.Err() == nil {
 		// The look comes first: what containerd drops during a collection is left for the next.
 		unfinished := a.anyUnfinished(ctx, p, a.tracker.unshared(p.need))
-		if p.layout.store.Collect(ctx) != nil || !unfinished {
+		if p.layout.store.CollectGarbage(ctx) != nil || !unfinished {
 			return
 		}
 		clock.Sleep(ctx, 20*time.Millisecond)

@@ -24,7 +24,7 @@ type step struct {
 
 func (a *Admission) removable(ctx context.Context, layout *storageLayout) ([]step, error) {
 	images, err := layout.store.Images(ctx, func(ctx context.Context, root ocispec.Descriptor) (keys []ledger.Key, err error) {
-		layers, err := estimate.Local(ctx, root, layout.store)
+		layers, err := estimate.LocalLayers(ctx, root, layout.store)
 		for _, layer := range layers {
 			blob, snapshot := keysOf(layer, false)
 			keys = append(keys, blob, snapshot)
@@ -40,7 +40,7 @@ func (a *Admission) removable(ctx context.Context, layout *storageLayout) ([]ste
 		}
 	}
 	reserve := layout.config.Reserve
-	planned := reclaim.Steps(images, reclaim.Policy{Keep: reserve.KeepImages, Since: time.Now().Add(-reserve.KeepRecent.Duration), Wanted: a.tracker.wantedLayers()})
+	planned := reclaim.Steps(images, reclaim.Policy{Keep: reserve.KeepImages, KeepUsedAfter: time.Now().Add(-reserve.KeepRecent.Duration), Wanted: a.tracker.wantedLayers()})
 	var keys []ledger.Key
 	for _, s := range planned {
 		keys = append(keys, s.Frees...)

@@ -107,7 +107,7 @@ func (s *storageLayout) source(image string, auth *cri.AuthConfig) estimate.Sour
 }
 
 func keysOf(layer estimate.Layer, anywhere bool) (blob, snapshot ledger.Key) {
-	return ledger.Key{Digest: layer.Blob.String()}, ledger.Key{Snapshot: true, Digest: layer.ChainID.String(), Anywhere: anywhere}
+	return ledger.Key{Digest: layer.Blob.String()}, ledger.Key{Snapshot: true, Digest: layer.ChainID.String(), AnyNamespace: anywhere}
 }
 
 // need is what the missing layers are likely to write.

@@ -165,7 +165,7 @@ func (a *Admission) finish(ctx context.Context, p *pull) {
 	}
 	if p.decision.NeedsImageGC {
 		// Where containerd discards blobs, their space is about to be free.
-		_ = p.layout.store.Collect(ctx)
+		_ = p.layout.store.CollectGarbage(ctx)
 		// The pods have written since the admission.
 		a.tracker.markPulled(p, a.requests(ctx, p))
 		a.freeSpace(ctx)

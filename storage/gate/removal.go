@@ -58,7 +58,7 @@ func (r *removal) since(ctx context.Context, count int) bool {
 func (a *Admission) imageAskedFor(ctx context.Context, id string) (stays bool) {
 	a.removal.mu.Lock()
 	removing, done := a.removal.image == id, a.removal.done
-	a.History.Used(id, time.Now())
+	a.History.RecordUse(id, time.Now())
 	a.removal.mu.Unlock()
 	if removing {
 		select {
@@ -76,7 +76,7 @@ func (a *Admission) noteImagesInUse(ctx context.Context) {
 		used, _ := imagestore.ImagesInUse(asking, a.Containerd)
 		cancel()
 		for id := range used {
-			a.History.Used(id, time.Now())
+			a.History.RecordUse(id, time.Now())
 		}
 	}
 }

@@ -32,15 +32,15 @@ func (a *Admission) recall(layout *storageLayout, layers []estimate.Layer) {
 	for i := range layers {
 		layer := &layers[i]
 		size, known := a.History.Size(layout.sizeKey(*layer))
-		if !known || layer.Present || !size.Whole && time.Since(size.Time) > boundLifetime {
+		if !known || layer.Present || !size.Complete && time.Since(size.Time) > boundLifetime {
 			continue
 		}
 		written := estimate.Footprint{Bytes: size.Bytes, Inodes: size.Inodes}
-		if size.Whole || written.Bytes > layer.Snapshot.Bytes {
+		if size.Complete || written.Bytes > layer.Snapshot.Bytes {
 			layer.Basis, layer.Assumed = estimate.Measured, false
 		}
 		layer.Lazy = false
-		if size.Whole {
+		if size.Complete {
 			layer.Snapshot, layer.Least = written, written
 		} else {
 			layer.Snapshot, layer.Least = larger(layer.Snapshot, written), larger(layer.Least, written)
@@ -66,8 +66,8 @@ func (a *Admission) learnWhole(p *pull, usageByKey imagestore.UsageByKey) {
 		// A layer that was mounted lazily has not shown its size.
 		if blob, snapshot := keysOf(layer, p.viaVerifier()); usageByKey[snapshot].Complete && (!layer.Lazy || usageByKey[blob].Complete) {
 			layerUsage := usageByKey[snapshot]
-			a.History.Measured(p.layout.sizeKey(layer), history.Size{
-				Bytes: layerUsage.Bytes + snapshotOverhead.Bytes, Inodes: layerUsage.Inodes + snapshotOverhead.Inodes, Whole: true, Time: time.Now(),
+			a.History.RecordSize(p.layout.sizeKey(layer), history.Size{
+				Bytes: layerUsage.Bytes + snapshotOverhead.Bytes, Inodes: layerUsage.Inodes + snapshotOverhead.Inodes, Complete: true, Time: time.Now(),
 			})
 		}
 	}
@@ -84,7 +84,7 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 	looking, cancel := context.WithTimeout(ctx, unpackingTimeout)
 	defer cancel()
 	last, _ := p.layout.store.Unpacking(looking, p.snapshotsSince())
-	sinceMeasurement := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.Seen), maxExtrapolation).Seconds())
+	sinceMeasurement := int64(s.progress.Unpack.Speed * min(s.at.Sub(s.progress.LastObserved), maxExtrapolation).Seconds())
 	written := maps.Clone(s.usage)
 	for key, layerUsage := range last {
 		written[key] = imagestore.Usage{Bytes: max(layerUsage.Bytes, written[key].Bytes), Inodes: max(layerUsage.Inodes, written[key].Inodes)}
@@ -107,7 +107,7 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 		} else if s.overran {
 			size.Bytes = max(size.Bytes, s.usage[key].Bytes+sinceMeasurement) + s.distance
 		}
-		a.History.Measured(p.layout.sizeKey(layer), size)
+		a.History.RecordSize(p.layout.sizeKey(layer), size)
 	}
 }
 
@@ -115,6 +115,6 @@ func (a *Admission) learnFromStop(ctx context.Context, p *pull, s *stop) {
 func (a *Admission) learnNotLazy(ctx context.Context, p *pull, layer estimate.Layer) {
 	blob, _ := keysOf(layer, false)
 	if usageByKey, _ := p.layout.store.Stored(ctx, []ledger.Key{blob}); usageByKey[blob].Bytes > 0 {
-		a.History.Measured(p.layout.sizeKey(layer), history.Size{Time: time.Now()})
+		a.History.RecordSize(p.layout.sizeKey(layer), history.Size{Time: time.Now()})
 	}
 }

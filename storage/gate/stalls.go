@@ -62,7 +62,7 @@ func (a *Admission) cancelStalls(ctx context.Context, layout *storageLayout) {
 	// The others get their full time, now that the way may be free.
 	a.tracker.locked(func() {
 		for _, p := range stalls[1:] {
-			p.progress.Moved = p.progress.Seen
+			p.progress.LastChange = p.progress.LastObserved
 		}
 	})
 }

@@ -16,7 +16,7 @@ func describePull(p *pull) api.Pull {
 	pull := api.Pull{
 		Image: p.image, Verifier: p.viaVerifier(), Started: p.started.UTC(),
 		Download: download.Done + download.Left, Downloaded: download.Done, Unpack: unpack.Done + unpack.Left, Unpacked: unpack.Done,
-		IdleSeconds: p.progress.Seen.Sub(p.progress.Moved).Round(time.Second).Seconds(),
+		IdleSeconds: p.progress.LastObserved.Sub(p.progress.LastChange).Round(time.Second).Seconds(),
 	}
 	if len(p.need) == 0 {
 		pull.Download, pull.Unpack = 0, 0

@@ -54,7 +54,7 @@ func (s *stop) Error() string {
 	case s.why == podDeleted:
 		return "its pod is gone"
 	case s.why == stalled:
-		return fmt.Sprintf("nothing of it has arrived for %s, and it is holding up other pulls", units.Seconds(s.progress.Seen.Sub(s.progress.Moved)))
+		return fmt.Sprintf("nothing of it has arrived for %s, and it is holding up other pulls", units.Seconds(s.progress.LastObserved.Sub(s.progress.LastChange)))
 	case s.why == crowding && !s.overran:
 		return "its size is not known or was underestimated, and the room that is left is reserved for other pulls: " + disk
 	case s.why == crowding:

@@ -34,9 +34,9 @@ const (
 type Size struct {
 	Bytes  int64 `json:"bytes"`
 	Inodes int64 `json:"inodes"`
-	// Whole is set if the layer was unpacked completely. Otherwise the pull was cancelled, and
+	// Complete is set if the layer was unpacked completely. Otherwise the pull was cancelled, and
 	// the size is a lower bound.
-	Whole bool `json:"whole"`
+	Complete bool `json:"whole"`
 	// Time is when the size was measured.
 	Time time.Time `json:"time"`
 }
@@ -166,11 +166,11 @@ func (h *History) Size(layer string) (Size, bool) {
 	return size, found
 }
 
-// Measured records the size of a layer. A size that is only a lower bound never lowers the recorded bytes or inodes.
-func (h *History) Measured(layer string, size Size) {
+// RecordSize records the size of a layer. A size that is only a lower bound never lowers the recorded bytes or inodes.
+func (h *History) RecordSize(layer string, size Size) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if !size.Whole {
+	if !size.Complete {
 		previous := h.records.Layers[layer]
 		size.Bytes = max(size.Bytes, previous.Bytes)
 		size.Inodes = max(size.Inodes, previous.Inodes)
@@ -179,8 +179,8 @@ func (h *History) Measured(layer string, size Size) {
 	h.markChangedLocked()
 }
 
-// Used records that kubelet requested an image, or that a container uses it.
-func (h *History) Used(imageID string, at time.Time) {
+// RecordUse records that kubelet requested an image, or that a container uses it.
+func (h *History) RecordUse(imageID string, at time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.records.Images[imageID] = at

@@ -17,7 +17,7 @@ var now = time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
 func TestOpenReadsFormatVersion1(t *testing.T) {
 	h := Open(t.Context(), "testdata/pulls.json")
 	size, _ := h.Size("overlayfs sha256:b sha256:c")
-	assert.Equal(t, Size{Bytes: 4096, Inodes: 3, Whole: true, Time: now}, size)
+	assert.Equal(t, Size{Bytes: 4096, Inodes: 3, Complete: true, Time: now}, size)
 	assert.Equal(t, now, h.LastUsed("sha256:a"))
 	assert.Zero(t, h.LastUsed("sha256:unknown"))
 	_, allowed := h.CountEviction("job", 2, now)
@@ -27,7 +27,7 @@ func TestOpenReadsFormatVersion1(t *testing.T) {
 func TestSaveLoopSavesWhenItsContextEnds(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "pulls.json")
 	h := Open(t.Context(), path)
-	h.Used("image", now)
+	h.RecordUse("image", now)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	h.SaveLoop(ctx)
@@ -51,10 +51,10 @@ func TestMeasuredLowersASizeOnlyForAWholeLayer(t *testing.T) {
 	}{
 		{size: Size{Bytes: 50}, want: 50},
 		{size: Size{Bytes: 20}, want: 50},
-		{size: Size{Bytes: 45, Whole: true}, want: 45},
+		{size: Size{Bytes: 45, Complete: true}, want: 45},
 	}
 	for _, step := range steps {
-		h.Measured("layer", step.size)
+		h.RecordSize("layer", step.size)
 		size, _ := h.Size("layer")
 		assert.Equal(t, step.want, size.Bytes)
 	}
@@ -73,7 +73,7 @@ func TestCountEvictionLimitsEvictionsPerDay(t *testing.T) {
 func TestUsedDeletesTheOldestRecordsOverTheLimit(t *testing.T) {
 	h := Open(t.Context(), "")
 	for i := range 3 * maxRecords {
-		h.Used(strconv.Itoa(i), now.Add(time.Duration(i)))
+		h.RecordUse(strconv.Itoa(i), now.Add(time.Duration(i)))
 	}
 	assert.LessOrEqual(t, len(h.snapshot().Images), maxRecords)
 	assert.NotZero(t, h.LastUsed(strconv.Itoa(3*maxRecords-1)))

@@ -51,9 +51,9 @@ func (s *Store) WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []b
 	return content.WriteBlob(leases.WithLease(ctx, leaseID), s.content, ref, bytes.NewReader(data), desc)
 }
 
-// Collect runs containerd's garbage collector, and returns when it has finished.
+// CollectGarbage runs containerd's garbage collector, and returns when it has finished.
 // It starts the collector by deleting a temporary lease synchronously.
-func (s *Store) Collect(ctx context.Context) error {
+func (s *Store) CollectGarbage(ctx context.Context) error {
 	ctx = withCRINamespace(ctx)
 	lease, err := s.leases().Create(ctx, leases.WithRandomID(), leases.WithExpiration(time.Minute))
 	if err != nil {

@@ -102,8 +102,8 @@ func (s *Store) Snapshotter() string {
 	return s.snapshotter
 }
 
-// Anywhere returns a copy of the store whose [Store.HasSnapshot] searches every containerd namespace.
-func (s *Store) Anywhere() *Store {
+// AllNamespaces returns a copy of the store whose [Store.HasSnapshot] searches every containerd namespace.
+func (s *Store) AllNamespaces() *Store {
 	view := *s
 	view.allNamespaces = true
 	return &view

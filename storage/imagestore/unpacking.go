@@ -70,7 +70,7 @@ func (s *Store) RemoveUnpacking(ctx context.Context, since map[ledger.Key]time.T
 		if errdefs.IsNotFound(removeErr) {
 			return nil
 		}
-		collectErr := s.Collect(ctx)
+		collectErr := s.CollectGarbage(ctx)
 		return errors.Join(removeErr, collectErr)
 	})
 }
@@ -86,7 +86,7 @@ func (s *Store) forEachUnpacking(ctx context.Context, since map[ledger.Key]time.
 	}
 	allNamespaces := false
 	for key := range since {
-		allNamespaces = allNamespaces || key.Anywhere
+		allNamespaces = allNamespaces || key.AnyNamespace
 	}
 	namespaceNames, err := s.namespacesToSearch(ctx, allNamespaces)
 	if err != nil {
@@ -120,7 +120,7 @@ func unpackingKeys(namespace string, info snapshots.Info) []ledger.Key {
 	if namespace == criNamespace {
 		keys = append(keys, ledger.Key{Snapshot: true, Digest: chainID})
 	}
-	return append(keys, ledger.Key{Snapshot: true, Digest: chainID, Anywhere: true})
+	return append(keys, ledger.Key{Snapshot: true, Digest: chainID, AnyNamespace: true})
 }
 
 // unpackingChainID returns the chain ID under which a snapshot will be committed, and false if the snapshot

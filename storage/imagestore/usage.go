@@ -74,7 +74,7 @@ func (s *Store) Stored(ctx context.Context, keys []ledger.Key) (UsageByKey, erro
 			if !usage.Complete {
 				usage = Usage{Bytes: downloaded[key.Digest]}
 			}
-		case key.Anywhere:
+		case key.AnyNamespace:
 			usage, err = s.committedUsage(ctx, allNamespaces, key.Digest)
 		default:
 			usage, err = s.committedUsage(ctx, []string{criNamespace}, key.Digest)

@@ -8,8 +8,8 @@ type Key struct {
 	// Snapshot is set if Digest is the chain ID of a snapshot. Otherwise Digest is the digest of a blob.
 	Snapshot bool
 	Digest   string
-	// Anywhere is set for a snapshot whose containerd namespace is not known.
-	Anywhere bool
+	// AnyNamespace is set for a snapshot whose containerd namespace is not known.
+	AnyNamespace bool
 }
 
 // Item is an amount of space on one filesystem, usually for one blob or one snapshot.

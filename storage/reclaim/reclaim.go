@@ -37,15 +37,15 @@ func (i Image) Name() string {
 type Policy struct {
 	// Keep has patterns, in the syntax of [path.Match], for the names or IDs of images that must not be removed.
 	Keep []string
-	// Since protects the images that were used after this time.
-	Since time.Time
+	// KeepUsedAfter protects the images that were used after this time.
+	KeepUsedAfter time.Time
 	// Wanted has the layers that the pulls in progress need. Removing an image does not free these layers.
 	Wanted map[ledger.Key]bool
 }
 
 // protects reports whether the image must not be removed.
 func (p Policy) protects(image Image) bool {
-	if image.Pinned || image.InUse || image.LastUsed.After(p.Since) {
+	if image.Pinned || image.InUse || image.LastUsed.After(p.KeepUsedAfter) {
 		return true
 	}
 	return slices.ContainsFunc(image.Names, p.matchesKeep) || p.matchesKeep(image.ID)

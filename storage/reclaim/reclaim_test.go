@@ -24,7 +24,7 @@ func newImage(id, layers string, hoursSinceUse int) Image {
 
 // describeSteps returns the result of [Steps] as text, with "IMAGE:FREED_LAYERS" for each step.
 func describeSteps(policy Policy, images ...Image) string {
-	policy.Since = now.Add(-time.Minute)
+	policy.KeepUsedAfter = now.Add(-time.Minute)
 	var text []string
 	for _, step := range Steps(images, policy) {
 		var freed []string
@@ -100,7 +100,7 @@ func TestPolicyProtectsImagesThatMatchKeep(t *testing.T) {
 	}
 	for name, patterns := range tests {
 		for pattern, want := range patterns {
-			policy := Policy{Keep: []string{pattern}, Since: now}
+			policy := Policy{Keep: []string{pattern}, KeepUsedAfter: now}
 			assert.Equal(t, want, policy.protects(Image{Names: []string{name}}), "image %s, pattern %s", name, pattern)
 		}
 	}

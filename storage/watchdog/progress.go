@@ -15,10 +15,10 @@ const (
 type Progress struct {
 	Download Phase
 	Unpack   Phase
-	// Moved is the time of the last observation in which the number of written bytes had changed.
-	Moved time.Time
-	// Seen is the time of the last observation.
-	Seen time.Time
+	// LastChange is the time of the last observation in which the number of written bytes had changed.
+	LastChange time.Time
+	// LastObserved is the time of the last observation.
+	LastObserved time.Time
 }
 
 // Phase is the progress of either the download or the unpacking of a pull's layers.
@@ -35,17 +35,17 @@ type Phase struct {
 
 // Start returns the progress of a pull that begins now. A part of the image may already be on disk.
 func Start(download, unpack Phase, now time.Time) Progress {
-	return Progress{Download: download, Unpack: unpack, Moved: now, Seen: now}
+	return Progress{Download: download, Unpack: unpack, LastChange: now, LastObserved: now}
 }
 
 // Observe records a measurement of the pull. It uses only the Done and Left fields of download and unpack.
 func (p *Progress) Observe(download, unpack Phase, now time.Time) {
-	elapsed := now.Sub(p.Seen)
+	elapsed := now.Sub(p.LastObserved)
 	if elapsed <= 0 {
 		return
 	}
 	if download.Done != p.Download.Done || unpack.Done != p.Unpack.Done {
-		p.Moved = now
+		p.LastChange = now
 	}
 
 	downloadActive := p.Download.Left > 0
@@ -54,7 +54,7 @@ func (p *Progress) Observe(download, unpack Phase, now time.Time) {
 	unpackActive := p.Unpack.Done > 0 && unpack.Done > p.Unpack.Done
 	p.Download.advance(download, elapsed, downloadActive)
 	p.Unpack.advance(unpack, elapsed, unpackActive)
-	p.Seen = now
+	p.LastObserved = now
 }
 
 // advance updates the phase with a new measurement. The elapsed time counts towards the mean
@@ -81,7 +81,7 @@ func (p Phase) meanSpeed() float64 {
 // Stalled reports whether the observations show no progress for at least timeout. A timeout of 0 disables the check.
 // The time since the last observation does not count: if the gate was frozen, for example, the pull may have continued.
 func (p Progress) Stalled(timeout time.Duration) bool {
-	return timeout > 0 && p.Seen.Sub(p.Moved) >= timeout
+	return timeout > 0 && p.LastObserved.Sub(p.LastChange) >= timeout
 }
 
 // TimeLeft estimates the remaining time of the pull. The time is not known if there is something

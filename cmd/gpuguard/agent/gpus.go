@@ -29,7 +29,7 @@ const (
 
 func newScanner(ctx context.Context, configSource *config.Source) *nvml.Scanner {
 	return &nvml.Scanner{
-		Sources: inventory.System(),
+		Sources: inventory.SystemSources(),
 		Roots:   func() []string { return configSource.Current(ctx).Fence.DriverRoots },
 		// /proc/self/exe is this version of gpuguard, even if an upgrade has replaced the installed binary.
 		Command: []string{"/proc/self/exe", ScanCommand},
@@ -52,7 +52,7 @@ func (a *agent) ScanGPUs(ctx context.Context, _ *api.ScanGPUsRequest) (*api.Scan
 func watchDevices(ctx context.Context) {
 	var lastNotified *inventory.Host
 	notifyIfChanged := func(ctx context.Context) error {
-		host, err := inventory.System().ReadHost()
+		host, err := inventory.SystemSources().ReadHost()
 		if err != nil {
 			return err
 		}

@@ -81,7 +81,7 @@ func benchmarkIdle(b *testing.B, n *node.Node) {
 	for name, newServer := range clouds {
 		b.Run("agent-"+string(name), func(b *testing.B) {
 			n.StartLogind(b, time.Minute)
-			n.FollowCloud(b, name, newServer(b))
+			n.WatchCloud(b, name, newServer(b))
 			// A restarted agent sends the recent Events again. Wait until it has finished.
 			time.Sleep(2 * settleTime)
 
@@ -102,8 +102,8 @@ func benchmarkIdle(b *testing.B, n *node.Node) {
 		stockShim, err := exec.LookPath("containerd-shim-runc-v2")
 		require.NoError(b, err)
 		// Kubelet and containerd request statistics regularly, which would wake every shim.
-		n.Kubelet.FreezeFor(b)
-		n.Containerd.FreezeFor(b)
+		n.Kubelet.FreezeForTest(b)
+		n.Containerd.FreezeForTest(b)
 
 		percents := measureIdleCPU(b, node.Processes(node.ShimPath()), node.Processes(stockShim))
 		guardedPercent, stockPercent := percents[0], percents[1]

@@ -71,7 +71,7 @@ func measureRound(b *testing.B, trainers []incident.Trainer, raise func()) []tim
 	var latencies []time.Duration
 	for _, trainer := range trainers {
 		require.NoError(b, trainer.Wait(b.Context(), "signal"))
-		latencies = append(latencies, trainer.Marks("signal")[0].Time.Sub(raisedAt))
+		latencies = append(latencies, trainer.TraceLines("signal")[0].Time.Sub(raisedAt))
 	}
 	return latencies
 }
@@ -142,7 +142,7 @@ func benchmarkSources(b *testing.B, n *node.Node, trainers []incident.Trainer) {
 	})
 	b.Run("gcp", func(b *testing.B) {
 		gcp := cloud.GCP(b)
-		n.FollowCloud(b, config.CloudGCP, gcp)
+		n.WatchCloud(b, config.CloudGCP, gcp)
 		measureSource(b, trainers, noticeSource{
 			raise:    func() { gcp.Set(cloud.GCPPreempted, "TRUE") },
 			withdraw: func() { gcp.Set(cloud.GCPPreempted, "FALSE") },
@@ -150,7 +150,7 @@ func benchmarkSources(b *testing.B, n *node.Node, trainers []incident.Trainer) {
 	})
 	b.Run("aws", func(b *testing.B) {
 		aws := cloud.AWS(b)
-		n.FollowCloud(b, config.CloudAWS, aws)
+		n.WatchCloud(b, config.CloudAWS, aws)
 		measureSource(b, trainers, noticeSource{
 			pollInterval: awsPollInterval,
 			raise:        func() { aws.Set(cloud.AWSSpot, cloud.SpotAction(time.Now().Add(2*time.Minute))) },
@@ -159,7 +159,7 @@ func benchmarkSources(b *testing.B, n *node.Node, trainers []incident.Trainer) {
 	})
 	b.Run("azure", func(b *testing.B) {
 		azure := cloud.Azure(b)
-		n.FollowCloud(b, config.CloudAzure, azure)
+		n.WatchCloud(b, config.CloudAzure, azure)
 		measureSource(b, trainers, noticeSource{
 			pollInterval: azurePollInterval,
 			raise: func() {

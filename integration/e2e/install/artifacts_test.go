@@ -52,10 +52,10 @@ func TestShellCompletion(t *testing.T) {
 	assert.Contains(t, node.Must(t, gpuguard, "--generate-shell-completion"), "doctor")
 
 	// Pressing Tab must not run the command.
-	before := installtest.Configuration(t)
+	before := installtest.SnapshotConfig(t)
 	for _, line := range []string{"install --res", "install --restart", "install", "install --", "install --without fence"} {
 		output, _ := gpuguard(t.Context(), append(strings.Fields(line), "--generate-shell-completion")...)
-		require.Equal(t, before, installtest.Configuration(t), "%s: %s", line, output)
+		require.Equal(t, before, installtest.SnapshotConfig(t), "%s: %s", line, output)
 	}
 	assert.Contains(t, node.Must(t, gpuguard, "install", "--res", "--generate-shell-completion"), "--restart")
 }

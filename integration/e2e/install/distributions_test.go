@@ -43,7 +43,7 @@ func renderRancherTemplate(t *testing.T, text string) string {
 func TestInstallOnRancherLayouts(t *testing.T) {
 	installPackage(t)
 	const configDir = "/agent/etc/containerd/"
-	binaryFlag := "--containerd-binary=" + node.Containerds(t)["current"]
+	binaryFlag := "--containerd-binary=" + node.ContainerdBinaries(t)["current"]
 
 	t.Run("k3s with a template", func(t *testing.T) {
 		dir := writeFiles(t, map[string]string{
@@ -100,7 +100,7 @@ func TestInstallOnRancherLayouts(t *testing.T) {
 
 func TestInstallOnK0sLayout(t *testing.T) {
 	installPackage(t)
-	binaryFlag := "--containerd-binary=" + node.Containerds(t)["current"]
+	binaryFlag := "--containerd-binary=" + node.ContainerdBinaries(t)["current"]
 
 	t.Run("from 1.36", func(t *testing.T) {
 		dir := writeFiles(t, map[string]string{
@@ -141,7 +141,7 @@ func TestInstallOnMicroK8sLayout(t *testing.T) {
 	})
 	argsDir := dir + "/microk8s/args/"
 	configPath := argsDir + "containerd.toml"
-	installOffline(t, dir, "--containerd-binary="+node.Containerds(t)["current"], "--containerd-config="+configPath)
+	installOffline(t, dir, "--containerd-binary="+node.ContainerdBinaries(t)["current"], "--containerd-config="+configPath)
 
 	replaceFile(t, configPath, render(readFile(t, argsDir+"containerd-template.toml")))
 	assertHandlerConfigured(t, configPath)

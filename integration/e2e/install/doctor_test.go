@@ -21,7 +21,7 @@ func installAndSetUp(t *testing.T) *node.Node {
 	n := installPackage(t)
 	createRuntimeClass(t)
 	node.Must(t, gpuguard, "install", "--restart")
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	installtest.RequireHealthy(t, installtest.Program)
 	return n
 }
@@ -131,13 +131,13 @@ func TestDoctorFindsEachProblem(t *testing.T) {
 	t.Run("pod that started in audit mode", func(t *testing.T) {
 		enforcingConfig := readFile(t, paths.Config)
 		replaceFile(t, paths.Config, "fence.mode = 'audit'")
-		installtest.Start(t, n, "audited")
+		installtest.StartWorkload(t, n, "audited")
 		replaceFile(t, paths.Config, enforcingConfig)
-		installtest.Start(t, n, "fenced")
+		installtest.StartWorkload(t, n, "fenced")
 		assertFinding(t, "fence", doctor.Fail, "not theirs: default/audited [|]")
 	})
 	t.Run("pod missing from kubelet's device checkpoint", func(t *testing.T) {
-		installtest.Start(t, n, "forgotten")
+		installtest.StartWorkload(t, n, "forgotten")
 		assertFinding(t, "allocations", doctor.OK, "pods with GPUs: 1")
 		replaceFile(t, node.DeviceCheckpoint, `{"Data": {"PodDeviceEntries": []}}`)
 		assertFinding(t, "allocations", doctor.Fail, "PodResources gives pod default/forgotten GPU-")

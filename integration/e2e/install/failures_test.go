@@ -43,7 +43,7 @@ func assertNodeWorksWithoutGpuguard(t *testing.T, n *node.Node) {
 		assert.Equal(t, "inactive\ndisabled\n", state+enabled, unit)
 	}
 
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	pod := node.Pod("plain", node.Stock, node.Container("main"))
 	pod.Spec.RuntimeClassName = nil
 	n.RunPods(t, pod)
@@ -55,11 +55,11 @@ func TestInstallRollsBackWhenDaemonFailsToRestart(t *testing.T) {
 		t.Run(unit, func(t *testing.T) {
 			n := installPackage(t)
 			failUnitOnceConfigured(t, unit, configPath)
-			before := installtest.Configuration(t)
+			before := installtest.SnapshotConfig(t)
 
 			message := mustFail(t, gpuguard, "install", "--restart")
 			assert.Regexp(t, "restart "+unit+".service .*all changes were rolled back", message)
-			assert.Equal(t, before, installtest.Configuration(t))
+			assert.Equal(t, before, installtest.SnapshotConfig(t))
 			assertNodeWorksWithoutGpuguard(t, n)
 		})
 	}
@@ -93,7 +93,7 @@ func TestInstallRollsBackWhenInterrupted(t *testing.T) {
 	marker := t.TempDir() + "/reached"
 	overrideUnit(t, "kubelet",
 		"ExecStartPre=sh -c '! grep -q BEGIN.gpuguard "+node.BareKubeletConfig+" || { touch "+marker+"; exec sleep 1000; }'")
-	before := installtest.Configuration(t)
+	before := installtest.SnapshotConfig(t)
 
 	installer := exec.CommandContext(t.Context(), installtest.Program, "install", "--restart")
 	var stderr strings.Builder
@@ -108,19 +108,19 @@ func TestInstallRollsBackWhenInterrupted(t *testing.T) {
 	require.NoError(t, installer.Process.Signal(syscall.SIGTERM))
 	require.Error(t, installer.Wait())
 	assert.Contains(t, stderr.String(), "all changes were rolled back")
-	assert.Equal(t, before, installtest.Configuration(t))
+	assert.Equal(t, before, installtest.SnapshotConfig(t))
 	assertNodeWorksWithoutGpuguard(t, n)
 }
 
 func TestInstallRefusesRestartThatWouldKillPods(t *testing.T) {
 	installPackage(t)
 	overrideUnit(t, "containerd", "KillMode=control-group")
-	before := installtest.Configuration(t)
+	before := installtest.SnapshotConfig(t)
 	pids := readDaemonPIDs(t)
 
 	message := mustFail(t, gpuguard, "install", "--restart")
 	assert.Contains(t, message, "KillMode=control-group, so a restart would end every pod")
-	assert.Equal(t, before, installtest.Configuration(t))
+	assert.Equal(t, before, installtest.SnapshotConfig(t))
 	assert.Equal(t, pids, readDaemonPIDs(t))
 }
 
@@ -152,8 +152,8 @@ func TestInstallPutsGateInFrontOfExistingImageService(t *testing.T) {
 	node.Must(t, gpuguard, "install", "--restart")
 	assert.Contains(t, node.Must(t, gpuguard, "install", "--restart"), "Nothing to change.",
 		"the second run must keep the original image service endpoint")
-	require.NoError(t, n.AwaitKubelet(t.Context()))
-	installtest.AssertKubeletsPullIsRefused(t, n, installtest.Program, "huge-lazy")
+	require.NoError(t, n.WaitKubelet(t.Context()))
+	installtest.AssertOversizedPullIsRefused(t, n, installtest.Program, "huge-lazy")
 	require.Zero(t, pulls.Load())
 
 	require.NoError(t, n.PushImage("lazy"))
@@ -194,9 +194,9 @@ func TestInstallOfflineBeforeDaemonsStart(t *testing.T) {
 	node.Must(t, gpuguard, "uninstall")
 	assert.NotContains(t, node.Must(t, gpuguard, "install", "--offline"), "To do")
 	node.Must(t, systemctl, "start", "containerd", "kubelet")
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	installtest.RequireHealthy(t, installtest.Program)
-	installtest.Start(t, n, "first").AssertFenced(t)
+	installtest.StartWorkload(t, n, "first").AssertFenced(t)
 }
 
 // nvidia-ctk and kubeadm drop all comments when they rewrite a config file, including the comments that mark the

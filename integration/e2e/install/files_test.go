@@ -168,7 +168,7 @@ func configCases() map[string]configCase {
 
 func TestInstallAddsHandlerOnEachContainerd(t *testing.T) {
 	installPackage(t)
-	for release, containerdBinary := range node.Containerds(t) {
+	for release, containerdBinary := range node.ContainerdBinaries(t) {
 		_, newestVersion := dumpHandlers(t, containerdBinary, os.DevNull)
 		for name, tc := range configCases() {
 			if tc.version > newestVersion {
@@ -231,11 +231,11 @@ func TestInstallRejectsBadConfigAndChangesNothing(t *testing.T) {
 	}
 	for _, tc := range tests {
 		configPath := writeConfig(t, tc.config)
-		before := installtest.Configuration(t)
+		before := installtest.SnapshotConfig(t)
 		assert.Contains(t, mustFail(t, gpuguard, "install", "--offline", "--containerd-config", configPath), tc.wantError)
 		// assert.Equal would print a diff of the 2 MiB file on failure.
 		assert.True(t, tc.config == readFile(t, configPath), "the config file must not change")
-		assert.Equal(t, before, installtest.Configuration(t))
+		assert.Equal(t, before, installtest.SnapshotConfig(t))
 	}
 }
 

@@ -99,7 +99,7 @@ func hasReadyLabel(kubeNode *corev1.Node) bool {
 func TestChartFromInstallToCleanup(t *testing.T) {
 	n := suite.Node(t)
 	helm := helmCommand(t)
-	before := installtest.Configuration(t)
+	before := installtest.SnapshotConfig(t)
 	buildInstallerImages(t)
 	n.RunController(t, "kube-controller-manager",
 		"--controllers=daemonset,job,garbagecollector,root-ca-cert-publisher", node.RootCAFlag)
@@ -124,7 +124,7 @@ func TestChartFromInstallToCleanup(t *testing.T) {
 		taints := kubeNode.Spec.Taints
 		return hasReadyLabel(kubeNode) && len(taints) == 1 && taints[0].Key == "mine"
 	}))
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	installtest.RequireHealthy(t, chartProgram)
 	config := node.Must(t, node.Run, chartProgram, "config", "check")
 	assert.Contains(t, config, "mode = 'audit'\nexempt_namespaces = ['gpu-operator', 'a $(NODE_NAME)']")
@@ -134,9 +134,9 @@ func TestChartFromInstallToCleanup(t *testing.T) {
 	pids := readDaemonPIDs(t)
 	helmUpgrade("--set", "fence.mode=enforce")
 	waitForRollout(t)
-	workload := installtest.Start(t, n, "charted")
+	workload := installtest.StartWorkload(t, n, "charted")
 	workload.AssertFenced(t)
-	installtest.AssertKubeletsPullIsRefused(t, n, chartProgram, "huge-charted")
+	installtest.AssertOversizedPullIsRefused(t, n, chartProgram, "huge-charted")
 
 	// Upgrade to the next release.
 	agentPID := installtest.MainPID(t, "gpuguard-agent")
@@ -154,10 +154,10 @@ func TestChartFromInstallToCleanup(t *testing.T) {
 	waitForRollout(t)
 
 	// Remove the label that the DaemonSet selects nodes by, so that the installer pod is deleted.
-	installed := installtest.Configuration(t)
+	installed := installtest.SnapshotConfig(t)
 	node.Must(t, kubectl, "label", "node", node.Name, "nvidia.com/gpu.present-")
 	node.Must(t, kubectl, "wait", "--for=delete", "--timeout=2m", "pods", selectInstaller)
-	assert.Equal(t, installed, installtest.Configuration(t), "deleting the installer pod must not uninstall gpuguard")
+	assert.Equal(t, installed, installtest.SnapshotConfig(t), "deleting the installer pod must not uninstall gpuguard")
 	installtest.RequireHealthy(t, chartProgram)
 	workload.AssertFenced(t)
 
@@ -174,10 +174,10 @@ func TestChartFromInstallToCleanup(t *testing.T) {
 
 	node.Must(t, helm, "uninstall", "gpuguard")
 	node.Must(t, kubectl, "delete", "pods", "--all")
-	assert.Equal(t, before, installtest.Configuration(t))
+	assert.Equal(t, before, installtest.SnapshotConfig(t))
 	_, err := os.Stat(chartProgram)
 	require.ErrorIs(t, err, os.ErrNotExist)
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 }
 
 func TestChartValues(t *testing.T) {

@@ -42,7 +42,7 @@ func TestDebFromInstallToRemoval(t *testing.T) {
 	bystander := node.Pod("bystander", node.Stock, node.Container("main", "workload", "pause", "bystander-marker"))
 	bystander.Spec.RuntimeClassName = nil
 	n.RunPods(t, bystander)
-	beforeInstall := installtest.Configuration(t)
+	beforeInstall := installtest.SnapshotConfig(t)
 	pids := readDaemonPIDs(t)
 	bystanderPIDs := node.Processes("bystander-marker")
 
@@ -56,26 +56,26 @@ func TestDebFromInstallToRemoval(t *testing.T) {
 	assert.Contains(t, diff, "+runtime_path = '/usr/bin/containerd-shim-gpuguard-v2'\n")
 	assert.Contains(t, diff, "+imageServiceEndpoint: unix:///run/gpuguard/gate.sock\n")
 	assert.Contains(t, diff, "+InhibitDelayMaxSec=90\n")
-	require.Equal(t, beforeInstall, installtest.Configuration(t), "a dry run must not change any file")
+	require.Equal(t, beforeInstall, installtest.SnapshotConfig(t), "a dry run must not change any file")
 
 	// Install, first without and then with a restart of the daemons.
 	assert.Contains(t, node.Must(t, gpuguard, "install"), "To do: restart containerd")
 	require.Equal(t, pids, readDaemonPIDs(t), "the daemons must not restart without --restart")
 	assert.Contains(t, node.Must(t, gpuguard, "install", "--restart"),
 		"Done: restarted containerd.service\nDone: restarted kubelet.service\n")
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	installtest.RequireHealthy(t, installtest.Program)
 
 	// Running the installer again changes nothing.
-	afterInstall := installtest.Configuration(t)
+	afterInstall := installtest.SnapshotConfig(t)
 	pids = readDaemonPIDs(t)
 	assert.Contains(t, node.Must(t, gpuguard, "install", "--restart"), "Nothing to change.")
-	assert.Equal(t, afterInstall, installtest.Configuration(t))
+	assert.Equal(t, afterInstall, installtest.SnapshotConfig(t))
 	assert.Equal(t, pids, readDaemonPIDs(t))
 
-	workload := installtest.Start(t, n, "trainer")
+	workload := installtest.StartWorkload(t, n, "trainer")
 	workload.AssertFenced(t)
-	installtest.AssertKubeletsPullIsRefused(t, n, installtest.Program, "huge")
+	installtest.AssertOversizedPullIsRefused(t, n, installtest.Program, "huge")
 	assertStateIsPrivate(t)
 
 	// Upgrade the package while the workload runs.
@@ -91,7 +91,7 @@ func TestDebFromInstallToRemoval(t *testing.T) {
 	// Removal is refused while a pod uses gpuguard, and after that until "gpuguard uninstall" has run.
 	assert.Contains(t, mustFail(t, gpuguard, "uninstall", "--restart"), "these still run under gpuguard: default/trainer;")
 	assert.Contains(t, mustFail(t, dpkg, "--remove", "gpuguard"), "default/trainer")
-	require.Equal(t, afterInstall, installtest.Configuration(t))
+	require.Equal(t, afterInstall, installtest.SnapshotConfig(t))
 	workload.AssertSavesOnDeletion(t)
 	assert.Contains(t, mustFail(t, dpkg, "--remove", "gpuguard"), `run "gpuguard uninstall --restart" first`)
 
@@ -107,7 +107,7 @@ func TestDebFromInstallToRemoval(t *testing.T) {
 	require.Equal(t, node.BareContainerdConfig()+operatorLines, readFile(t, node.ContainerdConfigFile))
 
 	require.NoError(t, node.WriteFile(node.ContainerdConfigFile, node.BareContainerdConfig()))
-	assert.Equal(t, beforeInstall, installtest.Configuration(t))
+	assert.Equal(t, beforeInstall, installtest.SnapshotConfig(t))
 	assert.Contains(t, node.Must(t, gpuguard, "uninstall"), "Nothing to change.")
 	node.Must(t, dpkg, "--remove", "gpuguard")
 	assert.NoFileExists(t, installtest.Program)
@@ -150,7 +150,7 @@ func TestInstallCanOmitEachFeature(t *testing.T) {
 
 	// With only Reserve, containerd's config file is not changed.
 	node.Must(t, gpuguard, "install", "--restart", "--reset", "--without", "fence", "--without", "checkpoint")
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	assert.Equal(t, node.BareContainerdConfig(), readFile(t, node.ContainerdConfigFile))
 	installtest.RequireHealthy(t, installtest.Program)
 	findings = installtest.Doctor(t, installtest.Program)
@@ -167,7 +167,7 @@ func TestInstallCanOmitEachFeature(t *testing.T) {
 
 func TestRPMFromInstallToRemoval(t *testing.T) {
 	n := suite.Node(t)
-	before := installtest.Configuration(t)
+	before := installtest.SnapshotConfig(t)
 	rpm := []string{
 		"RPM_CONFIGDIR=" + node.Tool(t, "debian/usr/lib/rpm"),
 		node.Tool(t, "debian/usr/bin/rpm"),
@@ -197,6 +197,6 @@ func TestRPMFromInstallToRemoval(t *testing.T) {
 	node.Must(t, gpuguard, "uninstall", "--restart")
 	node.Must(t, node.InDebian, append(rpm, "--erase", "gpuguard")...)
 	assert.NoFileExists(t, installtest.Program)
-	assert.Equal(t, before, installtest.Configuration(t))
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	assert.Equal(t, before, installtest.SnapshotConfig(t))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 }

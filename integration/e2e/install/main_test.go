@@ -55,7 +55,7 @@ func mustFail(t *testing.T, in node.Exec, command ...string) string {
 func installPackage(t *testing.T) *node.Node {
 	t.Helper()
 	n := suite.Node(t)
-	before := installtest.Configuration(t)
+	before := installtest.SnapshotConfig(t)
 	t.Cleanup(func() {
 		ctx := context.WithoutCancel(t.Context())
 		if _, err := os.Stat(installtest.Program); err == nil {
@@ -64,8 +64,8 @@ func installPackage(t *testing.T) *node.Node {
 		}
 		_, err := dpkg(ctx, "--purge", "gpuguard")
 		assert.NoError(t, err)
-		assert.NoError(t, n.AwaitKubelet(ctx))
-		assert.Equal(t, before, installtest.Configuration(t))
+		assert.NoError(t, n.WaitKubelet(ctx))
+		assert.Equal(t, before, installtest.SnapshotConfig(t))
 	})
 	node.Must(t, dpkg, "--install", installtest.Deb(node.Release))
 	return n
@@ -93,7 +93,7 @@ func replaceFile(t *testing.T, path, content string, units ...string) {
 		_, reloadErr := systemctl(ctx, "daemon-reload")
 		_, _ = systemctl(ctx, append([]string{"reset-failed"}, units...)...)
 		_, restartErr := systemctl(ctx, append([]string{"restart"}, units...)...)
-		kubeletErr := suite.Node(t).AwaitKubelet(ctx)
+		kubeletErr := suite.Node(t).WaitKubelet(ctx)
 		return errors.Join(reloadErr, restartErr, kubeletErr)
 	}
 	t.Cleanup(func() {

@@ -132,14 +132,14 @@ func TestStatusMetricsAndEvents(t *testing.T) {
 	require.ErrorContains(t, err, "connection refused", "by default, metrics must be served only on loopback")
 
 	// Start one GPU pod that uses gpuguard, and one that does not.
-	workload := installtest.Start(t, n, "watched")
+	workload := installtest.StartWorkload(t, n, "watched")
 	watchedGPU := fencetest.Allocated(t, workload.In["main"])[0]
 	outsider := node.Pod("outsider", node.Stock, node.WithGPUs(node.Privileged(node.Container("main")), 1))
 	outsider.Spec.RuntimeClassName = nil
 	n.RunPods(t, outsider)
 
 	// A refused pull, a refused pod and a notice each cause an Event.
-	installtest.AssertKubeletsPullIsRefused(t, n, installtest.Program, "huge-watched")
+	installtest.AssertOversizedPullIsRefused(t, n, installtest.Program, "huge-watched")
 	assert.Contains(t, waitForEvents(t, "reason=PullRefused,involvedObject.name=huge-watched"), "does not fit on this node")
 	typo := node.Pod("typo", node.Guarded, node.Container("main"))
 	typo.Annotations["gpuguard.io/checkpoint-singal"] = "SIGUSR1"

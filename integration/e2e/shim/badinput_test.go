@@ -26,7 +26,7 @@ func TestInvalidAnnotationFailsSandbox(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			pod := node.Pod("bad-"+name, node.Guarded, node.Container("main"))
 			pod.Annotations["gpuguard.io/"+tc.key] = tc.value
-			description := n.RefusePod(t, pod, "gpuguard:")
+			description := n.RequirePodRefused(t, pod, "gpuguard:")
 			assert.Contains(t, description, "gpuguard: annotation gpuguard.io/"+tc.key+": "+tc.wantError)
 
 			require.NoError(t, n.Refresh(t.Context(), pod))

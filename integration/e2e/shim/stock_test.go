@@ -195,9 +195,9 @@ func TestCtrContainerGetsGPUsFromAnnotation(t *testing.T) {
 	_, err = node.Run(t.Context(), ctrProbeCommand("--annotation=gpuguard.io/gpus=GPU-elsewhere")...)
 	require.ErrorContains(t, err, "the driver lists no GPU-elsewhere")
 
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	require.NoError(t, os.Remove(paths.GPUScan))
-	node.ForgetUUID(t, node.GPUs[0])
+	node.HideUUID(t, node.GPUs[0])
 	output = node.Must(t, node.Run, ctrProbeCommand("--annotation=gpuguard.io/gpus=all")...)
 	assert.Contains(t, output, `"Opened":[0,1,2,3]`, `"all" must include a GPU whose UUID is unknown`)
 	n.RequireNoLeftovers(t)

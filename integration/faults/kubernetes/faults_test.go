@@ -107,7 +107,7 @@ func finishDeletion(t *testing.T, g gatetest.Gate, pods []proberPod, stats *stop
 		require.Empty(t, node.Processes(pod.Path()), "the prober of %s still runs after the pod was deleted", pod.Name)
 		pod.RequireOpenedOnly(t, pod.Allocated()...)
 
-		heartbeats := pod.Marks("alive")
+		heartbeats := pod.TraceLines("alive")
 		if len(heartbeats) == 0 {
 			continue
 		}

@@ -33,7 +33,7 @@ func TestShimEnforcesMaxHoldWhileAllDaemonsAreDown(t *testing.T) {
 	// The daemons are restarted when this subtest ends.
 	t.Run("daemons are down", func(t *testing.T) {
 		for _, daemon := range []*node.Daemon{n.Kubelet, n.Agent, n.Gate, n.Containerd} {
-			daemon.KillFor(t)
+			daemon.KillForTest(t)
 		}
 		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the workload to be killed", func() error {
 			if len(node.Processes(pod.Path())) > 0 {
@@ -43,9 +43,9 @@ func TestShimEnforcesMaxHoldWhileAllDaemonsAreDown(t *testing.T) {
 		}))
 	})
 
-	heartbeats := pod.Marks("alive")
+	heartbeats := pod.TraceLines("alive")
 	lastAliveAt := heartbeats[len(heartbeats)-1].Time
-	signalledAt := pod.Marks("signal")[0].Time
+	signalledAt := pod.TraceLines("signal")[0].Time
 	assert.InDelta(t, maxHold.Seconds(), lastAliveAt.Sub(signalledAt).Seconds(), 2)
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 }

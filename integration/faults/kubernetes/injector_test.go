@@ -114,7 +114,7 @@ func (f *faultInjector) killKubelet(ctx context.Context, _ *rand.Rand, wait func
 	if err := killAndRestart(ctx, f.Kubelet, wait); err != nil {
 		return err
 	}
-	return f.AwaitKubelet(ctx)
+	return f.WaitKubelet(ctx)
 }
 
 func (f *faultInjector) fillDisk(_ context.Context, _ *rand.Rand, wait func()) error {
@@ -154,7 +154,7 @@ func (f *faultInjector) hangNVML(ctx context.Context, _ *rand.Rand, wait func())
 	defer f.agentMu.Unlock()
 
 	f.Agent.Stop(syscall.SIGTERM)
-	hangErr := node.WriteFile(node.NVMLHangs, "")
+	hangErr := node.WriteFile(node.NVMLHangFile, "")
 	removeScanErr := os.RemoveAll(paths.GPUScan)
 	startErr := f.Agent.Start(ctx)
 	scanErr := node.Eventually(ctx, node.Timeout(), "a GPU scan to start", func() error {
@@ -165,7 +165,7 @@ func (f *faultInjector) hangNVML(ctx context.Context, _ *rand.Rand, wait func())
 	})
 
 	wait()
-	resumeErr := os.Remove(node.NVMLHangs)
+	resumeErr := os.Remove(node.NVMLHangFile)
 	return errors.Join(hangErr, removeScanErr, startErr, scanErr, resumeErr)
 }
 

@@ -72,13 +72,13 @@ func TestInstallRebootUpgradeAndUninstall(t *testing.T) {
 // install saves the node's configuration, installs gpuguard and makes it the default runtime.
 func install(t *testing.T, n *node.Node) {
 	t.Helper()
-	original, err := json.Marshal(installtest.Configuration(t))
+	original, err := json.Marshal(installtest.SnapshotConfig(t))
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(originalConfigFile, original, 0o600))
 
 	node.Must(t, installtest.Dpkg, "--install", installtest.Deb(node.Release))
 	t.Log(node.Must(t, installtest.Gpuguard, "install", "--restart", timeoutFlag))
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 
 	replaceInContainerdConfig(t, stockDefault, guardedDefault)
 	node.Must(t, node.Run, "systemctl", "restart", "containerd")
@@ -89,8 +89,8 @@ func install(t *testing.T, n *node.Node) {
 // and that "gpuguard doctor" finds no problem. It returns the workload, which is still running.
 func checkNodeAndStartWorkload(t *testing.T, n *node.Node, name string) installtest.Workload {
 	t.Helper()
-	installtest.AssertKubeletsPullIsRefused(t, n, installtest.Program, "huge-"+name)
-	workload := installtest.Start(t, n, name)
+	installtest.AssertOversizedPullIsRefused(t, n, installtest.Program, "huge-"+name)
+	workload := installtest.StartWorkload(t, n, name)
 	workload.AssertFenced(t)
 	installtest.RequireHealthy(t, installtest.Program)
 	return workload
@@ -107,13 +107,13 @@ func uninstall(t *testing.T, n *node.Node) {
 	require.NoError(t, err)
 	var original map[string]string
 	require.NoError(t, json.Unmarshal(text, &original))
-	assert.Equal(t, original, installtest.Configuration(t))
+	assert.Equal(t, original, installtest.SnapshotConfig(t))
 
 	inhibitDelay := node.Must(t, node.Run, "busctl", "get-property",
 		"org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager", "InhibitDelayMaxUSec")
 	assert.Equal(t, "t 5000000\n", inhibitDelay, "logind must be back at its default of 5 s")
 
-	require.NoError(t, n.AwaitKubelet(t.Context()))
+	require.NoError(t, n.WaitKubelet(t.Context()))
 	n.RunPod(t, node.Pod("stock", node.Stock, node.Container("main")))
 }
 

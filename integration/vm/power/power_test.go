@@ -25,7 +25,7 @@ const slowSave = 25 * time.Second
 // This test runs once in each of four boots. Each later boot first checks how the previous boot ended.
 func TestShutdownAndPowerCut(t *testing.T) {
 	n := suite.Node(t)
-	node.KeepOffTheMachine(t, incident.TraceDir)
+	node.MountHostVolume(t, incident.TraceDir)
 	notices, err := notice.Store(paths.Notices).List()
 	require.NoError(t, err)
 	require.Empty(t, notices, "no notice may survive a reboot")
@@ -86,7 +86,7 @@ func assertSavedAndUploaded(t *testing.T, worker incident.SpotWorker) {
 func startPodAndPreempt(t *testing.T, n *node.Node) {
 	t.Helper()
 	gcp := cloud.GCP(t)
-	n.FollowCloud(t, "gcp", gcp)
+	n.WatchCloud(t, "gcp", gcp)
 	n.RunPod(t, node.Pod("cut", node.Guarded, node.Container("trainer")))
 
 	gcp.Set(cloud.GCPPreempted, "TRUE")

@@ -91,7 +91,7 @@ func TestImageStopSignalIsSentAfterTheSave(t *testing.T) {
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	require.Equal(t, []string{incident.USR1, "quit"}, trainer.Signals())
-	assert.True(t, trainer.Marks("signal")[1].Time.After(trainer.Marks("saved")[0].Time))
+	assert.True(t, trainer.TraceLines("signal")[1].Time.After(trainer.TraceLines("saved")[0].Time))
 }
 
 func TestPausedContainerIsResumedToSave(t *testing.T) {
@@ -136,7 +136,7 @@ func TestFullLogPipeDoesNotDelayTheSignal(t *testing.T) {
 	script := writer + " & exec " + shellCommand(trainer.Command(0))
 	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", "sh", "-c", script))
 	incident.RunTrainers(t, n, pod, trainer)
-	thaw := n.Containerd.FreezeFor(t)
+	thaw := n.Containerd.FreezeForTest(t)
 	require.NoError(t, node.WriteFile(trainer.Path()+".go", ""))
 	require.Eventually(t, func() bool { return len(node.Processes("2000001")) > 0 }, node.Timeout(), 10*time.Millisecond)
 	time.Sleep(time.Second)

@@ -62,8 +62,8 @@ func TestSignalReachesEveryRankButNoWorker(t *testing.T) {
 				require.Equal(t, []string{tc.traceName}, rank.Signals())
 				require.True(t, rank.Saved())
 				// A worker may get the stop signal, but only after its rank has saved.
-				for _, signal := range workers[i].Marks("signal") {
-					assert.True(t, signal.Time.After(rank.Marks("saved")[0].Time), signal.Detail)
+				for _, signal := range workers[i].TraceLines("signal") {
+					assert.True(t, signal.Time.After(rank.TraceLines("saved")[0].Time), signal.Detail)
 				}
 			}
 			why := node.Must(t, node.Run, "gpuguard", "why", pod.Name)

@@ -32,7 +32,7 @@ func TestRepeatedPreemptionNoticesSignalOnce(t *testing.T) {
 	n := suite.Node(t)
 	logind := n.StartLogind(t, time.Minute)
 	gcp := cloud.GCP(t)
-	n.FollowCloud(t, config.CloudGCP, gcp)
+	n.WatchCloud(t, config.CloudGCP, gcp)
 	worker := incident.NewSpotWorker("spot", 6*time.Second, false)
 	incident.RunTrainers(t, n, worker.Pod, worker.Trainer, worker.Uploader)
 
@@ -46,11 +46,11 @@ func TestRepeatedPreemptionNoticesSignalOnce(t *testing.T) {
 	}, node.Timeout(), 10*time.Millisecond)
 	require.NoError(t, logind.WaitLock(t.Context()))
 	require.NoError(t, logind.PowerOff(t.Context()))
-	_, err := logind.WaitOff(t.Context())
+	_, err := logind.WaitPowerOff(t.Context())
 	require.NoError(t, err)
 
 	assert.Equal(t, []string{incident.USR1}, worker.Trainer.Signals())
-	assert.Contains(t, worker.Trainer.Marks("notice")[0].Detail, `"source":"gcp-preemption"`)
+	assert.Contains(t, worker.Trainer.TraceLines("notice")[0].Detail, `"source":"gcp-preemption"`)
 	assert.True(t, worker.Uploaded(), "the upload must finish before the power is cut")
 	assert.Equal(t, journal.DetailCloudPreemption, incident.Why(t, worker.Pod, journal.KindExit).Detail)
 	require.NoError(t, logind.CancelShutdown(t.Context()))
@@ -59,7 +59,7 @@ func TestRepeatedPreemptionNoticesSignalOnce(t *testing.T) {
 func TestPreemptionIsReportedForAnUnannotatedPod(t *testing.T) {
 	n := suite.Node(t)
 	aws := cloud.AWS(t)
-	n.FollowCloud(t, config.CloudAWS, aws)
+	n.WatchCloud(t, config.CloudAWS, aws)
 	pod := node.Pod("unannotated", node.Guarded, node.Container("trainer"))
 	n.RunPods(t, pod)
 	aws.Set(cloud.AWSSpot, cloud.SpotAction(time.Now().Add(2*time.Minute)))
@@ -87,7 +87,7 @@ func TestWithdrawnCloudEventUncordonsTheNode(t *testing.T) {
 	n := suite.Node(t)
 	azure := cloud.Azure(t)
 	trainer := incident.Trainer("spared")
-	n.FollowCloud(t, config.CloudAzure, azure)
+	n.WatchCloud(t, config.CloudAzure, azure)
 	pod := longRunningTrainerPod(trainer)
 	incident.RunTrainers(t, n, pod, trainer)
 
@@ -97,7 +97,7 @@ func TestWithdrawnCloudEventUncordonsTheNode(t *testing.T) {
 	n.WaitCordon(t, true)
 	latePod := incident.TrainerPod("late", node.Guarded, node.Container("main"))
 	latePod.Annotations["gpuguard.io/checkpoint-on"] = "notice"
-	n.RefusePod(t, latePod, "Azure has scheduled Redeploy")
+	n.RequirePodRefused(t, latePod, "Azure has scheduled Redeploy")
 
 	azure.Set(cloud.AzureEvents, cloud.AzureDocument())
 	n.WaitCordon(t, false)
@@ -122,7 +122,7 @@ func TestDiskWarningSignalsOnlyPodsThatOptIn(t *testing.T) {
 	}
 	require.NoError(t, optedIn.Wait(t.Context(), "saved"))
 	assert.Regexp(t, `"kind":"warning","source":"disk".*imagefs.available.*at this speed`,
-		optedIn.Marks("notice")[0].Detail)
+		optedIn.TraceLines("notice")[0].Detail)
 	assert.Empty(t, other.Signals())
 	n.WaitCordon(t, false)
 }

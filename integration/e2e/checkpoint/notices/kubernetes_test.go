@@ -78,13 +78,13 @@ func TestAPIServerOutageBlocksNoSignalAndLosesNoEvent(t *testing.T) {
 	stoppedPod.Annotations["gpuguard.io/checkpoint-on"] = "stop"
 	incident.RunTrainers(t, n, notifiedPod, notified)
 	incident.RunTrainers(t, n, stoppedPod, stopped)
-	thaw := n.APIServer.FreezeFor(t)
+	thaw := n.APIServer.FreezeForTest(t)
 
 	request := &cri.StopContainerRequest{ContainerId: node.ContainerID(stoppedPod), Timeout: 30}
 	_, err := n.Runtime.StopContainer(t.Context(), request)
 	require.NoError(t, err)
 	assert.True(t, stopped.Saved())
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	node.Notify(t, "--reason", "while both are away", "--in", "2m")
 	incident.Why(t, notifiedPod, journal.KindDone)
 

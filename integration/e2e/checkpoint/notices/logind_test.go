@@ -26,13 +26,13 @@ func TestShutdownIsDelayedOnlyUntilWorkloadsFinish(t *testing.T) {
 	unannotatedPod.Annotations = nil
 	incident.RunTrainers(t, n, unannotatedPod, idle)
 
-	require.NoError(t, logind.Forge(t.Context()))
+	require.NoError(t, logind.SendFakeShutdownSignal(t.Context()))
 	// Give the agent time to react wrongly to the forged D-Bus signal.
 	time.Sleep(time.Second)
 	require.Empty(t, worker.Trainer.Signals(), "a forged shutdown signal must be ignored")
 
 	require.NoError(t, logind.PowerOff(t.Context()))
-	_, err := logind.WaitOff(t.Context())
+	_, err := logind.WaitPowerOff(t.Context())
 	require.NoError(t, err)
 	assert.True(t, worker.Uploaded())
 	require.NoError(t, n.Refresh(t.Context(), worker.Pod))
@@ -47,10 +47,10 @@ func TestShutdownIsDelayedOnlyUntilWorkloadsFinish(t *testing.T) {
 	}
 	_, err = n.WaitEvent(t.Context(), worker.Pod, "not starting on a node that goes away")
 	require.NoError(t, err)
-	assert.Len(t, worker.Uploader.Marks("ready"), 1)
+	assert.Len(t, worker.Uploader.TraceLines("ready"), 1)
 
 	require.NoError(t, logind.CancelShutdown(t.Context()))
 	require.Eventually(t, func() bool {
-		return len(worker.Trainer.Marks("ready")) == 2
+		return len(worker.Trainer.TraceLines("ready")) == 2
 	}, node.Timeout(), 100*time.Millisecond)
 }

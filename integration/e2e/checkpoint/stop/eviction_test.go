@@ -65,7 +65,7 @@ func TestDiskEvictionIsHeldUntilTheWorkloadSaves(t *testing.T) {
 func TestDiskEvictionIsHeldWithTheAgentDown(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	trainer, uploader := incident.Trainer("alone-trainer"), incident.Trainer("alone-uploader")
 	pod := incident.TrainerPod("alone", node.Guarded,
 		node.Container("uploader", uploader.Command(longerThanGrace)...),
@@ -77,10 +77,10 @@ func TestDiskEvictionIsHeldWithTheAgentDown(t *testing.T) {
 
 	require.True(t, trainer.Saved())
 	require.Equal(t, []string{term}, uploader.Signals())
-	assert.True(t, uploader.Marks("signal")[0].Time.After(trainer.Marks("saved")[0].Time),
+	assert.True(t, uploader.TraceLines("signal")[0].Time.After(trainer.TraceLines("saved")[0].Time),
 		"the uploader must be stopped after the save")
 	assert.True(t, uploader.Saved())
-	assert.Contains(t, trainer.Marks("notice")[0].Detail, `"cause":"disk-pressure"`)
+	assert.Contains(t, trainer.TraceLines("notice")[0].Detail, `"cause":"disk-pressure"`)
 	report := incident.Why(t, pod, journal.KindExit)
 	assert.Equal(t, journal.CauseDiskPressure, report.Cause)
 	assert.True(t, report.Inferred)

@@ -47,7 +47,7 @@ func TestExitCodeOfAnInterruptedWorkload(t *testing.T) {
 	}
 	log := node.Must(t, node.Run, "kubectl", "logs", "interrupted")
 	assert.Regexp(t, `^gpuguard: notice: "spot reclaim\\n\\x1b\[2J"; sending SIGUSR1 with [\d.]+ s to save\n$`, log)
-	assert.Contains(t, cases[0].trainer.Marks("notice")[0].Detail, `"source":"notify"`)
+	assert.Contains(t, cases[0].trainer.TraceLines("notice")[0].Detail, `"source":"notify"`)
 	assert.Equal(t, journal.CauseNotice, incident.Why(t, pods[0], journal.KindExit).Cause)
 	_, err := n.WaitEvent(t.Context(), pods[0], "spot reclaim")
 	require.NoError(t, err)
@@ -60,7 +60,7 @@ func TestInterruptedWorkloadFailsEvenIfItsShimDies(t *testing.T) {
 	incident.RunTrainers(t, n, pod, trainer)
 	shims := node.Processes(node.ShimPath())
 	require.Len(t, shims, 1)
-	n.Containerd.KillFor(t)
+	n.Containerd.KillForTest(t)
 	node.Must(t, node.Run, "gpuguard", "notify", "--reason=reclaimed", "--in=60s")
 	defer node.Must(t, node.Run, "gpuguard", "notify", "--cancel")
 	incident.Why(t, pod, journal.KindExit)
@@ -89,7 +89,7 @@ func TestNotifySignalsOnceUntilTheNoticeIsWithdrawn(t *testing.T) {
 	incident.Why(t, pod, journal.KindDone)
 	n.WaitCordon(t, true)
 	latePod := incident.TrainerPod("late", node.Guarded, node.Container("main"))
-	assert.Contains(t, n.RefusePod(t, latePod, "gpuguard:"), `not starting on a node that goes away at`)
+	assert.Contains(t, n.RequirePodRefused(t, latePod, "gpuguard:"), `not starting on a node that goes away at`)
 	require.NoError(t, n.Delete(t.Context(), latePod))
 
 	assert.Contains(t, node.Notify(t, "--cancel"), "withdrawn")
@@ -107,7 +107,7 @@ func TestAgentRemovesOnlyItsOwnCordon(t *testing.T) {
 	n.WaitCordon(t, false)
 	client, err := kubeapi.New(node.KubeletKubeconfig, node.Name)
 	require.NoError(t, err)
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	node.Must(t, node.Run, "kubectl", "cordon", node.Name)
 	for _, cordon := range []bool{true, false} {
 		changed, err := client.SetCordon(t.Context(), cordon)
@@ -128,7 +128,7 @@ func TestAgentRemovesOnlyItsOwnCordon(t *testing.T) {
 
 func TestNotifyWorksWithTheAgentDown(t *testing.T) {
 	n := suite.Node(t)
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	node.Configure(t, "[checkpoint.defaults]\ncheckpoint-signal = 10\ncheckpoint-on = 'warning'")
 	trainer := incident.Trainer("by-default")
 	pod := incident.TrainerPod(string(trainer), node.Guarded, node.Container("trainer", trainer.Command(0)...))

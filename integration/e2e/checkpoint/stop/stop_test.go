@@ -25,8 +25,8 @@ func TestDeletionSendsTheStopSignalAfterTheSave(t *testing.T) {
 	require.NoError(t, n.Delete(t.Context(), pod))
 
 	require.Equal(t, []string{usr1, term}, trainer.Signals())
-	assert.True(t, trainer.Marks("signal")[1].Time.After(trainer.Marks("saved")[0].Time))
-	assert.Contains(t, trainer.Marks("notice")[0].Detail, `"kind":"stop"`)
+	assert.True(t, trainer.TraceLines("signal")[1].Time.After(trainer.TraceLines("saved")[0].Time))
+	assert.Contains(t, trainer.TraceLines("notice")[0].Detail, `"kind":"stop"`)
 	report := incident.Why(t, pod, journal.KindDone, journal.KindExit, journal.KindCause)
 	assert.Equal(t, journal.CauseDeletion, report.Cause)
 	assert.NotContains(t, incident.Kinds(report), journal.KindKill)

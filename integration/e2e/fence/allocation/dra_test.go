@@ -44,7 +44,7 @@ func gpuDRADriver(t *testing.T, gpus map[string]inventory.GPU) node.DRADriver {
 
 func TestDRAClaims(t *testing.T) {
 	n := suite.Node(t)
-	migDevices := node.MIGDevice(t, node.GPUs[3], 1, 2)
+	migDevices := node.CreateMIGDevices(t, node.GPUs[3], 1, 2)
 	firstGPU := node.GPUs[0]
 	secondGPU := node.GPUs[2]
 	migDevice := migDevices[1]
@@ -80,7 +80,7 @@ func TestDRAClaims(t *testing.T) {
 		node.Claim{Name: "imex", Driver: "compute-domain.nvidia.com", Devices: []string{"channel-0"}})
 
 	initLog := node.Must(t, node.Run, "kubectl", "logs", pod.Name, "-c", "setup")
-	assert.Equal(t, fencetest.Listing(firstGPU.UUID, secondGPU.UUID), initLog)
+	assert.Equal(t, fencetest.SMIListing(firstGPU.UUID, secondGPU.UUID), initLog)
 	wantByContainer := map[string][]inventory.DeviceNode{
 		"one-request": fencetest.Nodes(secondGPU),
 		"slice":       append(migDevice.Nodes(), channel),
@@ -89,7 +89,7 @@ func TestDRAClaims(t *testing.T) {
 	}
 	for name, want := range wantByContainer {
 		t.Run(name, func(t *testing.T) {
-			fencetest.AssertExactly(t, node.In(pod, name), fencetest.Guarded(migDevices...), want)
+			fencetest.AssertExactly(t, node.In(pod, name), fencetest.FencedNodes(migDevices...), want)
 		})
 	}
 	assertDriverMountedOnce(t, node.In(pod, "one-request"))
@@ -106,5 +106,5 @@ func TestDRAClaims(t *testing.T) {
 	assert.True(t, hasChannelClaim, "%+v", allocations)
 
 	neighbour := n.RunPod(t, node.Pod("neighbour", node.Guarded, node.Privileged(node.Container("main"))))
-	fencetest.AssertExactly(t, neighbour.In["main"], fencetest.Guarded(migDevices...), nil)
+	fencetest.AssertExactly(t, neighbour.In["main"], fencetest.FencedNodes(migDevices...), nil)
 }

@@ -77,18 +77,18 @@ func TestDeviceListStrategies(t *testing.T) {
 		for _, runtime := range []node.Runtime{node.Guarded, node.GuardedNVIDIA} {
 			t.Run(strategy+" on "+string(runtime), func(t *testing.T) {
 				plugin := node.Plugin{
-					Resource: fmt.Sprint("nvidia.com/gpu-", strategy, "-", runtime),
-					IDs:      []string{gpu.UUID},
-					Answer:   func([]string) *allocateResponse { return response },
+					Resource:         fmt.Sprint("nvidia.com/gpu-", strategy, "-", runtime),
+					IDs:              []string{gpu.UUID},
+					AllocateResponse: func([]string) *allocateResponse { return response },
 				}
 				in := runPodWithPlugin(t, n, runtime, plugin, 1)
 				for _, name := range []string{"main", "sidecar"} {
-					fencetest.AssertExactly(t, in[name], fencetest.Guarded(), append(fencetest.Nodes(gpu), channel))
-					assert.Equal(t, fencetest.Listing(gpu.UUID), node.Must(t, in[name], "nvidia-smi", "-L"))
+					fencetest.AssertExactly(t, in[name], fencetest.FencedNodes(), append(fencetest.Nodes(gpu), channel))
+					assert.Equal(t, fencetest.SMIListing(gpu.UUID), node.Must(t, in[name], "nvidia-smi", "-L"))
 					assert.Equal(t, gpu.BusID+"\n", node.Must(t, in[name], "ls", inventory.ProcDir))
 					assertDriverMountedOnce(t, in[name])
 				}
-				fencetest.AssertExactly(t, in["none"], fencetest.Guarded(), nil)
+				fencetest.AssertExactly(t, in["none"], fencetest.FencedNodes(), nil)
 			})
 		}
 	}
@@ -106,7 +106,7 @@ func TestTimeSlicing(t *testing.T) {
 	second := n.RunPod(t, node.Pod("second", node.Guarded, container)).In["main"]
 
 	for _, in := range []node.Exec{first, second} {
-		fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(gpu))
+		fencetest.AssertExactly(t, in, fencetest.FencedNodes(), fencetest.Nodes(gpu))
 		assert.Equal(t, gpu.UUID+"\n", node.Must(t, in, "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES"))
 	}
 }
@@ -138,7 +138,7 @@ func TestMPSIsAvailableInNestedContainers(t *testing.T) {
 	in, dockerRun := runDockerPod(t, n, node.Plugin{
 		Resource: "nvidia.com/gpu.mps",
 		IDs:      []string{gpu.UUID + "::0"},
-		Answer: func([]string) *allocateResponse {
+		AllocateResponse: func([]string) *allocateResponse {
 			return &allocateResponse{
 				Envs: map[string]string{"NVIDIA_VISIBLE_DEVICES": gpu.UUID, "CUDA_MPS_PIPE_DIRECTORY": "/mps" + pipeDir},
 				Mounts: []*pluginapi.Mount{
@@ -158,26 +158,26 @@ func TestMPSIsAvailableInNestedContainers(t *testing.T) {
 	}
 	for name, client := range clients {
 		assert.Equal(t, "pipe\nmemory\n", node.Must(t, client, "sh", "-c", readMPSFiles), name)
-		assert.Equal(t, fencetest.Listing(gpu.UUID), node.Must(t, client, "nvidia-smi", "-L"), name)
+		assert.Equal(t, fencetest.SMIListing(gpu.UUID), node.Must(t, client, "nvidia-smi", "-L"), name)
 	}
 }
 
 func TestPodGetsOnlyItsOwnMIGDevice(t *testing.T) {
 	n := suite.Node(t)
 	parent := node.GPUs[0]
-	migDevices := node.MIGDevice(t, parent, 1, 2, 5)
+	migDevices := node.CreateMIGDevices(t, parent, 1, 2, 5)
 	sibling := migDevices[0]
 	allocated := migDevices[1]
 	in, dockerRun := runDockerPod(t, n, node.Plugin{Resource: "nvidia.com/mig-1g.5gb", IDs: []string{allocated.UUID}})
 
-	guarded := fencetest.Guarded(migDevices...)
+	guarded := fencetest.FencedNodes(migDevices...)
 	nodesWithDRM := fencetest.Nodes(allocated)
 	// As with NVIDIA's toolkit, an unprivileged container gets no DRM nodes with a MIG device.
 	fencetest.AssertExactly(t, in["runner"], guarded, allocated.Nodes())
 	fencetest.AssertExactly(t, in["dockerd"], guarded, nodesWithDRM)
 	assert.Equal(t, fencetest.Paths(nodesWithDRM), fencetest.Opened(t, dockerRun("--device-cgroup-rule=a *:* rwm"), guarded))
 
-	listing := fencetest.Listing(parent.UUID) + "  MIG 1g.5gb      Device  0: (UUID: " + allocated.UUID + ")\n"
+	listing := fencetest.SMIListing(parent.UUID) + "  MIG 1g.5gb      Device  0: (UUID: " + allocated.UUID + ")\n"
 	assert.Equal(t, listing, node.Must(t, in["runner"], "nvidia-smi", "-L"))
 	for _, request := range []string{"all", "1", "device=0:0", "device=" + allocated.UUID} {
 		assert.Equal(t, listing, node.Must(t, dockerRun("--gpus="+request), "nvidia-smi", "-L"), request)
@@ -202,7 +202,7 @@ func gkeResponse(gpu inventory.GPU) *allocateResponse {
 
 func TestGKEDeviceIDs(t *testing.T) {
 	n := suite.Node(t)
-	migDevices := node.MIGDevice(t, node.GPUs[1], 1, 2)
+	migDevices := node.CreateMIGDevices(t, node.GPUs[1], 1, 2)
 	tests := []struct {
 		id  string
 		gpu inventory.GPU
@@ -215,13 +215,13 @@ func TestGKEDeviceIDs(t *testing.T) {
 	for i, tc := range tests {
 		t.Run(tc.id, func(t *testing.T) {
 			plugin := node.Plugin{
-				Resource: fmt.Sprint("nvidia.com/gpu-gke-", i),
-				IDs:      []string{tc.id},
-				Answer:   func([]string) *allocateResponse { return gkeResponse(tc.gpu) },
+				Resource:         fmt.Sprint("nvidia.com/gpu-gke-", i),
+				IDs:              []string{tc.id},
+				AllocateResponse: func([]string) *allocateResponse { return gkeResponse(tc.gpu) },
 			}
 			in := runPodWithPlugin(t, n, node.Guarded, plugin, 1)
-			fencetest.AssertExactly(t, in["main"], fencetest.Guarded(migDevices...), tc.gpu.Nodes())
-			fencetest.AssertExactly(t, in["sidecar"], fencetest.Guarded(migDevices...), fencetest.Nodes(tc.gpu))
+			fencetest.AssertExactly(t, in["main"], fencetest.FencedNodes(migDevices...), tc.gpu.Nodes())
+			fencetest.AssertExactly(t, in["sidecar"], fencetest.FencedNodes(migDevices...), fencetest.Nodes(tc.gpu))
 			assert.NotContains(t, node.Must(t, in["main"], "cat", "/proc/self/mounts"), "libcuda",
 				"gpuguard must not mount a driver that the device plugin has already mounted")
 			assert.Contains(t, node.Must(t, in["sidecar"], "nvidia-smi", "-L"), tc.gpu.UUID)

@@ -159,12 +159,12 @@ func TestFenceIsNotAttachedToSharedParentCgroup(t *testing.T) {
 
 func TestKernelEnforcesGrant(t *testing.T) {
 	suite.Node(t)
-	fencetest.KernelAgreesWithTheGrant(t)
+	fencetest.CheckRandomDeviceFilters(t)
 }
 
 func TestFenceIsUpdatedWhenDriverLoadsLate(t *testing.T) {
 	n := suite.Node(t)
-	fencetest.FollowsALateDriver(t, n, func() node.Exec {
+	fencetest.CheckLateDriverLoad(t, n, func() node.Exec {
 		sandbox := n.NewSandbox()
 		node.WriteCheckpoint(t)
 		sandbox.Run(t, node.Guarded)

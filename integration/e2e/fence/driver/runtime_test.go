@@ -51,7 +51,7 @@ func TestPodCannotRequestGPUsFromNVIDIARuntime(t *testing.T) {
 	stock := n.RunPod(t, greedyPod(node.StockNVIDIA)).In
 	allGPUPaths := fencetest.Paths(fencetest.Nodes(node.GPUs...))
 	for name, in := range stock {
-		opened := fencetest.Opened(t, in, fencetest.Guarded())
+		opened := fencetest.Opened(t, in, fencetest.FencedNodes())
 		require.Subset(t, opened, allGPUPaths, "container %s must open all GPUs on the stock shim", name)
 	}
 
@@ -66,7 +66,7 @@ func TestPodCannotRequestGPUsFromNVIDIARuntime(t *testing.T) {
 	}
 	for name, want := range wantByContainer {
 		t.Run(name, func(t *testing.T) {
-			fencetest.AssertExactly(t, guarded[name], fencetest.Guarded(), want)
+			fencetest.AssertExactly(t, guarded[name], fencetest.FencedNodes(), want)
 		})
 	}
 }
@@ -80,7 +80,7 @@ func TestNestedDockerWithNVIDIARuntime(t *testing.T) {
 	pod := docker.Pod(t, n, "chained")
 	pod.Spec.RuntimeClassName = new(string(node.GuardedNVIDIA))
 	runner := n.RunPod(t, pod).In["runner"]
-	want := fencetest.Listing(fencetest.UUIDs(fencetest.Allocated(t, runner)...)...)
+	want := fencetest.SMIListing(fencetest.UUIDs(fencetest.Allocated(t, runner)...)...)
 	dockerRun := fencetest.Docker(t, runner)
 
 	// nvidia-container-runtime has changed the variable in the environment of the runner's init process.
@@ -105,7 +105,7 @@ func TestPrivilegedSidecarGetsGPUWithGPUOperatorRuntimeConfig(t *testing.T) {
 	n.RunPlugin(t, node.Plugin{
 		Resource: resource,
 		IDs:      []string{gpu.UUID},
-		Answer: func([]string) *pluginapi.ContainerAllocateResponse {
+		AllocateResponse: func([]string) *pluginapi.ContainerAllocateResponse {
 			return &pluginapi.ContainerAllocateResponse{
 				CdiDevices: []*pluginapi.CDIDevice{{Name: vendor + "/gpu=" + gpu.UUID}},
 			}
@@ -116,5 +116,5 @@ func TestPrivilegedSidecarGetsGPUWithGPUOperatorRuntimeConfig(t *testing.T) {
 	sidecar.Image = n.GlibcImage(t)
 	pod := node.Pod("operator", node.GuardedNVIDIA, node.WithDevices(node.Container("runner"), resource, 1), sidecar)
 	in := n.RunPod(t, pod).In["sidecar"]
-	assert.Equal(t, fencetest.Listing(gpu.UUID), node.Must(t, in, "nvidia-smi", "-L"))
+	assert.Equal(t, fencetest.SMIListing(gpu.UUID), node.Must(t, in, "nvidia-smi", "-L"))
 }

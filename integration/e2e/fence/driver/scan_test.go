@@ -84,10 +84,10 @@ func TestAgentFindsDriverInAnotherRoot(t *testing.T) {
 func TestOutdatedScanBlocksPodUntilAgentRestarts(t *testing.T) {
 	n := suite.Node(t)
 	waitForDriverScan(t, node.DriverRoot, node.DriverVersion)
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	upgradeDriver(t, node.DriverRoot)
 	pod := gpuPod(t, n, "outdated", node.GPUResource, 1)
-	assert.Contains(t, n.RefusePod(t, pod, "the agent's CDI spec is out of date"), "see that the gpuguard agent runs")
+	assert.Contains(t, n.RequirePodRefused(t, pod, "the agent's CDI spec is out of date"), "see that the gpuguard agent runs")
 
 	require.NoError(t, n.Agent.Start(t.Context()))
 	waitForPodRunning(t, n, pod)
@@ -101,7 +101,7 @@ func TestPodWaitsUntilNVMLIsAvailable(t *testing.T) {
 	require.NoError(t, node.LoadDriver(node.NewerDriverVersion))
 	require.NoError(t, os.Remove(paths.GPUScan))
 	pod := gpuPod(t, n, "waiting", node.GPUResource, 1)
-	assert.Contains(t, n.RefusePod(t, pod, "the driver's files are not known yet"), "NVML is unavailable")
+	assert.Contains(t, n.RequirePodRefused(t, pod, "the driver's files are not known yet"), "NVML is unavailable")
 
 	upgradeDriver(t, node.DriverRoot)
 	waitForPodRunning(t, n, pod)
@@ -110,17 +110,17 @@ func TestPodWaitsUntilNVMLIsAvailable(t *testing.T) {
 
 func TestUUIDMissingFromProcfsIsReadFromNVML(t *testing.T) {
 	n := suite.Node(t)
-	node.ForgetUUID(t, node.GPUs[2])
+	node.HideUUID(t, node.GPUs[2])
 	require.NoError(t, os.Remove(paths.GPUScan))
 	in := n.RunPod(t, gpuPod(t, n, "unnamed", node.GPUResource, len(node.GPUs))).In["main"]
-	assert.Equal(t, fencetest.Listing(fencetest.UUIDs(node.GPUs...)...), node.Must(t, in, "nvidia-smi", "-L"))
+	assert.Equal(t, fencetest.SMIListing(fencetest.UUIDs(node.GPUs...)...), node.Must(t, in, "nvidia-smi", "-L"))
 }
 
 func TestAgentRescansWhenMIGDevicesChange(t *testing.T) {
 	n := suite.Node(t)
 	for name, instances := range map[string][]uint32{"two": {1, 2}, "three": {2, 3, 4}} {
 		t.Run(name, func(t *testing.T) {
-			migDevices := node.MIGDevice(t, node.GPUs[1], instances...)
+			migDevices := node.CreateMIGDevices(t, node.GPUs[1], instances...)
 			allocated := migDevices[len(migDevices)-1]
 			isAllocated := func(gpu inventory.ScannedGPU) bool { return gpu.UUID == allocated.UUID }
 			require.NoError(t, node.WaitScan(t.Context(), func(report inventory.ScanReport) bool {
@@ -128,11 +128,11 @@ func TestAgentRescansWhenMIGDevicesChange(t *testing.T) {
 			}))
 
 			// The shim can use the published scan while the agent is not running.
-			n.Agent.KillFor(t)
+			n.Agent.KillForTest(t)
 			resource := "nvidia.com/mig-" + name
 			n.RunPlugin(t, node.Plugin{Resource: resource, IDs: []string{allocated.UUID}})
 			in := n.RunPod(t, gpuPod(t, n, name, resource, 1)).In["main"]
-			fencetest.AssertExactly(t, in, fencetest.Guarded(migDevices...), allocated.Nodes())
+			fencetest.AssertExactly(t, in, fencetest.FencedNodes(migDevices...), allocated.Nodes())
 		})
 	}
 }
@@ -141,8 +141,8 @@ func TestHungNVMLDoesNotBlockPodsOrEvents(t *testing.T) {
 	n := suite.Node(t)
 	pollInterval := node.Timeout() / 1000
 	waitForDriverScan(t, node.DriverRoot, node.DriverVersion)
-	require.NoError(t, node.WriteFile(node.NVMLHangs, ""))
-	t.Cleanup(func() { require.NoError(t, os.RemoveAll(node.NVMLHangs)) })
+	require.NoError(t, node.WriteFile(node.NVMLHangFile, ""))
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(node.NVMLHangFile)) })
 	n.Agent.Stop(syscall.SIGTERM)
 	require.NoError(t, n.Agent.Start(t.Context()))
 	var hungPIDs []int
@@ -171,7 +171,7 @@ func TestHungNVMLDoesNotBlockPodsOrEvents(t *testing.T) {
 // The tests of "make test-gpu" rarely run on a real driver. Running them on the simulated driver keeps them working.
 func TestHardwareTestsPassOnSimulatedDriver(t *testing.T) {
 	suite.Node(t)
-	node.MIGDevice(t, node.GPUs[3], 1, 2)
+	node.CreateMIGDevices(t, node.GPUs[3], 1, 2)
 	command := exec.CommandContext(t.Context(), "gpuguard-gpu.test", "-test.v")
 	command.Env = append(os.Environ(), "PATH="+node.DriverRoot+"/usr/bin", "LD_LIBRARY_PATH="+node.DriverRoot+"/usr/lib64")
 	output, err := command.CombinedOutput()

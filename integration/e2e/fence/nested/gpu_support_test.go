@@ -49,7 +49,7 @@ func TestNestedContainerdUsesInjectedCDISpec(t *testing.T) {
 	}
 	for device, want := range wantByDevice {
 		command := "ctr run --rm --rootfs --device=nvidia.com/gpu=" + device + " /nested smi /usr/bin/nvidia-smi -L"
-		assert.Equal(t, fencetest.Listing(want...), node.Must(t, in, "sh", "-c", command), device)
+		assert.Equal(t, fencetest.SMIListing(want...), node.Must(t, in, "sh", "-c", command), device)
 	}
 }
 
@@ -62,7 +62,7 @@ func TestDockerGPUSupportWorksWithHostCDISpec(t *testing.T) {
 	runner := n.RunPod(t, docker.Pod(t, n, "hosts-spec")).In["runner"]
 	assert.NotContains(t, node.Must(t, runner, "ls", "/etc/ld.so.conf.d"), "gpuguard", "the agent's CDI spec must not be used")
 
-	want := fencetest.Listing(fencetest.Allocated(t, runner)[0].UUID)
+	want := fencetest.SMIListing(fencetest.Allocated(t, runner)[0].UUID)
 	dockerRun := fencetest.Docker(t, runner)
 	assert.Equal(t, want, node.Must(t, dockerRun("--gpus=all"), "nvidia-smi", "-L"))
 }
@@ -120,8 +120,8 @@ func TestDockerGPUSupportDependsOnPodSpec(t *testing.T) {
 			assert.ElementsMatch(t, tc.wantFiles, strings.Fields(node.Must(t, in, "sh", "-c", listGPUSupportFiles)))
 
 			allocated := fencetest.Allocated(t, in)
-			fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(allocated...))
-			assert.Equal(t, fencetest.Listing(allocated[0].UUID), node.Must(t, in, "nvidia-smi", "-L"))
+			fencetest.AssertExactly(t, in, fencetest.FencedNodes(), fencetest.Nodes(allocated...))
+			assert.Equal(t, fencetest.SMIListing(allocated[0].UUID), node.Must(t, in, "nvidia-smi", "-L"))
 		})
 	}
 

@@ -29,5 +29,5 @@ func TestRootlessNestedContainerGetsItsGPU(t *testing.T) {
 	image, err := n.DockerImage()
 	require.NoError(t, err)
 	in := n.RunPod(t, privilegedPod("rootless", image, 1)).In["main"]
-	assert.Equal(t, fencetest.Listing(fencetest.Allocated(t, in)[0].UUID), node.Must(t, in, "sh", "-c", runRootless))
+	assert.Equal(t, fencetest.SMIListing(fencetest.Allocated(t, in)[0].UUID), node.Must(t, in, "sh", "-c", runRootless))
 }

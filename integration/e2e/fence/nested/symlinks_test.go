@@ -65,7 +65,7 @@ func TestHooksDoNotFollowImageSymlinksToHost(t *testing.T) {
 			assert.Equal(t, unchangedListing, node.Must(t, node.Run, "sh", "-c", listOutsideDir))
 
 			// The container resolves the same symlinks inside its root, and finds the files there.
-			assert.Equal(t, fencetest.Listing(fencetest.Allocated(t, in)[0].UUID), node.Must(t, in, "nvidia-smi", "-L"))
+			assert.Equal(t, fencetest.SMIListing(fencetest.Allocated(t, in)[0].UUID), node.Must(t, in, "nvidia-smi", "-L"))
 			node.Must(t, in, "test", "-f", "/etc/cdi/nvidia.yaml")
 		})
 	}
@@ -137,7 +137,7 @@ func TestPrestartHookDoesNotFollowSymlinksOutOfNestedImage(t *testing.T) {
 			}
 			return runner(ctx, append(dockerRun, command...)...)
 		}
-		assert.Equal(t, fencetest.Listing(fencetest.Allocated(t, runner)[0].UUID), node.Must(t, nested, "nvidia-smi", "-L"))
+		assert.Equal(t, fencetest.SMIListing(fencetest.Allocated(t, runner)[0].UUID), node.Must(t, nested, "nvidia-smi", "-L"))
 		assert.Equal(t, unchangedListing, node.Must(t, runner, "sh", "-c", listOutsideDir))
 	}
 }

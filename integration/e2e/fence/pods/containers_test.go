@@ -17,7 +17,7 @@ import (
 
 func TestKernelEnforcesGrant(t *testing.T) {
 	suite.Node(t)
-	fencetest.KernelAgreesWithTheGrant(t)
+	fencetest.CheckRandomDeviceFilters(t)
 }
 
 func TestSidecarsAndDebugContainers(t *testing.T) {
@@ -48,7 +48,7 @@ func TestSidecarsAndDebugContainers(t *testing.T) {
 	}
 	for name, want := range wantByContainer {
 		t.Run(name, func(t *testing.T) {
-			fencetest.AssertExactly(t, node.In(pod, name), fencetest.Guarded(), fencetest.Nodes(want...))
+			fencetest.AssertExactly(t, node.In(pod, name), fencetest.FencedNodes(), fencetest.Nodes(want...))
 		})
 	}
 }
@@ -63,13 +63,13 @@ func TestPodDoesNotInheritGPUsFromPodWithSameName(t *testing.T) {
 	require.NoError(t, n.API.Pods(first.Namespace).Delete(t.Context(), first.Name, force))
 	second := node.Pod("namesake", node.Guarded, node.Privileged(node.Container("main")))
 	n.RunPods(t, second)
-	fencetest.AssertExactly(t, node.In(second, "main"), fencetest.Guarded(), nil)
+	fencetest.AssertExactly(t, node.In(second, "main"), fencetest.FencedNodes(), nil)
 	require.NoError(t, n.Delete(t.Context(), second, first))
 
 	third := node.Pod("namesake", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 1))
 	n.RunPods(t, third)
 	in := node.In(third, "main")
-	fencetest.AssertExactly(t, in, fencetest.Guarded(), fencetest.Nodes(fencetest.Allocated(t, in)...))
+	fencetest.AssertExactly(t, in, fencetest.FencedNodes(), fencetest.Nodes(fencetest.Allocated(t, in)...))
 }
 
 func TestPrivilegedPodKeepsOtherDevices(t *testing.T) {
@@ -80,7 +80,7 @@ func TestPrivilegedPodKeepsOtherDevices(t *testing.T) {
 		{Path: "/dev/nvidiactl", Major: inventory.Major, Minor: 255},
 		{Path: "/dev/kmsg", Major: 1, Minor: 11},
 	}
-	fencetest.AssertExactly(t, in, append(fencetest.Guarded(), otherDevices...), otherDevices)
+	fencetest.AssertExactly(t, in, append(fencetest.FencedNodes(), otherDevices...), otherDevices)
 }
 
 func TestAuditModeReportsWhatFenceWouldDeny(t *testing.T) {
@@ -90,7 +90,7 @@ func TestAuditModeReportsWhatFenceWouldDeny(t *testing.T) {
 		node.WithGPUs(node.Container("modest"), 3),
 		node.Privileged(node.Container("greedy")))
 	n.RunPods(t, pod)
-	assert.Equal(t, fencetest.Paths(fencetest.Guarded()), fencetest.Opened(t, node.In(pod, "greedy"), fencetest.Guarded()))
+	assert.Equal(t, fencetest.Paths(fencetest.FencedNodes()), fencetest.Opened(t, node.In(pod, "greedy"), fencetest.FencedNodes()))
 
 	message, err := n.WaitEvent(t.Context(), pod,
 		"Container greedy: audit: the fence would deny this privileged container 1 of the node's 4 GPUs; take away ")
@@ -109,7 +109,7 @@ func TestAuditModeReportsWhatFenceWouldDeny(t *testing.T) {
 
 func TestFenceIsUpdatedWhenDriverLoadsLate(t *testing.T) {
 	n := suite.Node(t)
-	fencetest.FollowsALateDriver(t, n, func() node.Exec {
+	fencetest.CheckLateDriverLoad(t, n, func() node.Exec {
 		return n.RunPod(t, node.Pod("early", node.Guarded, node.Privileged(node.Container("main")))).In["main"]
 	})
 }

@@ -108,7 +108,7 @@ func TestEnvironmentAndProcfsListOnlyGrantedGPUs(t *testing.T) {
 	assert.Equal(t, busIDs, strings.Fields(node.Must(t, in, "ls", inventory.ProcDir)))
 	assert.Contains(t, node.Must(t, in, "cat", inventory.ProcDir+"/"+busIDs[1]+"/information"), uuids[1])
 	assert.Contains(t, node.Must(t, in, "cat", "/proc/driver/nvidia/params"), "ModifyDeviceFiles: 0\nDeviceFileMode: 438\n")
-	assert.Equal(t, fencetest.Listing(uuids...), node.Must(t, in, "nvidia-smi", "-L"))
+	assert.Equal(t, fencetest.SMIListing(uuids...), node.Must(t, in, "nvidia-smi", "-L"))
 	node.Must(t, in, "test", "-c", "/dev/nvidiactl")
 
 	hostGPUs, err := inventory.ReadGPUs(inventory.ProcDir)
@@ -146,7 +146,7 @@ func TestInitContainerGetsItsGPU(t *testing.T) {
 
 func TestFenceWorksWithoutAgent(t *testing.T) {
 	n := suite.Node(t)
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 	pod := node.Pod("no-agent", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 1))
 	n.RunPods(t, pod)
 	assertOnlyAllocatedGPUs(t, node.In(pod, "main"))
@@ -189,7 +189,7 @@ func TestSandboxFailsUntilGrantCanBeDetermined(t *testing.T) {
 	t.Cleanup(func() { _ = restoreProcDir() })
 
 	pod := node.Pod("no-driver", node.Guarded, node.WithGPUs(node.Container("main"), 1))
-	description := n.RefusePod(t, pod, "gpuguard:")
+	description := n.RequirePodRefused(t, pod, "gpuguard:")
 	const wantError = `gpuguard: cannot tell which GPUs belong to default/no-driver: ` +
 		`nvidia.com/gpu of container main: the driver lists no GPU-\S+ among the 0 GPUs`
 	assert.Regexp(t, wantError, description)
@@ -202,7 +202,7 @@ func TestSandboxFailsUntilGrantCanBeDetermined(t *testing.T) {
 
 func TestShimQueriesAgentWhenKubeletCheckpointIsUnreadable(t *testing.T) {
 	n := suite.Node(t)
-	n.Agent.KillFor(t)
+	n.Agent.KillForTest(t)
 
 	// Kubelet rewrites its device checkpoint when it admits a pod, so the test can only corrupt the checkpoint after
 	// that. A broken CDI spec keeps the pod from starting in the meantime.
@@ -211,7 +211,7 @@ func TestShimQueriesAgentWhenKubeletCheckpointIsUnreadable(t *testing.T) {
 	t.Cleanup(removeBrokenSpec)
 	require.NoError(t, node.WriteFile(node.CDISpec, `{"cdiVersion": "0.5.0", "kind": `))
 	pod := node.Pod("fallback", node.Guarded, node.WithGPUs(node.Privileged(node.Container("main")), 2))
-	n.RefusePod(t, pod, "gpuguard: CDI spec "+node.CDISpec)
+	n.RequirePodRefused(t, pod, "gpuguard: CDI spec "+node.CDISpec)
 
 	validCheckpoint, err := os.ReadFile(node.DeviceCheckpoint)
 	require.NoError(t, err)

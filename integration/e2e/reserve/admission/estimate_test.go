@@ -27,7 +27,7 @@ const contentStore = "/var/lib/containerd/io.containerd.content.v1.content"
 
 func TestEstimateCommandWorksWithAndWithoutTheGate(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	g.Push(t, "app")
 	output := node.Must(t, node.Run, "gpuguard", "estimate", node.Image("app"))
 	t.Log(output)

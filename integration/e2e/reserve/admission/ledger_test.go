@@ -15,10 +15,10 @@ import (
 
 func TestConcurrentPullsShareTheFreeSpace(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	stall := g.Stall(g.Push(t, "slow"))
 	g.Push(t, "other")
-	slow := g.Begin(t, "slow")
+	slow := g.StartPull(t, "slow")
 	stall.AwaitHalf(t)
 
 	// The reservation of 100 MB shrinks by the 25 MB that have been written.
@@ -47,13 +47,13 @@ func TestConcurrentPullsShareTheFreeSpace(t *testing.T) {
 
 func TestLayerSharedByTwoPullsIsReservedOnce(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	layer := g.Push(t, "first")
 	require.NoError(t, g.PushImage("twin", layer))
 	stall := g.Stall(layer)
-	first := g.Begin(t, "first")
+	first := g.StartPull(t, "first")
 	stall.AwaitHalf(t)
-	twin := g.Begin(t, "twin")
+	twin := g.StartPull(t, "twin")
 	g.AwaitStatus(t, "both pulls to share one reservation of 75 MB", func(s api.Status) bool {
 		return len(s.Pulls) == 2 && s.Filesystems[0].Bytes.Reserved < 80*mb
 	})
@@ -74,7 +74,7 @@ func TestGateAdmitsOnlyAsManyConcurrentPullsAsFit(t *testing.T) {
 
 	var pulls []*gatetest.BackgroundPull
 	for _, name := range names {
-		pulls = append(pulls, g.Begin(t, name))
+		pulls = append(pulls, g.StartPull(t, name))
 	}
 	for _, pull := range pulls {
 		if err := pull.Wait(); err != nil {
@@ -87,7 +87,7 @@ func TestGateAdmitsOnlyAsManyConcurrentPullsAsFit(t *testing.T) {
 	for _, name := range names {
 		_ = g.Pull(t.Context(), name)
 	}
-	assert.Len(t, g.Has(t, names...), 3)
+	assert.Len(t, g.PresentImages(t, names...), 3)
 }
 
 func TestPullIsNotCancelledAfterALaterPullCompletes(t *testing.T) {
@@ -95,7 +95,7 @@ func TestPullIsNotCancelledAfterALaterPullCompletes(t *testing.T) {
 	stall := g.Stall(g.PushSized(t, "first", 100*mb))
 	g.PushSized(t, "later", 80*mb)
 	g.LeaveSpaceForPulls(t, 365*mb)
-	first := g.Begin(t, "first")
+	first := g.StartPull(t, "first")
 	stall.AwaitHalf(t)
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the later pull to complete", func() error {
 		return g.Pull(t.Context(), "later")
@@ -106,7 +106,7 @@ func TestPullIsNotCancelledAfterALaterPullCompletes(t *testing.T) {
 
 func TestLayersAlreadyOnTheNodeNeedNoSpace(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	layer := g.Push(t, "first")
 	require.NoError(t, g.PushImage("same-layers", layer))
 	require.NoError(t, g.PushImage("other-parent", g.PushSized(t, "parent", 1000), layer))

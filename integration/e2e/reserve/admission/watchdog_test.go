@@ -30,7 +30,7 @@ func pushBomb(t *testing.T, g gatetest.Gate, name string, size int64) registry.L
 	zeros := registry.File{Name: "zeros", Data: make([]byte, size)}
 	layer, err := registry.NewLayer(ocispec.MediaTypeImageLayerZstd, registry.RandomFile("seed", 100), zeros)
 	require.NoError(t, err)
-	require.NoError(t, g.PushImage(name, layer.Stating(mb)))
+	require.NoError(t, g.PushImage(name, layer.WithDeclaredSize(mb)))
 	return layer
 }
 
@@ -71,7 +71,7 @@ func TestWatchdogDoesNotAttributeAPodsWritesToThePull(t *testing.T) {
 	stall := g.Stall(g.Push(t, "innocent"))
 	g.LeaveSpaceForPulls(t, 125*mb)
 	g.RequireAboveThreshold(t)
-	pull := g.Begin(t, "innocent")
+	pull := g.StartPull(t, "innocent")
 	stall.AwaitHalf(t)
 	node.Must(t, node.In(neighbour, "main"), "dd", "if=/dev/zero", "of=/tmp/scratch", "bs=1000000", "count=100")
 	stall.Resume()
@@ -91,7 +91,7 @@ func TestWatchdogCancelsOnlyThePullThatExceedsItsEstimate(t *testing.T) {
 	pushBomb(t, g, "bomb", 450*mb)
 	g.LeaveSpaceForPulls(t, 400*mb)
 	g.RequireAboveThreshold(t)
-	otherPull := g.Begin(t, "honest")
+	otherPull := g.StartPull(t, "honest")
 	stall.AwaitHalf(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "bomb"), "takes the room of other pulls")
 	awaitFreeSpace(t, g, 90*mb)
@@ -134,7 +134,7 @@ func TestWatchdogCancelsAPullOfUnknownSizeThatUsesReservedSpace(t *testing.T) {
 	stall := g.Stall(g.PushSized(t, "honest", 150*mb))
 	g.LeaveSpaceForPulls(t, 360*mb)
 	g.RequireAboveThreshold(t)
-	otherPull := g.Begin(t, "honest")
+	otherPull := g.StartPull(t, "honest")
 	stall.AwaitHalf(t)
 	require.ErrorContains(t, g.Pull(t.Context(), "unknown"), "reserved for other pulls")
 	awaitFreeSpace(t, g, 50*mb)
@@ -188,9 +188,9 @@ func TestWatchdogCancelsAStalledPullWhoseLayerAnotherPullNeeds(t *testing.T) {
 	layer := g.Push(t, "stuck")
 	require.NoError(t, g.PushImage("derived", layer, g.PushSized(t, "scratch", mb)))
 	stall := g.Stall(layer)
-	stuck := g.Begin(t, "stuck")
+	stuck := g.StartPull(t, "stuck")
 	stall.AwaitHalf(t)
-	derived := g.Begin(t, "derived")
+	derived := g.StartPull(t, "derived")
 	require.ErrorContains(t, stuck.Wait(), "holding up other pulls")
 	stall.Resume()
 	require.NoError(t, derived.Wait())
@@ -220,7 +220,7 @@ func TestWatchdogCancelsAStalledPullWhoseSpaceAnotherPullNeeds(t *testing.T) {
 	stall := g.Stall(g.Push(t, "stuck"))
 	g.Push(t, "next")
 	g.LeaveSpaceForPulls(t, 110*mb)
-	stuck := g.Begin(t, "stuck")
+	stuck := g.StartPull(t, "stuck")
 	stall.AwaitHalf(t)
 	g.AwaitStatus(t, "the stalled pull to stay active while it blocks no other pull", func(s api.Status) bool {
 		return len(s.Pulls) == 1 && s.Pulls[0].IdleSeconds >= 3
@@ -235,7 +235,7 @@ func TestWatchdogCancelsAStalledPullWhoseSpaceAnotherPullNeeds(t *testing.T) {
 	require.NoError(t, err)
 	defer download.Close()
 
-	next := g.Begin(t, "next")
+	next := g.StartPull(t, "next")
 	require.ErrorContains(t, stuck.Wait(), "holding up other pulls")
 	time.Sleep(time.Second)
 	require.NoError(t, download.Close())

@@ -68,13 +68,13 @@ func TestPodStartsAfterTheGateIsKilledDuringItsPull(t *testing.T) {
 func TestPullCompletesWhileTheGateIsFrozen(t *testing.T) {
 	g := newGate(t)
 	stall := g.Stall(g.Push(t, "app"))
-	pull := g.Begin(t, "app")
+	pull := g.StartPull(t, "app")
 	stall.AwaitHalf(t)
 
 	require.NoError(t, node.Freeze(t.Context(), g.Gate.PID()))
 	stall.Resume()
 	err := node.Eventually(t.Context(), node.Timeout(), "the pull to complete", func() error {
-		if len(g.Has(t, "app")) == 0 {
+		if len(g.PresentImages(t, "app")) == 0 {
 			return os.ErrNotExist
 		}
 		return nil
@@ -118,7 +118,7 @@ func TestGateCleansUpAfterContainerdIsKilledDuringUnpack(t *testing.T) {
 	require.NoError(t, err)
 
 	// Kill containerd as soon as the pull has written 50 MB.
-	pull := g.Begin(t, "app")
+	pull := g.StartPull(t, "app")
 	minFree := gatetest.WatchDisk(t.Context(), g.Node)
 	deadline := time.Now().Add(node.Timeout())
 	for minFree() > before.Available-50*mb {
@@ -221,7 +221,7 @@ func TestGateForwardsToAnotherImageService(t *testing.T) {
 
 	g.Push(t, "first")
 	g.Push(t, "second")
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	awaitReconnection(t, g)
 	_, err = g.Client.PullImage(t.Context(), &cri.PullImageRequest{
 		Image: &cri.ImageSpec{Image: node.Image("first")},

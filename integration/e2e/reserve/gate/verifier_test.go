@@ -26,7 +26,7 @@ func TestVerifierSharesTheLedgerWithTheGate(t *testing.T) {
 	g := newGateWithVerifier(t)
 	stall := g.Stall(g.Push(t, "by-ctr"))
 	g.Push(t, "other")
-	g.LeaveSpaceForPulls(t, gatetest.RoomForOne)
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
 	pull := gatetest.Background(t, func(ctx context.Context) error { return gatetest.CtrPull(ctx, "by-ctr") })
 	stall.AwaitHalf(t)
 
@@ -49,7 +49,7 @@ func TestPullSeenByBothTheGateAndTheVerifierIsCountedOnce(t *testing.T) {
 	g := newGateWithVerifier(t)
 	stall := g.Stall(g.Push(t, "app"))
 	g.LeaveSpaceForPulls(t, 110*mb)
-	pull := g.Begin(t, "app")
+	pull := g.StartPull(t, "app")
 	stall.AwaitHalf(t)
 	assert.Len(t, g.Status(t).Pulls, 1)
 	stall.Resume()
@@ -62,7 +62,7 @@ func TestVerifierRefusesPullsOfAKubeletThatBypassesTheGate(t *testing.T) {
 	require.NoError(t, g.StartKubelet(t.Context(), node.Stock))
 	g.Push(t, "large")
 	g.LeaveSpaceForPulls(t, 40*mb)
-	g.RefusePod(t, gatetest.Pod("large", "large", 0), gatetest.Refused)
+	g.RequirePodRefused(t, gatetest.Pod("large", "large", 0), gatetest.Refused)
 }
 
 func TestVerifierReservationExpiresWhenThePullIsAbandoned(t *testing.T) {

@@ -46,7 +46,7 @@ func TestGateRemovesTheLeastRecentlyUsedImagesFirst(t *testing.T) {
 
 	assert.Equal(t, api.FitsAfterRemoval, g.Estimate(t, "new").Verdict)
 	require.NoError(t, g.Pull(t.Context(), "new"))
-	assert.Equal(t, []string{"asked-again", "newest"}, g.Has(t, oldImages...))
+	assert.Equal(t, []string{"asked-again", "newest"}, g.PresentImages(t, oldImages...))
 }
 
 func TestGateRemovesImagesDuringAPullThatStartsInsideTheMargin(t *testing.T) {
@@ -57,7 +57,7 @@ func TestGateRemovesImagesDuringAPullThatStartsInsideTheMargin(t *testing.T) {
 	g.LeaveSpaceForPulls(t, -5*mb)
 	g.RequireAboveThreshold(t)
 	require.NoError(t, g.Pull(t.Context(), "new"))
-	assert.Equal(t, []string{"e"}, g.Has(t, oldImages...))
+	assert.Equal(t, []string{"e"}, g.PresentImages(t, oldImages...))
 }
 
 func TestGateRestartsAPullThatWritesFasterThanImagesAreRemoved(t *testing.T) {
@@ -93,7 +93,7 @@ func TestRestartedPullWaitsForSpaceThatIsFreedLate(t *testing.T) {
 	pullImages(t, g, "a", "b")
 	stall := g.Stall(g.PushSized(t, "new", 100*mb))
 	g.LeaveSpaceForPulls(t, 100*mb)
-	pull := g.Begin(t, "new")
+	pull := g.StartPull(t, "new")
 	stall.AwaitHalf(t)
 
 	// Fill the disk to 10 MB above the eviction threshold, so that the gate stops the pull. Free the space a second later.
@@ -113,8 +113,8 @@ func TestGateRemovesNoImagesUnlessRemovalIsNeededAndSufficient(t *testing.T) {
 	g.PushSized(t, "large", 110*mb)
 	// Whatever size its annotation states, this layer really uses 70% of the space that is available for pulls.
 	small := g.PushSized(t, "small", 17*mb)
-	require.NoError(t, g.PushImage("overstated", small.Stating(110*mb)))
-	require.NoError(t, g.PushImage("monstrous", small.Stating(2000*mb)))
+	require.NoError(t, g.PushImage("overstated", small.WithDeclaredSize(110*mb)))
+	require.NoError(t, g.PushImage("monstrous", small.WithDeclaredSize(2000*mb)))
 	// The manifest lists this layer with a wrong size, so its download fails.
 	truncated := g.PushSized(t, "absent", 1000)
 	truncated.Size = 70 * mb
@@ -126,7 +126,7 @@ func TestGateRemovesNoImagesUnlessRemovalIsNeededAndSufficient(t *testing.T) {
 	require.Error(t, g.Pull(t.Context(), "hollow"))
 	assert.Equal(t, api.FitsAfterRemoval, g.Estimate(t, "overstated").Verdict)
 	require.NoError(t, g.Pull(t.Context(), "overstated"))
-	assert.Equal(t, oldImages, g.Has(t, oldImages...))
+	assert.Equal(t, oldImages, g.PresentImages(t, oldImages...))
 }
 
 func TestGateRemovesNoImagesForTwoPullsOfAnOverestimatedImage(t *testing.T) {
@@ -135,19 +135,19 @@ func TestGateRemovesNoImagesForTwoPullsOfAnOverestimatedImage(t *testing.T) {
 	oldImages := pullImages(t, g, "a", "b")
 	small := g.PushSized(t, "small", 3*mb)
 	// The first layer really uses 60% of the space that is available for pulls.
-	require.NoError(t, g.PushImage("overstated", g.PushSized(t, "scratch", 15*mb), small.Stating(90*mb)))
+	require.NoError(t, g.PushImage("overstated", g.PushSized(t, "scratch", 15*mb), small.WithDeclaredSize(90*mb)))
 	g.LeaveSpaceForPulls(t, 50*mb)
 	stall := g.Stall(small)
-	first := g.Begin(t, "overstated")
+	first := g.StartPull(t, "overstated")
 	stall.AwaitHalf(t)
-	second := g.Begin(t, "overstated")
+	second := g.StartPull(t, "overstated")
 	g.AwaitStatus(t, "the gate to measure the progress of both pulls", func(s api.Status) bool {
 		return len(s.Pulls) == 2 && s.Pulls[1].IdleSeconds >= 2
 	})
 	stall.Resume()
 	require.NoError(t, first.Wait())
 	require.NoError(t, second.Wait())
-	assert.Equal(t, oldImages, g.Has(t, oldImages...))
+	assert.Equal(t, oldImages, g.PresentImages(t, oldImages...))
 }
 
 func TestGateNeverRemovesProtectedImages(t *testing.T) {
@@ -172,9 +172,9 @@ func TestGateNeverRemovesProtectedImages(t *testing.T) {
 	require.ErrorContains(t, g.Pull(t.Context(), "small"), gatetest.Refused)
 	node.Configure(t, config)
 	require.ErrorContains(t, g.Pull(t.Context(), "large"), "would free only 60")
-	assert.Equal(t, all, g.Has(t, all...))
+	assert.Equal(t, all, g.PresentImages(t, all...))
 	require.NoError(t, g.Pull(t.Context(), "small"))
-	assert.Equal(t, protected, g.Has(t, all...))
+	assert.Equal(t, protected, g.PresentImages(t, all...))
 }
 
 func TestAuditModeRemovesNoImages(t *testing.T) {
@@ -185,7 +185,7 @@ func TestAuditModeRemovesNoImages(t *testing.T) {
 	node.Configure(t, removeRecentConfig+"mode = 'audit'\nfloor = '50%'")
 	g.LeaveSpaceForPulls(t, 30*mb)
 	require.NoError(t, g.Pull(t.Context(), "new"))
-	assert.Equal(t, oldImages, g.Has(t, oldImages...))
+	assert.Equal(t, oldImages, g.PresentImages(t, oldImages...))
 	wantLog := fmt.Sprintf(`audit: would remove unused images to make room for \"%s\"`, node.Image("new"))
 	assert.Contains(t, g.Gate.Log(), wantLog)
 }
@@ -194,7 +194,7 @@ func TestAuditModeRemovesNoImages(t *testing.T) {
 // its transfer service.
 func TestGateRemovesImagesWhenContainerdDiscardsUnpackedLayers(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
-	g.ReconfigureImages(t, "discard_unpacked_layers = true")
+	g.ReconfigureCRIImages(t, "discard_unpacked_layers = true")
 	g.AwaitContainerd(t)
 	node.Configure(t, removeRecentConfig)
 	oldImages := pullImages(t, g, "a", "b", "c")
@@ -211,6 +211,6 @@ func TestGateRemovesImagesWhenContainerdDiscardsUnpackedLayers(t *testing.T) {
 	getsBefore := g.Registry.ManifestGets()
 	require.NoError(t, g.Pull(t.Context(), "new"))
 	// Image "b" is not checked: whether the gate removes it depends on how soon containerd discards the new blob.
-	assert.Equal(t, []string{"c"}, g.Has(t, oldImages[0], oldImages[2]))
+	assert.Equal(t, []string{"c"}, g.PresentImages(t, oldImages[0], oldImages[2]))
 	assert.Equal(t, 1, g.Registry.ManifestGets()-getsBefore)
 }

@@ -40,7 +40,7 @@ func TestGateRefusesAPullThatLeavesNoSpaceForThePodsRequest(t *testing.T) {
 	t.Run("the gate refuses the pull", func(t *testing.T) {
 		trainer, neighbour := setUp(t)
 		g.RequireAboveThreshold(t)
-		description := g.RefusePod(t, trainer, gatetest.Refused)
+		description := g.RequirePodRefused(t, trainer, gatetest.Refused)
 		assert.Contains(t, description, "the pod's unwritten ephemeral-storage request 536.9 MB")
 		require.NoError(t, g.Refresh(t.Context(), neighbour))
 		assert.Equal(t, corev1.PodRunning, neighbour.Status.Phase)
@@ -81,7 +81,7 @@ func TestGateRemovesImagesToFreeSpaceForThePodsRequest(t *testing.T) {
 	g.LeaveSpaceForPulls(t, 100*mb)
 	pod := gatetest.Pod("job", "app", 170*mb)
 	g.RunPods(t, pod)
-	assert.Equal(t, []string{"c"}, g.Has(t, oldImages...))
+	assert.Equal(t, []string{"c"}, g.PresentImages(t, oldImages...))
 	_, err := g.WaitEvent(t.Context(), pod, "removed an unused image of 60")
 	require.NoError(t, err)
 }
@@ -107,7 +107,7 @@ func TestRescheduleAttemptsLimitsEvictionsOfRefusedPods(t *testing.T) {
 	// Each pod requests all the GPUs, so kubelet admits a pod only if the previous pod has released them.
 	for attempt := 1; attempt <= 2; attempt++ {
 		pod := newJobPod(fmt.Sprint("train-", attempt))
-		g.RefusePod(t, pod, fmt.Sprintf(`evicted the pod for Job "train" to make another (%d of 2)`, attempt))
+		g.RequirePodRefused(t, pod, fmt.Sprintf(`evicted the pod for Job "train" to make another (%d of 2)`, attempt))
 		require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the pod to be deleted", func() error {
 			if err := g.Refresh(t.Context(), pod); !apierrors.IsNotFound(err) {
 				return fmt.Errorf("the pod's phase is %s", pod.Status.Phase)
@@ -119,7 +119,7 @@ func TestRescheduleAttemptsLimitsEvictionsOfRefusedPods(t *testing.T) {
 
 	// The gate does not evict a pod whose Job has used all its attempts, or a pod that has no controller.
 	for _, pod := range []*corev1.Pod{newJobPod("train-3"), gatetest.Pod("bare", "large", 0)} {
-		g.RefusePod(t, pod, "Back-off pulling image")
+		g.RequirePodRefused(t, pod, "Back-off pulling image")
 		require.NoError(t, g.Refresh(t.Context(), pod))
 		assert.Nil(t, pod.DeletionTimestamp, pod.Name)
 	}
