@@ -55,7 +55,7 @@ func TestDoctorFindsEachProblem(t *testing.T) {
 			old:   "runtime_path",
 			new:   "#",
 			check: "handler",
-			want:  "runs the stock shim.*runtime_path",
+			want:  "runs containerd's runc shim.*runtime_path",
 		},
 		"shim is missing": {
 			old:   "/usr/bin/",
@@ -106,7 +106,7 @@ func TestDoctorFindsEachProblem(t *testing.T) {
 	})
 	t.Run("reserve.floor above the free space", func(t *testing.T) {
 		replaceFile(t, paths.Config, "reserve.floor = '10Gi'")
-		assertFinding(t, "floor", doctor.Fail, "leaves no pull any room")
+		assertFinding(t, "floor", doctor.Fail, "leaves no space for pulls")
 	})
 	t.Run("logind delay shorter than shutdown_time", func(t *testing.T) {
 		replaceFile(t, paths.Config, "notices.shutdown_time = 120")
@@ -118,7 +118,7 @@ func TestDoctorFindsEachProblem(t *testing.T) {
 	})
 	t.Run("broken CDI spec", func(t *testing.T) {
 		replaceFile(t, node.CDISpec, "{")
-		assertFinding(t, "driver", doctor.Warn, "the agent's CDI spec stands in")
+		assertFinding(t, "driver", doctor.Warn, "the agent's CDI spec is used instead")
 		replaceFile(t, paths.GPUScan, "")
 		assertFinding(t, "driver", doctor.Fail, "no CDI spec describes the GPUs.*nvidia-ctk cdi generate")
 	})

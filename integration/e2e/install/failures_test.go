@@ -170,7 +170,7 @@ func TestInstallDoesNotConfigureKubeletWithEndpointFlag(t *testing.T) {
 		kubeletConfig := readFile(t, node.BareKubeletConfig)
 		assert.Contains(t, node.Must(t, gpuguard, "install", "--restart"), "To do: kubelet's flag overrides its files")
 		assert.Equal(t, kubeletConfig, readFile(t, node.BareKubeletConfig))
-		assert.Contains(t, mustFail(t, gpuguard, "install", "--strict"), "not every job is in force")
+		assert.Contains(t, mustFail(t, gpuguard, "install", "--strict"), "not every feature is active")
 	})
 	t.Run("flag names the gate", func(t *testing.T) {
 		replaceFile(t, node.KubeletFlagsFile, "EXTRA=--image-service-endpoint=unix:///run/gpuguard/gate.sock", "kubelet")

@@ -166,7 +166,7 @@ func TestStatusMetricsAndEvents(t *testing.T) {
 	informationFile := "/proc/driver/nvidia/gpus/" + watchedGPU.BusID + "/information"
 	node.Must(t, node.Run, "sh", "-c", `mv "$0" "$0.kept" && mkfifo "$0"`, informationFile)
 	waitForMetrics(t, loopbackAddress, "gpu_owners_known 0", "gate_up 1")
-	assert.Regexp(t, "(?s)This is incomplete: .* do not answer.*Reserve: enforce", node.Must(t, gpuguard, "status"))
+	assert.Regexp(t, "(?s)This is incomplete: .* timed out reading.*Reserve: enforce", node.Must(t, gpuguard, "status"))
 	node.Must(t, node.Run, "sh", "-c", `exec 3<>"$0" && mv "$0.kept" "$0"`, informationFile)
 
 	node.Must(t, gpuguard, "notify", "--cancel")

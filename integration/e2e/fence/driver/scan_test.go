@@ -87,7 +87,7 @@ func TestOutdatedScanBlocksPodUntilAgentRestarts(t *testing.T) {
 	n.Agent.KillForTest(t)
 	upgradeDriver(t, node.DriverRoot)
 	pod := gpuPod(t, n, "outdated", node.GPUResource, 1)
-	assert.Contains(t, n.RequirePodRefused(t, pod, "the agent's CDI spec is out of date"), "see that the gpuguard agent runs")
+	assert.Contains(t, n.RequirePodRefused(t, pod, "the agent's CDI spec is out of date"), "check that the gpuguard agent is running")
 
 	require.NoError(t, n.Agent.Start(t.Context()))
 	waitForPodRunning(t, n, pod)

@@ -123,7 +123,7 @@ func TestRescheduleAttemptsLimitsEvictionsOfRefusedPods(t *testing.T) {
 		require.NoError(t, g.Refresh(t.Context(), pod))
 		assert.Nil(t, pod.DeletionTimestamp, pod.Name)
 	}
-	assert.Contains(t, g.Gate.Log(), "has had its 2 handed back")
+	assert.Contains(t, g.Gate.Log(), "has reached its limit of 2 evictions")
 }
 
 func TestStatusNamesThePodThatFillsTheDisk(t *testing.T) {
