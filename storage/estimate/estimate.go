@@ -20,6 +20,7 @@ import (
 	"github.com/opencontainers/image-spec/identity"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 	"k8s.io/utils/lru"
 )
 
@@ -80,22 +81,6 @@ type BlobWriter interface {
 	WriteBlob(ctx context.Context, desc ocispec.Descriptor, data []byte) error
 }
 
-// LocalLayers returns the layers, without their unpacked sizes, of an image whose manifest and config are in the store.
-// It does not contact a registry.
-func LocalLayers(ctx context.Context, root ocispec.Descriptor, store Store) ([]Layer, error) {
-	repo := &repository{store: store}
-	blobs, diffIDs, err := readLayers(ctx, repo.readDocument, descriptorFromOCI(root))
-	if err != nil {
-		return nil, err
-	}
-
-	layers := make([]Layer, len(blobs))
-	for i, chainID := range identity.ChainIDs(diffIDs) {
-		layers[i] = Layer{Blob: blobs[i].Digest, ChainID: chainID, Download: blobs[i].Size}
-	}
-	return layers, nil
-}
-
 // Estimator estimates the sizes of images. It caches the size of each layer that it has sampled, and
 // limits the memory that concurrent estimates use for samples. It is safe for concurrent use.
 type Estimator struct {
@@ -108,6 +93,11 @@ type Estimator struct {
 	//
 	// A slot is held across the HTTP request and the decoding of the response. It is taken before decodeMu.
 	sharedReadSlots chan struct{}
+
+	// largeDocuments limits the total size of the large documents that are being read at one time.
+	// A share is held while one document is read from the store or the registry, and decoded.
+	// No other lock of this package is held or taken during that time.
+	largeDocuments *semaphore.Weighted
 
 	// decodeMu guards no fields. It is held while one sample is decompressed, so that concurrent estimates use
 	// the memory of only one decoder. That is CPU work, with no I/O. No other lock of this package is taken
@@ -130,7 +120,24 @@ func New() *Estimator {
 	return &Estimator{
 		sizes:           lru.New(cachedLayers),
 		sharedReadSlots: make(chan struct{}, parallelReads-1),
+		largeDocuments:  semaphore.NewWeighted(maxDocumentSize),
 	}
+}
+
+// LocalLayers returns the layers, without their unpacked sizes, of an image whose manifest and config are in the store.
+// It does not contact a registry.
+func (e *Estimator) LocalLayers(ctx context.Context, root ocispec.Descriptor, store Store) ([]Layer, error) {
+	repo := &repository{store: store, largeDocuments: e.largeDocuments}
+	blobs, diffIDs, err := readLayers(ctx, repo.readDocument, descriptorFromOCI(root))
+	if err != nil {
+		return nil, err
+	}
+
+	layers := make([]Layer, len(blobs))
+	for i, chainID := range identity.ChainIDs(diffIDs) {
+		layers[i] = Layer{Blob: blobs[i].Digest, ChainID: chainID, Download: blobs[i].Size}
+	}
+	return layers, nil
 }
 
 // Plan resolves an image and estimates each of its layers for this machine's platform.
@@ -139,7 +146,7 @@ func (e *Estimator) Plan(ctx context.Context, source Source, store Store) (_ Pla
 	ctx = withoutLog(ctx)
 	defer func() { err = redact(err) }()
 
-	repo := &repository{store: store}
+	repo := &repository{store: store, largeDocuments: e.largeDocuments}
 	defer repo.close()
 	if err := repo.open(ctx, source); err != nil {
 		return Plan{}, err

@@ -19,19 +19,15 @@ const (
 	// maxDocumentSize limits the size of an index, a manifest or a config.
 	maxDocumentSize = 8 << 20
 	// usualDocumentSize is larger than the documents of real images. A document above this size counts
-	// against largeDocuments, and is not saved in the store.
+	// against Estimator.largeDocuments, and is not saved in the store.
 	usualDocumentSize = 256 << 10
 )
 
-// largeDocuments limits the total size of the large documents that are being read at one time. It is not a field
-// of Estimator, because [LocalLayers] reads documents without an Estimator and must share the same limit.
-//
-// A share of the semaphore is held while one document is read from the store or the registry, and decoded.
-// No other lock of this package is held or taken during that time.
-var largeDocuments = semaphore.NewWeighted(maxDocumentSize)
-
 // repository is a client for the repository of one image. It uses the same hosts and credentials as containerd would.
 type repository struct {
+	// largeDocuments belongs to the [Estimator].
+	largeDocuments *semaphore.Weighted
+
 	spec    reference.Spec
 	hosts   []docker.RegistryHost
 	clients []*http.Client
@@ -102,10 +98,10 @@ func (r *repository) readDocument(ctx context.Context, desc descriptor) (documen
 		return document{}, err
 	}
 	if desc.Size > usualDocumentSize {
-		if err := largeDocuments.Acquire(ctx, desc.Size); err != nil {
+		if err := r.largeDocuments.Acquire(ctx, desc.Size); err != nil {
 			return document{}, err
 		}
-		defer largeDocuments.Release(desc.Size)
+		defer r.largeDocuments.Release(desc.Size)
 	}
 
 	// The URLs field stays empty on purpose: an image can put any URL there, and the gate must not request it.

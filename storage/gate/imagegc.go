@@ -9,7 +9,6 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/storage/estimate"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/reclaim"
 )
@@ -24,7 +23,7 @@ type step struct {
 
 func (a *Admission) removable(ctx context.Context, layout *storageLayout) ([]step, error) {
 	images, err := layout.store.Images(ctx, func(ctx context.Context, root ocispec.Descriptor) (keys []ledger.Key, err error) {
-		layers, err := estimate.LocalLayers(ctx, root, layout.store)
+		layers, err := a.estimator.LocalLayers(ctx, root, layout.store)
 		for _, layer := range layers {
 			blob, snapshot := keysOf(layer, false)
 			keys = append(keys, blob, snapshot)
