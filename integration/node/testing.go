@@ -160,7 +160,7 @@ func (d *Daemon) KillForTest(t *testing.T) {
 // FreezeForTest suspends the daemon with SIGSTOP, until thaw is called or the test ends.
 func (d *Daemon) FreezeForTest(tb testing.TB) (thaw func()) {
 	tb.Helper()
-	require.NoError(tb, d.Signal(syscall.SIGSTOP))
+	require.NoError(tb, Freeze(tb.Context(), d.PID()))
 	thaw = func() { require.NoError(tb, d.Signal(syscall.SIGCONT)) }
 	tb.Cleanup(thaw)
 	return thaw

@@ -39,6 +39,12 @@ func TestTarballRunsOnOldestSupportedGlibc(t *testing.T) {
 	assert.FileExists(t, prefix+"/lib/systemd/system/gpuguard-gate.socket")
 }
 
+func TestPackagesStateTheLicence(t *testing.T) {
+	installPackage(t)
+	assert.Contains(t, readFile(t, "/usr/share/doc/gpuguard/copyright"), "SPDX-License-Identifier: Apache-2.0")
+	assert.Contains(t, node.Must(t, dpkg, "--status", "gpuguard"), "License: Apache-2.0")
+}
+
 func TestShellCompletion(t *testing.T) {
 	installPackage(t)
 	scripts := []string{

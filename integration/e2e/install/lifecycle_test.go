@@ -119,6 +119,7 @@ func assertStateIsPrivate(t *testing.T) {
 	t.Helper()
 	const groupAndOthers = 0o077
 	for _, root := range []string{paths.Run, paths.State} {
+		require.DirExists(t, root)
 		require.NoError(t, filepath.WalkDir(root, func(path string, _ fs.DirEntry, err error) error {
 			info, statErr := os.Lstat(path)
 			// The state directory itself is skipped, because the test node creates it as a mount point.
@@ -161,6 +162,7 @@ func TestInstallCanOmitEachFeature(t *testing.T) {
 	report := node.Must(t, gpuguard, "install", "--restart", "--without", "reserve")
 	kubeletRestart := strings.Index(report, "restarted kubelet.service")
 	gateStop := strings.Index(report, "stopped gpuguard-gate.socket")
+	require.NotEqual(t, -1, kubeletRestart, report)
 	assert.Less(t, kubeletRestart, gateStop, report)
 	assert.Equal(t, kubeletConfig, readFile(t, node.BareKubeletConfig))
 }
