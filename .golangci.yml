@@ -19,6 +19,7 @@ linters:
     - depguard
     - errorlint
     - exhaustive
+    - lll
     - misspell
     - modernize
     - nolintlint
@@ -31,6 +32,9 @@ linters:
     govet:
       enable:
         - nilness
+    lll:
+      line-length: 140
+      tab-width: 4
     exhaustive:
       default-signifies-exhaustive: true
     depguard:
@@ -110,6 +114,10 @@ linters:
     presets:
       # Closing what was only read, and printing.
       - std-error-handling
+    rules:
+      # These two packages have longer lines.
+      - path: ^(storage/gate|hooks/checkpoint)/
+        linters: [lll]
 
 issues:
   max-issues-per-linter: 0

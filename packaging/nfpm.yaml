@@ -29,7 +29,7 @@ contents:
   - {src: root/usr/share/zsh/site-functions/*, dst: /usr/share/zsh/site-functions/, packager: rpm}
   - {dst: /usr/share/gpuguard, type: dir}
   - {src: root/usr/share/gpuguard/*, dst: /usr/share/gpuguard/}
-  # A deb has no field for the licence. Debian's tools look for this file.
+  # Debian's policy puts the licence in this file.
   - {dst: /usr/share/doc/gpuguard, type: dir}
   - {src: root/usr/share/doc/gpuguard/copyright, dst: /usr/share/doc/gpuguard/copyright}
   - {dst: /etc/gpuguard, type: dir}
