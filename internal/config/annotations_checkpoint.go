@@ -54,7 +54,7 @@ const (
 	maxTimeout = 24 * time.Hour
 )
 
-var containerName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]*[a-z0-9])?$`)
+var containerNamePattern = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]*[a-z0-9])?$`)
 
 // Covers reports whether the named container gets the signal.
 func (c CheckpointPolicy) Covers(container string) bool {
@@ -110,7 +110,7 @@ func (c *CheckpointPolicy) setContainers(value string) (err error) {
 		return err
 	}
 	for _, name := range c.Containers {
-		if !containerName.MatchString(name) {
+		if !containerNamePattern.MatchString(name) {
 			return fmt.Errorf("%q is not a container name; separate names with commas", name)
 		}
 	}

@@ -136,18 +136,18 @@ func (c Config) validate() error {
 	_, defaultsErr := c.Checkpoint.Annotations()
 	modes := []Mode{Enforce, Audit, Off}
 	for _, err := range []error{
-		oneOf("log.level", c.Log.Level, []string{"debug", "info", "warn", "error"}),
-		oneOf("log.format", c.Log.Format, []string{"text", "json"}),
-		oneOf("fence.mode", c.Fence.Mode, modes),
-		oneOf("reserve.mode", c.Reserve.Mode, modes),
-		oneOf("checkpoint.mode", c.Checkpoint.Mode, modes),
-		absolute("containerd.address", c.Containerd.Address),
-		notTheGate("containerd.address", c.Containerd.Address),
-		absolute("containerd.registry_config_path", filepath.SplitList(c.Containerd.RegistryConfigPath)...),
-		absoluteIfSet("kubelet.root_dir", c.Kubelet.RootDir),
-		absoluteIfSet("kubelet.kubeconfig", c.Kubelet.Kubeconfig),
-		absolute("fence.cdi_spec_dirs", c.Fence.CDISpecDirs...),
-		absolute("fence.driver_roots", c.Fence.DriverRoots...),
+		checkOneOf("log.level", c.Log.Level, []string{"debug", "info", "warn", "error"}),
+		checkOneOf("log.format", c.Log.Format, []string{"text", "json"}),
+		checkOneOf("fence.mode", c.Fence.Mode, modes),
+		checkOneOf("reserve.mode", c.Reserve.Mode, modes),
+		checkOneOf("checkpoint.mode", c.Checkpoint.Mode, modes),
+		checkAbsolute("containerd.address", c.Containerd.Address),
+		checkNotGateSocket("containerd.address", c.Containerd.Address),
+		checkAbsolute("containerd.registry_config_path", filepath.SplitList(c.Containerd.RegistryConfigPath)...),
+		checkAbsoluteIfSet("kubelet.root_dir", c.Kubelet.RootDir),
+		checkAbsoluteIfSet("kubelet.kubeconfig", c.Kubelet.Kubeconfig),
+		checkAbsolute("fence.cdi_spec_dirs", c.Fence.CDISpecDirs...),
+		checkAbsolute("fence.driver_roots", c.Fence.DriverRoots...),
 		c.Reserve.validate(),
 		c.Notices.validate(),
 		c.Metrics.validate(),
@@ -160,14 +160,14 @@ func (c Config) validate() error {
 	return nil
 }
 
-func oneOf[T ~string](key string, value T, allowed []T) error {
+func checkOneOf[T ~string](key string, value T, allowed []T) error {
 	if !slices.Contains(allowed, value) {
 		return fmt.Errorf("%s: %q is not one of %q", key, value, allowed)
 	}
 	return nil
 }
 
-func absolute(key string, paths ...string) error {
+func checkAbsolute(key string, paths ...string) error {
 	for _, path := range paths {
 		if !filepath.IsAbs(path) {
 			return fmt.Errorf("%s: %q is not an absolute path", key, path)
@@ -176,9 +176,9 @@ func absolute(key string, paths ...string) error {
 	return nil
 }
 
-func absoluteIfSet(key, path string) error {
+func checkAbsoluteIfSet(key, path string) error {
 	if path == "" {
 		return nil
 	}
-	return absolute(key, path)
+	return checkAbsolute(key, path)
 }

@@ -24,7 +24,7 @@ func FuzzParse(f *testing.F) {
 		printed, err := toml.Marshal(cfg)
 		require.NoError(t, err)
 		// A shim reads the last good copy with the laxer parser.
-		known, knownErr := parseKnown(data)
+		known, knownErr := parseIgnoringUnknownKeys(data)
 		again, err := Parse(printed)
 		require.NoError(t, knownErr)
 		require.NoError(t, err)

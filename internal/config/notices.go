@@ -53,7 +53,7 @@ func defaultNotices() Notices {
 
 func (n Notices) validate() error {
 	return cmp.Or(
-		oneOf("notices.cloud", n.Cloud, []Cloud{CloudAuto, CloudNone, CloudGCP, CloudAWS, CloudAzure}),
+		checkOneOf("notices.cloud", n.Cloud, []Cloud{CloudAuto, CloudNone, CloudGCP, CloudAWS, CloudAzure}),
 		checkEndpoint(n.Endpoint),
 		checkNoticeTime("notices.shutdown_time", n.ShutdownTime),
 		checkNoticeTime("notices.gcp_preemption_time", n.GCPPreemptionTime),

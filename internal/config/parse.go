@@ -20,7 +20,7 @@ func Parse(data []byte) (Config, error) {
 	}
 	located, ok := errors.AsType[*toml.DecodeError](err)
 	if !ok {
-		return Config{}, locate(data, err)
+		return Config{}, addLineNumber(data, err)
 	}
 	line, _ := located.Position()
 	problem := strings.TrimPrefix(located.Error(), "toml: ")
@@ -30,9 +30,9 @@ func Parse(data []byte) (Config, error) {
 	return Config{}, fmt.Errorf("line %d: %s", line, problem)
 }
 
-// parseKnown passes over unknown keys. A shim outlives an upgrade, and so meets
+// parseIgnoringUnknownKeys passes over unknown keys. A shim outlives an upgrade, and so meets
 // files that a later release has found good.
-func parseKnown(data []byte) (Config, error) {
+func parseIgnoringUnknownKeys(data []byte) (Config, error) {
 	cfg := Default()
 	if err := toml.Unmarshal(bytes.TrimPrefix(data, byteOrderMark), &cfg); err != nil {
 		return Config{}, err
@@ -48,10 +48,10 @@ func decode(data []byte) (Config, error) {
 	return cfg, cfg.validate()
 }
 
-// locate finds the line of a bad value, for which neither the decoder nor
+// addLineNumber finds the line of a bad value, for which neither the decoder nor
 // validate keeps a position: it ends the shortest beginning of the file that
 // is well-formed and still refused.
-func locate(data []byte, err error) error {
+func addLineNumber(data []byte, err error) error {
 	number, end := 0, 0
 	for line := range bytes.Lines(data) {
 		number, end = number+1, end+len(line)

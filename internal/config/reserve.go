@@ -51,11 +51,11 @@ func (c Config) UpstreamSocket() string {
 	if c.Reserve.Upstream == "" {
 		return c.Containerd.Address
 	}
-	return c.Reserve.socket()
+	return c.Reserve.upstreamPath()
 }
 
-// socket takes the endpoint as kubelet's own settings have it, too.
-func (r Reserve) socket() string { return strings.TrimPrefix(r.Upstream, "unix://") }
+// upstreamPath takes the endpoint as kubelet's own settings have it, too.
+func (r Reserve) upstreamPath() string { return strings.TrimPrefix(r.Upstream, "unix://") }
 
 func (r Reserve) validate() error {
 	for _, pattern := range r.KeepImages {
@@ -63,10 +63,10 @@ func (r Reserve) validate() error {
 			return fmt.Errorf("reserve.keep_images: %q: %w", pattern, err)
 		}
 	}
-	return errors.Join(absoluteIfSet("reserve.upstream", r.socket()), notTheGate("reserve.upstream", r.socket()))
+	return errors.Join(checkAbsoluteIfSet("reserve.upstream", r.upstreamPath()), checkNotGateSocket("reserve.upstream", r.upstreamPath()))
 }
 
-func notTheGate(key, endpoint string) error {
+func checkNotGateSocket(key, endpoint string) error {
 	if socket.IsGate(endpoint) {
 		return fmt.Errorf("%s: %q is the gate's own socket", key, endpoint)
 	}

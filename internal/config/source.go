@@ -50,11 +50,11 @@ func readBounded(path string) ([]byte, error) {
 type Source struct {
 	Path, LastGoodPath string
 
-	mu       sync.Mutex
-	reported string
-	// settled is what text means, once that has been found good and copied.
-	settled *Config
-	text    []byte
+	mu        sync.Mutex
+	loggedErr string
+	// cached is what text means, once that has been found good and copied.
+	cached     *Config
+	cachedData []byte
 }
 
 // NodeSource returns the source that the shim and the services share.
@@ -75,19 +75,19 @@ func (s *Source) Current(ctx context.Context) Config {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// Parsing anew would be a third of what a notice costs a shim.
-	if text, err := readBounded(s.Path); s.settled != nil && (err == nil || errors.Is(err, fs.ErrNotExist)) && bytes.Equal(text, s.text) {
-		return *s.settled
+	if text, err := readBounded(s.Path); s.cached != nil && (err == nil || errors.Is(err, fs.ErrNotExist)) && bytes.Equal(text, s.cachedData) {
+		return *s.cached
 	}
-	s.settled = nil
+	s.cached = nil
 	cfg, data, err := s.read()
 	message := "bad settings file: going on with the last good settings"
 	if err == nil {
-		err, message = s.remember(data), "cannot keep a copy of the settings"
+		err, message = s.saveLastGoodLocked(data), "cannot keep a copy of the settings"
 	}
 	if err == nil {
-		s.reported, s.settled, s.text = "", &cfg, data
-	} else if err.Error() != s.reported {
-		s.reported = err.Error()
+		s.loggedErr, s.cached, s.cachedData = "", &cfg, data
+	} else if err.Error() != s.loggedErr {
+		s.loggedErr = err.Error()
 		log.G(ctx).WithError(err).Error(message)
 	}
 	return cfg
@@ -102,15 +102,15 @@ func (s *Source) read() (Config, []byte, error) {
 		return Default(), nil, nil
 	}
 	if kept, copyErr := readBounded(s.LastGoodPath); copyErr == nil {
-		if lastGood, copyErr := parseKnown(kept); copyErr == nil {
+		if lastGood, copyErr := parseIgnoringUnknownKeys(kept); copyErr == nil {
 			return lastGood, nil, err
 		}
 	}
 	return Default(), nil, err
 }
 
-// remember treats an empty copy and a missing one alike: both mean defaults.
-func (s *Source) remember(data []byte) error {
+// saveLastGoodLocked treats an empty copy and a missing one alike: both mean defaults.
+func (s *Source) saveLastGoodLocked(data []byte) error {
 	if kept, _ := os.ReadFile(s.LastGoodPath); bytes.Equal(kept, data) {
 		return nil
 	}

@@ -21,8 +21,8 @@ import (
 type Daemon struct {
 	PID int32
 
-	args      []string
-	variables map[string]string
+	args []string
+	env  map[string]string
 }
 
 // FindDaemon looks at the process behind a socket.
@@ -33,12 +33,12 @@ func FindDaemon(ctx context.Context, address string) (Daemon, error) {
 	}
 	process := procfs.Process(pid)
 	variables, err := process.Environ()
-	return Daemon{PID: pid, args: process.Args(), variables: variables}, err
+	return Daemon{PID: pid, args: process.Args(), env: variables}, err
 }
 
 // Proxy returns the choice of proxy that its environment makes, or nil if that names none.
 func (d Daemon) Proxy() func(*url.URL) (*url.URL, error) {
-	get := func(name string) string { return cmp.Or(d.variables[name], d.variables[strings.ToLower(name)]) }
+	get := func(name string) string { return cmp.Or(d.env[name], d.env[strings.ToLower(name)]) }
 	config := httpproxy.Config{HTTPProxy: get("HTTP_PROXY"), HTTPSProxy: get("HTTPS_PROXY"), NoProxy: get("NO_PROXY")}
 	if config.HTTPProxy == "" && config.HTTPSProxy == "" {
 		return nil

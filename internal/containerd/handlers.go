@@ -20,7 +20,7 @@ const (
 	// RuncType is the runtime type of containerd's own shim, which the handler keeps.
 	RuncType = "io.containerd.runc.v2"
 
-	ownType = "io.containerd.gpuguard.v2"
+	gpuguardType = "io.containerd.gpuguard.v2"
 )
 
 // The patterns of the annotations that a handler must pass on to the shim.
@@ -40,7 +40,7 @@ type Handler struct {
 
 // IsGuarded reports whether the handler's pods run under gpuguard.
 func (h Handler) IsGuarded() bool {
-	return path.Base(h.Path) == paths.ShimBinary || h.Path == "" && h.Type == ownType
+	return path.Base(h.Path) == paths.ShimBinary || h.Path == "" && h.Type == gpuguardType
 }
 
 // SystemdCgroup reports whether the handler has runc use the systemd cgroup driver.
@@ -52,16 +52,16 @@ func (h Handler) Matches(other Handler) bool { return fmt.Sprint(h) == fmt.Sprin
 
 // MissingAnnotationConfig returns the settings that keep an annotation from the shim, as they should be.
 func (h Handler) MissingAnnotationConfig() (settings []string) {
-	if !passes(h.PodAnnotations, "gpuguard.io/checkpoint-signal", "gpuguard.io/nested") {
+	if !allMatch(h.PodAnnotations, "gpuguard.io/checkpoint-signal", "gpuguard.io/nested") {
 		settings = append(settings, `pod_annotations = ["gpuguard.io/*"]`)
 	}
-	if !passes(h.ContainerAnnotations, "io.kubernetes.pod.terminationGracePeriod", "io.kubernetes.container.terminationMessagePath") {
+	if !allMatch(h.ContainerAnnotations, "io.kubernetes.pod.terminationGracePeriod", "io.kubernetes.container.terminationMessagePath") {
 		settings = append(settings, `container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`)
 	}
 	return settings
 }
 
-func passes(patterns []string, annotations ...string) bool {
+func allMatch(patterns []string, annotations ...string) bool {
 	return !slices.ContainsFunc(annotations, func(annotation string) bool {
 		return !slices.ContainsFunc(patterns, func(pattern string) bool {
 			matches, _ := path.Match(pattern, annotation)

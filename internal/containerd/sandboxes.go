@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	podsAtOnce = 4
-	podTimeout = 4 * time.Second
+	maxParallelInspections = 4
+	inspectTimeout         = 4 * time.Second
 )
 
 // Sandbox is one whose sandbox runs.
@@ -49,12 +49,12 @@ func ListSandboxes(ctx context.Context, conn *grpc.ClientConn) ([]Sandbox, error
 	// A handler may have changed since a pod began, so the processes are asked.
 	shims := RunningShimIDs()
 	var asking errgroup.Group
-	asking.SetLimit(podsAtOnce)
+	asking.SetLimit(maxParallelInspections)
 	for i := range pods {
 		pod := &pods[i]
 		pod.Guarded = slices.Contains(shims, pod.SandboxID)
 		asking.Go(func() error {
-			pod.InspectErr = pod.ask(ctx, runtime)
+			pod.InspectErr = pod.inspect(ctx, runtime)
 			return nil
 		})
 	}
@@ -82,9 +82,9 @@ func listSandboxes(ctx context.Context, runtime cri.RuntimeServiceClient, filter
 	return sandboxes, nil
 }
 
-// ask has containerd ask the pod's shim, which may be stuck.
-func (p *Sandbox) ask(ctx context.Context, runtime cri.RuntimeServiceClient) error {
-	ctx, cancel := context.WithTimeout(ctx, podTimeout)
+// inspect has containerd ask the pod's shim, which may be stuck.
+func (p *Sandbox) inspect(ctx context.Context, runtime cri.RuntimeServiceClient) error {
+	ctx, cancel := context.WithTimeout(ctx, inspectTimeout)
 	defer cancel()
 	reply, err := runtime.PodSandboxStatus(ctx, &cri.PodSandboxStatusRequest{PodSandboxId: p.SandboxID, Verbose: true})
 	// A shim that is its own sandboxer, as those of virtual machines are, need not say more.

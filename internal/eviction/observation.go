@@ -48,7 +48,7 @@ func newObservation(facts NodeConfig, signal Signal, resource Resource, where st
 	return Observation{Resource: resource, Where: where, Available: left, Capacity: total, Level: level, Threshold: threshold}
 }
 
-func measured(gauges ...Observation) []Observation {
+func dropUnmeasured(gauges ...Observation) []Observation {
 	return slices.DeleteFunc(gauges, func(g Observation) bool { return g.Capacity == 0 })
 }
 
@@ -56,7 +56,7 @@ func measured(gauges ...Observation) []Observation {
 func ObserveDisks(facts NodeConfig) []Observation {
 	images, _ := MeasureFilesystem(facts.ImageRoot)
 	root, _ := MeasureFilesystem(facts.KubeletRoot)
-	return measured(
+	return dropUnmeasured(
 		newObservation(facts, ImageFSAvailable, ResourceBytes, "on "+images.Path, images.Available, images.Capacity),
 		newObservation(facts, NodeFSAvailable, ResourceBytes, "on "+root.Path, root.Available, root.Capacity),
 		newObservation(facts, ImageFSInodes, ResourceInodes, "on "+images.Path, images.InodesFree, images.Inodes),
@@ -69,7 +69,7 @@ func ObserveDisks(facts NodeConfig) []Observation {
 func ObserveMemory(facts NodeConfig) []Observation {
 	meminfo, _ := os.ReadFile("/proc/meminfo")
 	total, available := parseMeminfo(string(meminfo))
-	gauges := measured(newObservation(facts, MemoryAvailable, ResourceMemory, "in memory", available, total))
+	gauges := dropUnmeasured(newObservation(facts, MemoryAvailable, ResourceMemory, "in memory", available, total))
 	if limit, left := cgroup.PodsMemory(); limit > 0 && limit < total {
 		gauges = append(gauges, newObservation(facts, MemoryAvailable, ResourceMemory, "of the memory for pods", left, limit))
 	}

@@ -22,7 +22,7 @@ const (
 	CauseStartRefused   Cause = "start-refused"
 )
 
-var sentences = map[Cause]string{
+var causeSentences = map[Cause]string{
 	CauseUnknown:        "the cause is unknown",
 	CauseDiskPressure:   "the node ran low on disk",
 	CauseMemoryPressure: "the node ran low on memory",
@@ -40,7 +40,7 @@ var sentences = map[Cause]string{
 
 // Sentence puts the cause in words. One from a later release stands as it is.
 func (c Cause) Sentence() string {
-	if sentence, known := sentences[c]; known {
+	if sentence, known := causeSentences[c]; known {
 		return sentence
 	}
 	return string(c)

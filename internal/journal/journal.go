@@ -26,8 +26,8 @@ const (
 // Journal is the directory that holds the journal's files.
 type Journal string
 
-// stamped returns the entry as it is stored. One with no time gets the present one.
-func (e Entry) stamped() Entry {
+// normalized returns the entry as it is stored. One with no time gets the present one.
+func (e Entry) normalized() Entry {
 	e.Version = Version
 	if e.Time.IsZero() {
 		e.Time = time.Now()
@@ -51,7 +51,7 @@ func (j Journal) Append(entry Entry) error {
 // write makes an entry visible to readers. The lock is free when it returns, so
 // other writers need not wait for the disk.
 func (j Journal) write(entry Entry) (*os.File, error) {
-	line, err := json.Marshal(entry.stamped())
+	line, err := json.Marshal(entry.normalized())
 	if err != nil {
 		return nil, err
 	}
@@ -59,11 +59,11 @@ func (j Journal) write(entry Entry) (*os.File, error) {
 }
 
 func (j Journal) commit(file *os.File) error {
-	return errors.Join(file.Sync(), file.Close(), j.syncNames())
+	return errors.Join(file.Sync(), file.Close(), j.syncDir())
 }
 
-// syncNames makes a new or rotated file outlast a power cut.
-func (j Journal) syncNames() error {
+// syncDir makes a new or rotated file outlast a power cut.
+func (j Journal) syncDir() error {
 	dir, err := os.Open(string(j))
 	if err != nil {
 		return err

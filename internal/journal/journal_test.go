@@ -124,7 +124,7 @@ func TestASystemLogThatReadsNothingCostsNoEntry(t *testing.T) {
 	assert.Regexp(t, `^<29>\w+ +\d+ [\d:]+ gpuguard: \{"version":1,.*"message":"two\\nlines"\}\n$`, string(line[:n]))
 
 	for err == nil {
-		err = toSyslog(t.Context(), "log", Entry{})
+		err = writeSyslog(t.Context(), "log", Entry{})
 	}
 	queue.Add(t.Context(), Entry{Message: "kept"})
 	require.NoError(t, queue.Flush(t.Context()))

@@ -20,8 +20,8 @@ type Queue struct {
 	mu sync.Mutex
 	// Each is closed once every entry added so far has got that far. The next
 	// entry waits only for the first, since a busy disk can take seconds to sync.
-	written, stored chan struct{}
-	resume          time.Time
+	written, synced chan struct{}
+	resumeAt        time.Time
 }
 
 // NodeQueue returns a queue to the node's journal and its system log.
@@ -31,18 +31,18 @@ func NodeQueue() *Queue { return &Queue{Journal: paths.Journal, Syslog: paths.Sy
 func (q *Queue) Delay(moment time.Duration) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.resume = time.Now().Add(moment)
+	q.resumeAt = time.Now().Add(moment)
 }
 
 // Add queues an entry. One that cannot be stored goes to the log instead.
 func (q *Queue) Add(ctx context.Context, entry Entry) {
-	entry = entry.stamped()
+	entry = entry.normalized()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	wasWritten, wasStored := q.written, q.stored
+	wasWritten, wasStored := q.written, q.synced
 	written, stored := make(chan struct{}), make(chan struct{})
-	q.written, q.stored = written, stored
-	resume := q.resume
+	q.written, q.synced = written, stored
+	resume := q.resumeAt
 	go func() {
 		defer close(stored)
 		if wasWritten != nil {
@@ -50,7 +50,7 @@ func (q *Queue) Add(ctx context.Context, entry Entry) {
 		}
 		time.Sleep(time.Until(resume))
 		if q.Syslog != "" {
-			if err := toSyslog(ctx, q.Syslog, entry); err != nil {
+			if err := writeSyslog(ctx, q.Syslog, entry); err != nil {
 				log.G(ctx).WithError(err).Debug("cannot write to the system log")
 			}
 		}
@@ -71,7 +71,7 @@ func (q *Queue) Add(ctx context.Context, entry Entry) {
 // Flush waits for the entries added so far.
 func (q *Queue) Flush(ctx context.Context) error {
 	q.mu.Lock()
-	last := q.stored
+	last := q.synced
 	q.mu.Unlock()
 	if last == nil {
 		return nil

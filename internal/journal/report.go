@@ -20,9 +20,9 @@ type Report struct {
 	Timeline []Entry `json:"timeline"`
 }
 
-// sameStop is how far apart the stops of a pod's containers, and Kubernetes'
+// sameStopWindow is how far apart the stops of a pod's containers, and Kubernetes'
 // word on them, can lie and still be taken for one event.
-const sameStop = 5 * time.Minute
+const sameStopWindow = 5 * time.Minute
 
 // Reports groups entries by pod, the most recent last. A pod that was made
 // again under the same name gets a report of its own.
@@ -76,7 +76,7 @@ func decisiveEntry(timeline []Entry) Entry {
 
 // outranks counts a notice's age from its deadline.
 func outranks(later, earlier Entry) bool {
-	return weight(later) >= weight(earlier) || later.Time.Sub(earlier.Time) > sameStop && later.Time.Sub(earlier.Deadline) > sameStop
+	return weight(later) >= weight(earlier) || later.Time.Sub(earlier.Time) > sameStopWindow && later.Time.Sub(earlier.Deadline) > sameStopWindow
 }
 
 // weight ranks explanations that lie close in time. Deletion ranks low

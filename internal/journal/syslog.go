@@ -13,8 +13,8 @@ import (
 // daemon that has stopped reading must not keep an entry off the disk.
 const syslogTimeout = 100 * time.Millisecond
 
-// toSyslog sends an entry as one line of JSON, for a log shipper to take off the node.
-func toSyslog(ctx context.Context, socket string, entry Entry) error {
+// writeSyslog sends an entry as one line of JSON, for a log shipper to take off the node.
+func writeSyslog(ctx context.Context, socket string, entry Entry) error {
 	line, err := json.Marshal(entry)
 	if err != nil {
 		return err

@@ -19,23 +19,23 @@ var markBackoff = wait.Backoff{Duration: 200 * time.Millisecond, Factor: 2, Step
 // MarkNode sets a label to "true" or removes it, and removes the taints with a key.
 func (c *Client) MarkNode(ctx context.Context, label string, set bool, taint string) (err error) {
 	_ = wait.ExponentialBackoffWithContext(ctx, markBackoff, func(ctx context.Context) (bool, error) {
-		err = c.markNode(ctx, label, set, taint)
+		err = c.markNodeOnce(ctx, label, set, taint)
 		return err == nil || apierrors.IsNotFound(err), nil
 	})
 	return errors.Join(err, ctx.Err())
 }
 
-func (c *Client) markNode(ctx context.Context, label string, set bool, taint string) error {
+func (c *Client) markNodeOnce(ctx context.Context, label string, set bool, taint string) error {
 	current, err := c.readNode(ctx)
 	if err != nil {
 		return err
 	}
 	others := slices.DeleteFunc(current.Spec.Taints, func(t corev1.Taint) bool { return t.Key == taint })
-	return c.patchNode(ctx, current, map[string]any{"labels": flag(label, set)}, map[string]any{"taints": others})
+	return c.patchNode(ctx, current, map[string]any{"labels": trueOrNullPatch(label, set)}, map[string]any{"taints": others})
 }
 
-// flag is the patch that sets a key to "true", or removes it with a null.
-func flag(key string, set bool) map[string]*string {
+// trueOrNullPatch is the patch that sets a key to "true", or removes it with a null.
+func trueOrNullPatch(key string, set bool) map[string]*string {
 	if set {
 		return map[string]*string{key: new("true")}
 	}
@@ -57,9 +57,9 @@ func (c *Client) patchNode(ctx context.Context, read *corev1.Node, metadata, spe
 	return c.rest.Patch(types.MergePatchType).Resource("nodes").Name(c.node).Body(patch).Do(ctx).Error()
 }
 
-// cordonMark is on a node that gpuguard cordoned. It is kept there and not on
+// cordonAnnotation is on a node that gpuguard cordoned. It is kept there and not on
 // disk so that it is set together with the cordon, and outlasts a reboot.
-const cordonMark = "gpuguard.io/cordoned"
+const cordonAnnotation = "gpuguard.io/cordoned"
 
 // SetCordon cordons the node, or lifts a cordon that it set itself. It reports
 // whether it changed anything.
@@ -68,10 +68,10 @@ func (c *Client) SetCordon(ctx context.Context, cordon bool) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	_, ours := current.Annotations[cordonMark]
+	_, ours := current.Annotations[cordonAnnotation]
 	if cordon && current.Spec.Unschedulable || !cordon && !ours {
 		return false, nil
 	}
-	err = c.patchNode(ctx, current, map[string]any{"annotations": flag(cordonMark, cordon)}, map[string]any{"unschedulable": cordon})
+	err = c.patchNode(ctx, current, map[string]any{"annotations": trueOrNullPatch(cordonAnnotation, cordon)}, map[string]any{"unschedulable": cordon})
 	return err == nil, err
 }

@@ -29,22 +29,22 @@ const (
 type server struct {
 	address string
 	port    int
-	// certificate is the file of the one that it serves, unless the cluster signs that.
-	certificate string
+	// certFile is the file of the one that it serves, unless the cluster signs that.
+	certFile string
 }
 
-// askConfigz returns the settings that kubelet runs with. Its own credentials
+// queryConfigz returns the settings that kubelet runs with. Its own credentials
 // may read them only where RBAC grants them nodes/configz.
-func askConfigz(ctx context.Context, k Kubelet) (settings, error) {
+func queryConfigz(ctx context.Context, k Kubelet) (configuration, error) {
 	ctx, cancel := context.WithTimeout(ctx, configzTimeout)
 	defer cancel()
-	return kubeapi.CallWithContext(ctx, func() (settings, error) { return getConfigz(ctx, k) })
+	return kubeapi.CallWithContext(ctx, func() (configuration, error) { return getConfigz(ctx, k) })
 }
 
-func getConfigz(ctx context.Context, k Kubelet) (settings, error) {
-	client, err := k.client()
+func getConfigz(ctx context.Context, k Kubelet) (configuration, error) {
+	client, err := k.httpClient()
 	if err != nil {
-		return settings{}, err
+		return configuration{}, err
 	}
 	defer client.CloseIdleConnections()
 	host := "127.0.0.1"
@@ -54,28 +54,28 @@ func getConfigz(ctx context.Context, k Kubelet) (settings, error) {
 	address := net.JoinHostPort(host, strconv.Itoa(cmp.Or(k.server.port, defaultPort)))
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+address+"/configz", nil)
 	if err != nil {
-		return settings{}, err
+		return configuration{}, err
 	}
 	response, err := client.Do(request)
 	if err != nil {
-		return settings{}, err
+		return configuration{}, err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return settings{}, fmt.Errorf("/configz answered with status %d", response.StatusCode)
+		return configuration{}, fmt.Errorf("/configz answered with status %d", response.StatusCode)
 	}
 	var reply struct {
-		Kubelet *settings `json:"kubeletconfig"`
+		Kubelet *configuration `json:"kubeletconfig"`
 	}
 	if err := json.NewDecoder(io.LimitReader(response.Body, maxConfigzSize)).Decode(&reply); err != nil || reply.Kubelet == nil {
-		return settings{}, errors.Join(errors.New("/configz has no settings of kubelet"), err)
+		return configuration{}, errors.Join(errors.New("/configz has no settings of kubelet"), err)
 	}
 	return *reply.Kubelet, nil
 }
 
-// client checks kubelet's certificate before it sends credentials: any pod on
+// httpClient checks kubelet's certificate before it sends credentials: any pod on
 // the host's network can take the port while kubelet restarts.
-func (k Kubelet) client() (*http.Client, error) {
+func (k Kubelet) httpClient() (*http.Client, error) {
 	cfg := &rest.Config{}
 	if k.Kubeconfig != "" {
 		var err error
@@ -84,7 +84,7 @@ func (k Kubelet) client() (*http.Client, error) {
 		}
 	}
 	cluster, _ := os.ReadFile(cfg.CAFile)
-	own, _ := os.ReadFile(k.server.certificate)
+	own, _ := os.ReadFile(k.server.certFile)
 	cfg.CAData, cfg.CAFile = fmt.Appendf(nil, "%s\n%s\n%s", cfg.CAData, cluster, own), ""
 	cfg.ServerName, cfg.Insecure = k.NodeName, false
 	cfg.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }

@@ -32,20 +32,20 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 	)
 	flags.StringVar(&k.server.address, "address", "", "")
 	flags.IntVar(&k.server.port, "port", 0, "")
-	flags.StringVar(&k.server.certificate, "tls-cert-file", "", "")
+	flags.StringVar(&k.server.certFile, "tls-cert-file", "", "")
 	flags.StringVar(&k.NodeConfig.KubeletRoot, "root-dir", k.NodeConfig.KubeletRoot, "")
 	flags.StringVar(&k.Kubeconfig, "kubeconfig", "", "")
 	flags.StringVar(&k.NodeName, "hostname-override", "", "")
 	if err := flags.Parse(args); err != nil {
 		return k, fmt.Errorf("kubelet's command line: %w", err)
 	}
-	for _, path := range []*string{file, dropIns, certDir, &k.server.certificate, &k.NodeConfig.KubeletRoot, &k.Kubeconfig} {
+	for _, path := range []*string{file, dropIns, certDir, &k.server.certFile, &k.NodeConfig.KubeletRoot, &k.Kubeconfig} {
 		if *path != "" && !filepath.IsAbs(*path) {
 			*path = filepath.Join(cwd, *path)
 		}
 	}
 
-	settings, err := readSettings(*file, *dropIns)
+	settings, err := readConfigFiles(*file, *dropIns)
 	k.Startup = Startup{
 		ConfigFile: *file, DropInDir: *dropIns, RuntimeEndpoint: cmp.Or(*runtime, settings.ContainerRuntimeEndpoint),
 		ImageEndpoint: settings.ImageServiceEndpoint,
@@ -54,9 +54,9 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 		k.Startup.ImageEndpoint, k.Startup.ImageEndpointIsFlag = *images, true
 	}
 	k.server = server{
-		address:     cmp.Or(k.server.address, settings.Address),
-		port:        cmp.Or(k.server.port, settings.Port),
-		certificate: cmp.Or(k.server.certificate, settings.TLSCertFile, filepath.Join(*certDir, "kubelet.crt")),
+		address:  cmp.Or(k.server.address, settings.Address),
+		port:     cmp.Or(k.server.port, settings.Port),
+		certFile: cmp.Or(k.server.certFile, settings.TLSCertFile, filepath.Join(*certDir, "kubelet.crt")),
 	}
 	if err != nil {
 		return k, err

@@ -42,14 +42,14 @@ func FuzzThresholdsReachTheShims(f *testing.F) {
 	})
 }
 
-// word is what neither systemd nor MicroK8s would split, unquote or expand.
-var word = regexp.MustCompile(`^[^\s\pZ\pC"'$;\x{FFFD}]+$`)
+// plainWord is what neither systemd nor MicroK8s would split, unquote or expand.
+var plainWord = regexp.MustCompile(`^[^\s\pZ\pC"'$;\x{FFFD}]+$`)
 
 func FuzzAFlagIsReadInEachDistributionsForm(f *testing.F) {
 	f.Add("node-1.example.com", " --hostname-override=old")
 	f.Add("a=b,c#d", `"${SNAP_DATA}'`)
 	f.Fuzz(func(t *testing.T, name, comment string) {
-		if !word.MatchString(name) || strings.Contains(comment, "\n") {
+		if !plainWord.MatchString(name) || strings.Contains(comment, "\n") {
 			return
 		}
 		dir, flag := t.TempDir(), "hostname-override="+name

@@ -23,13 +23,13 @@ import (
 )
 
 const (
-	k3sConfig = "/etc/rancher/k3s/config.yaml"
+	k3sConfigFile = "/etc/rancher/k3s/config.yaml"
 	// K3sSocket is that of the containerd which k3s and RKE2 run themselves.
 	K3sSocket = "/run/k3s/containerd/containerd.sock"
 )
 
-// k3sSettings is the part of k3s's own file that reaches its kubelet.
-type k3sSettings struct {
+// k3sConfiguration is the part of k3s's own file that reaches its kubelet.
+type k3sConfiguration struct {
 	DataDir         string    `json:"data-dir"`
 	NodeName        string    `json:"node-name"`
 	RuntimeEndpoint string    `json:"container-runtime-endpoint"`
@@ -67,7 +67,7 @@ func fromK3s(args []string, configFile string) (Kubelet, error) {
 	if err := flags.Parse(args); err != nil {
 		return Kubelet{NodeConfig: eviction.DefaultNodeConfig()}, fmt.Errorf("k3s's command line: %w", err)
 	}
-	own, fault := readK3sSettings(*file)
+	own, fault := readK3sConfigFiles(*file)
 
 	agent := filepath.Join(cmp.Or(*dataDir, own.DataDir, "/var/lib/rancher/k3s"), "agent")
 	line := []string{
@@ -101,8 +101,8 @@ func fromK3s(args []string, configFile string) (Kubelet, error) {
 	return k, errors.Join(fault, err)
 }
 
-func readK3sSettings(file string) (k3sSettings, error) {
-	var all k3sSettings
+func readK3sConfigFiles(file string) (k3sConfiguration, error) {
+	var all k3sConfiguration
 	dropIns, _ := filepath.Glob(file + ".d/*.y*ml")
 	for _, path := range append([]string{file}, dropIns...) {
 		data, err := os.ReadFile(path)
@@ -124,7 +124,7 @@ func readK3sSettings(file string) (k3sSettings, error) {
 // k3s wipes its own, since that can hold a token.
 func unitArgs(ctx context.Context, procDir string) []string {
 	groups, _ := os.ReadFile(filepath.Join(procDir, "cgroup"))
-	unit := serviceName.Find(groups)
+	unit := serviceNamePattern.Find(groups)
 	if unit == nil {
 		return nil
 	}
@@ -134,7 +134,7 @@ func unitArgs(ctx context.Context, procDir string) []string {
 	return parseExecStart(string(shown))
 }
 
-var serviceName = regexp.MustCompile(`[^/\n]+\.service`)
+var serviceNamePattern = regexp.MustCompile(`[^/\n]+\.service`)
 
 func parseExecStart(shown string) []string {
 	_, rest, _ := strings.Cut(shown, "argv[]=")

@@ -18,10 +18,10 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-// askPeriod paces the requests to a kubelet that has turned one down.
-const askPeriod = 10 * time.Minute
+// configzRetryInterval paces the requests to a kubelet that has turned one down.
+const configzRetryInterval = 10 * time.Minute
 
-var errUnread = errors.New("kubelet's files are yet to be read")
+var errFilesNotRead = errors.New("kubelet's files are yet to be read")
 
 // ErrNotRunning means that no kubelet process was found.
 var ErrNotRunning = errors.New("no kubelet process is running")
@@ -72,10 +72,10 @@ func FromFiles(configFile, dropInDir string) (Kubelet, error) {
 type ConfigReader struct {
 	mu      sync.Mutex
 	process process
-	// known is what process runs with, and fault why that is incomplete.
-	known   Kubelet
-	fault   error
-	nextAsk time.Time
+	// current is what process runs with, and fault why that is incomplete.
+	current   Kubelet
+	err       error
+	nextQuery time.Time
 }
 
 // Read returns kubelet's set-up with the operator's settings laid over it. With
@@ -83,48 +83,48 @@ type ConfigReader struct {
 func (l *ConfigReader) Read(ctx context.Context, overrides config.Kubelet) (Kubelet, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.known.NodeConfig.KubeletRoot == "" {
-		l.known.NodeConfig = eviction.DefaultNodeConfig()
+	if l.current.NodeConfig.KubeletRoot == "" {
+		l.current.NodeConfig = eviction.DefaultNodeConfig()
 	}
-	if !l.process.runs() {
+	if !l.process.isRunning() {
 		found, err := findProcess(ctx)
 		if err != nil {
-			return l.known.with(overrides), err
+			return l.current.withOverrides(overrides), err
 		}
-		l.process, l.fault, l.nextAsk = found, errUnread, time.Time{}
+		l.process, l.err, l.nextQuery = found, errFilesNotRead, time.Time{}
 	}
 	// An edit of the files is not in force before a restart, so they are read once.
 	// k3s writes them after it has started.
-	if l.known.NodeConfig.Source != sourceConfigz || errors.Is(l.fault, errUnread) {
-		if l.fault != nil || l.process.isK3s() {
-			l.known, l.fault = l.process.read()
+	if l.current.NodeConfig.Source != sourceConfigz || errors.Is(l.err, errFilesNotRead) {
+		if l.err != nil || l.process.isK3s() {
+			l.current, l.err = l.process.read()
 		}
-		l.ask(ctx, overrides)
+		l.applyConfigzLocked(ctx, overrides)
 	}
-	return l.known.with(overrides), l.fault
+	return l.current.withOverrides(overrides), l.err
 }
 
-// ask takes kubelet's own word for its settings, if it will give it.
-func (l *ConfigReader) ask(ctx context.Context, overrides config.Kubelet) {
-	if time.Now().Before(l.nextAsk) {
+// applyConfigzLocked takes kubelet's own word for its settings, if it will give it.
+func (l *ConfigReader) applyConfigzLocked(ctx context.Context, overrides config.Kubelet) {
+	if time.Now().Before(l.nextQuery) {
 		return
 	}
-	inForce, err := askConfigz(ctx, l.known.with(overrides))
+	inForce, err := queryConfigz(ctx, l.current.withOverrides(overrides))
 	if err == nil {
-		err = inForce.apply(&l.known.NodeConfig, sourceConfigz)
+		err = inForce.apply(&l.current.NodeConfig, sourceConfigz)
 	}
 	switch {
 	case err == nil:
-		l.fault = nil
+		l.err = nil
 	case errors.Is(err, syscall.ECONNREFUSED):
 		// Kubelet is yet to listen.
 	default:
 		log.G(ctx).WithError(err).Debug("kubelet does not serve its settings; going by its files")
-		l.nextAsk = time.Now().Add(askPeriod)
+		l.nextQuery = time.Now().Add(configzRetryInterval)
 	}
 }
 
-func (k Kubelet) with(overrides config.Kubelet) Kubelet {
+func (k Kubelet) withOverrides(overrides config.Kubelet) Kubelet {
 	hostname, _ := os.Hostname()
 	k.NodeConfig.KubeletRoot = cmp.Or(overrides.RootDir, k.NodeConfig.KubeletRoot)
 	k.Kubeconfig = cmp.Or(overrides.Kubeconfig, k.Kubeconfig)

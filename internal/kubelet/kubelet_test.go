@@ -53,7 +53,7 @@ func TestACertificateIsRelativeToItsFile(t *testing.T) {
 	require.NoError(t, os.WriteFile(dir+"/k.yaml", []byte("tlsCertFile: pki/serving.crt"), 0o600))
 	k, err := fromArgs([]string{"--config=" + dir + "/k.yaml"}, "/")
 	require.NoError(t, err)
-	assert.Equal(t, dir+"/pki/serving.crt", k.server.certificate)
+	assert.Equal(t, dir+"/pki/serving.crt", k.server.certFile)
 }
 
 func TestAnUnreadableFileLeavesTheDefaults(t *testing.T) {
@@ -121,7 +121,7 @@ func TestWhichProcessesHoldAKubelet(t *testing.T) {
 		{"kubelet", "", false},
 		{"kubectl", "kubectl\x00", false},
 	} {
-		found := process{name: c.comm, args: strings.Split(c.cmdline, "\x00")}.holdsKubelet()
+		found := process{name: c.comm, args: strings.Split(c.cmdline, "\x00")}.containsKubelet()
 		assert.Equal(t, c.want, found, "%q", c.cmdline)
 	}
 }

@@ -19,13 +19,13 @@ type process struct {
 	unitArgs []string
 }
 
-// programs are the names of the processes that kubelet runs in.
-var programs = []string{"kubelet", kubelite, "k3s", "k3s-server", "k3s-agent"}
+// processNames are the names of the processes that kubelet runs in.
+var processNames = []string{"kubelet", kubelite, "k3s", "k3s-server", "k3s-agent"}
 
 func findProcess(ctx context.Context) (process, error) {
-	for _, candidate := range procfs.Named(programs...) {
+	for _, candidate := range procfs.Named(processNames...) {
 		p := process{Process: candidate, name: candidate.Name(), args: candidate.Args()}
-		if !p.holdsKubelet() {
+		if !p.containsKubelet() {
 			continue
 		}
 		if p.isK3s() && len(p.args) <= 2 {
@@ -36,20 +36,20 @@ func findProcess(ctx context.Context) (process, error) {
 	return process{}, ErrNotRunning
 }
 
-func (p process) holdsKubelet() bool {
+func (p process) containsKubelet() bool {
 	// k3s is also kubectl and more, and may put its subcommand into its first argument.
 	words := strings.Fields(strings.Join(p.args, " "))
-	return slices.Contains(programs, p.name) && len(words) > 0 && (!p.isK3s() || len(words) > 1 && (words[1] == "server" || words[1] == "agent"))
+	return slices.Contains(processNames, p.name) && len(words) > 0 && (!p.isK3s() || len(words) > 1 && (words[1] == "server" || words[1] == "agent"))
 }
 
-func (p process) runs() bool { return p.Process != 0 && slices.Equal(p.Args(), p.args) }
+func (p process) isRunning() bool { return p.Process != 0 && slices.Equal(p.Args(), p.args) }
 
 func (p process) isK3s() bool { return strings.HasPrefix(p.name, "k3s") }
 
 func (p process) read() (k Kubelet, err error) {
 	switch {
 	case p.isK3s():
-		k, err = fromK3s(slices.Concat(p.args[1:], p.unitArgs), k3sConfig)
+		k, err = fromK3s(slices.Concat(p.args[1:], p.unitArgs), k3sConfigFile)
 	case p.name == kubelite:
 		k, err = fromKubelite(p.args[1:], p.Getenv)
 	default:

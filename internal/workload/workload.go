@@ -16,11 +16,11 @@ const (
 	podUIDKey        = "io.kubernetes.cri.sandbox-uid"
 )
 
-// graceKey is kubelet's, and arrives only through container_annotations.
-const graceKey = "io.kubernetes.pod.terminationGracePeriod"
+// gracePeriodKey is kubelet's, and arrives only through container_annotations.
+const gracePeriodKey = "io.kubernetes.pod.terminationGracePeriod"
 
-// defaultGrace is Kubernetes' default for terminationGracePeriodSeconds.
-const defaultGrace = 30 * time.Second
+// defaultGracePeriod is Kubernetes' default for terminationGracePeriodSeconds.
+const defaultGracePeriod = 30 * time.Second
 
 // Pod names a pod. For a container that CRI did not make, it holds the
 // containerd namespace and the container's ID, and no UID.
@@ -56,7 +56,7 @@ type Container struct {
 
 // Identify reads a container's identity from its spec's annotations.
 func Identify(namespace, id string, annotations map[string]string) Container {
-	c := Container{ID: id, Name: id, Pod: Pod{Namespace: namespace, Name: id}, Grace: defaultGrace}
+	c := Container{ID: id, Name: id, Pod: Pod{Namespace: namespace, Name: id}, Grace: defaultGracePeriod}
 	switch annotations[containerTypeKey] {
 	case "sandbox":
 		c.Role = Sandbox
@@ -67,7 +67,7 @@ func Identify(namespace, id string, annotations map[string]string) Container {
 	}
 	c.Name = annotations[containerNameKey]
 	c.Pod = Pod{Namespace: annotations[namespaceKey], Name: annotations[podNameKey], UID: annotations[podUIDKey]}
-	if seconds, err := strconv.ParseUint(annotations[graceKey], 10, 32); err == nil {
+	if seconds, err := strconv.ParseUint(annotations[gracePeriodKey], 10, 32); err == nil {
 		c.Grace = time.Duration(seconds) * time.Second
 	}
 	return c

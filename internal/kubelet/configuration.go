@@ -17,8 +17,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// settings is the part of a KubeletConfiguration that gpuguard needs.
-type settings struct {
+// configuration is the part of a KubeletConfiguration that gpuguard needs.
+type configuration struct {
 	EvictionHard                 map[string]string `json:"evictionHard"`
 	EvictionSoft                 map[string]string `json:"evictionSoft"`
 	MergeDefaultEvictionSettings bool              `json:"mergeDefaultEvictionSettings"`
@@ -40,7 +40,7 @@ const (
 )
 
 // apply changes nothing if the settings are bad.
-func (s settings) apply(facts *eviction.NodeConfig, source string) error {
+func (s configuration) apply(facts *eviction.NodeConfig, source string) error {
 	thresholds, err := s.thresholds()
 	if err != nil {
 		return err
@@ -53,10 +53,10 @@ func (s settings) apply(facts *eviction.NodeConfig, source string) error {
 	return nil
 }
 
-// readSettings loads the main file and then the drop-ins, as kubelet does.
+// readConfigFiles loads the main file and then the drop-ins, as kubelet does.
 // Decoding into the same value merges their maps.
-func readSettings(file, dropInDir string) (settings, error) {
-	var s settings
+func readConfigFiles(file, dropInDir string) (configuration, error) {
+	var s configuration
 	if file != "" {
 		if err := s.read(file); err != nil {
 			return s, err
@@ -86,7 +86,7 @@ func readSettings(file, dropInDir string) (settings, error) {
 	return s, err
 }
 
-func (s *settings) read(path string) error {
+func (s *configuration) read(path string) error {
 	data, err := os.ReadFile(path)
 	if err != nil {
 		return err
@@ -99,7 +99,7 @@ func (s *settings) read(path string) error {
 
 // thresholds lists hard and soft ones alike: kubelet reports pressure at the
 // first sight of either.
-func (s settings) thresholds() ([]eviction.Threshold, error) {
+func (s configuration) thresholds() ([]eviction.Threshold, error) {
 	var thresholds []eviction.Threshold
 	for _, set := range []map[string]string{s.EvictionHard, s.EvictionSoft} {
 		for _, signal := range slices.Sorted(maps.Keys(set)) {
