@@ -1,4 +1,4 @@
-// Package cgroup finds a container's place in the cgroup tree.
+// Package cgroup finds the cgroups of containers and pods, and reads their processes and memory usage.
 package cgroup
 
 import (
@@ -17,16 +17,19 @@ import (
 // Mountpoint is where cgroups are mounted, on the host and in containers.
 const Mountpoint = "/sys/fs/cgroup"
 
-// Group is a cgroup: of the unified hierarchy, or else of v1's device controller.
+// leafLinkCount is the link count of a directory with no subdirectories. Each subdirectory adds one link.
+const leafLinkCount = 2
+
+// Group is a cgroup in the unified (v2) hierarchy or, on cgroup v1, in the hierarchy of the devices controller.
 type Group struct {
 	Path    string
 	Unified bool
 }
 
-// Unified reports whether the host runs on cgroup v2 alone.
+// Unified reports whether the host uses only cgroup v2.
 func Unified() bool { return cgroups.Mode() == cgroups.Unified }
 
-// DeviceRoot returns the top of the hierarchy that decides on devices.
+// DeviceRoot returns the root of the hierarchy that controls access to devices.
 func DeviceRoot() Group {
 	if Unified() {
 		return Group{Path: Mountpoint, Unified: true}
@@ -34,15 +37,16 @@ func DeviceRoot() Group {
 	return Group{Path: filepath.Join(Mountpoint, "devices")}
 }
 
-// Of returns a process's cgroup. Asking the kernel works for every cgroup driver.
+// Of returns the cgroup of a process. It reads /proc/PID/cgroup, so it works with every cgroup driver.
 func Of(pid int) (Group, error) {
-	legacy, unified, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", pid))
+	v1Paths, v2Path, err := cgroups.ParseCgroupFileUnified(fmt.Sprintf("/proc/%d/cgroup", pid))
 	if err != nil {
 		return Group{}, err
 	}
-	root, path := DeviceRoot(), unified
+	root := DeviceRoot()
+	path := v2Path
 	if !root.Unified {
-		path = legacy["devices"]
+		path = v1Paths["devices"]
 	}
 	if path == "" || path == "/" {
 		return Group{}, fmt.Errorf("process %d has no cgroup of its own", pid)
@@ -50,45 +54,54 @@ func Of(pid int) (Group, error) {
 	return Group{Path: filepath.Join(root.Path, path), Unified: root.Unified}, nil
 }
 
-// PodParent returns the group's parent if that belongs to the given pod
-// alone. Kubelet names it "pod<uid>", or "…-pod<u_i_d>.slice" under systemd.
+// PodParent returns the parent cgroup, and reports whether it is the cgroup of the pod with the given UID.
+// Kubelet names a pod's cgroup "pod<uid>", or "…-pod<u_i_d>.slice" with the systemd cgroup driver.
 func (g Group) PodParent(uid string) (Group, bool) {
 	parent := Group{Path: filepath.Dir(g.Path), Unified: g.Unified}
+	if uid == "" {
+		return parent, false
+	}
 	name := filepath.Base(parent.Path)
-	return parent, uid != "" && (name == "pod"+uid || strings.HasSuffix(name, "-pod"+strings.ReplaceAll(uid, "-", "_")+".slice"))
+	systemdSuffix := "-pod" + strings.ReplaceAll(uid, "-", "_") + ".slice"
+	return parent, name == "pod"+uid || strings.HasSuffix(name, systemdSuffix)
 }
 
-// EnableControllers hands all of a v2 group's controllers on to its children.
-// The group itself must have no processes.
+// EnableControllers enables all controllers of a v2 cgroup for its children. If one controller
+// fails, it still tries the others. The cgroup itself must have no processes.
 func (g Group) EnableControllers() error {
 	available, err := os.ReadFile(filepath.Join(g.Path, "cgroup.controllers"))
 	for controller := range strings.FieldsSeq(string(available)) {
-		err = errors.Join(err, os.WriteFile(filepath.Join(g.Path, "cgroup.subtree_control"), []byte("+"+controller), 0))
+		writeErr := os.WriteFile(filepath.Join(g.Path, "cgroup.subtree_control"), []byte("+"+controller), 0)
+		err = errors.Join(err, writeErr)
 	}
 	return err
 }
 
-// PIDs lists the processes of the group and of all groups below it.
+// PIDs lists the processes in the cgroup and in all of its descendants.
 func (g Group) PIDs() ([]int, error) {
 	var pids []int
 	err := filepath.WalkDir(g.Path, func(path string, entry fs.DirEntry, err error) error {
-		// Nested containers come and go during the walk.
+		// The cgroup of a nested container can be removed during the walk.
 		if errors.Is(err, fs.ErrNotExist) {
 			return nil
 		}
-		if err != nil || !entry.IsDir() {
+		if err != nil {
 			return err
 		}
-		// This fails for a removed group, and for a threaded one, whose
-		// processes its parent lists.
+		if !entry.IsDir() {
+			return nil
+		}
+
+		// The read fails for a removed cgroup, and for a threaded cgroup, whose processes are listed in its parent.
 		listing, _ := os.ReadFile(filepath.Join(path, "cgroup.procs"))
 		for field := range strings.FieldsSeq(string(listing)) {
 			if pid, err := strconv.Atoi(field); err == nil && pid > 0 {
 				pids = append(pids, pid)
 			}
 		}
-		// A directory's links are 2 and one for each child. Most groups have only dozens of files.
-		if info, err := entry.Info(); err == nil && info.Sys().(*syscall.Stat_t).Nlink == 2 {
+
+		// Most cgroups have no children, only dozens of control files. Do not spend time on listing those files.
+		if info, err := entry.Info(); err == nil && info.Sys().(*syscall.Stat_t).Nlink == leafLinkCount {
 			return fs.SkipDir
 		}
 		return nil

@@ -7,22 +7,42 @@ import (
 	"strings"
 )
 
-// memoryFiles names the memory controller's files, which differ between the versions.
-type memoryFiles struct{ root, limit, usage, inactiveKey string }
+// memoryFiles has the names that the memory controller uses, which differ between cgroup v1 and v2.
+type memoryFiles struct {
+	// root is the root directory of the hierarchy.
+	root string
+	// limit and usage are file names.
+	limit string
+	usage string
+	// inactiveKey is the key in memory.stat for the inactive page cache.
+	inactiveKey string
+}
 
 func hostMemoryFiles() memoryFiles {
 	if Unified() {
-		return memoryFiles{Mountpoint, "memory.max", "memory.current", "inactive_file"}
+		return memoryFiles{
+			root:        Mountpoint,
+			limit:       "memory.max",
+			usage:       "memory.current",
+			inactiveKey: "inactive_file",
+		}
 	}
-	return memoryFiles{Mountpoint + "/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"}
+	return memoryFiles{
+		root:        Mountpoint + "/memory",
+		limit:       "memory.limit_in_bytes",
+		usage:       "memory.usage_in_bytes",
+		inactiveKey: "total_inactive_file",
+	}
 }
 
+// workingSet returns the memory usage of the cgroup in dir, without its inactive page cache.
 func (f memoryFiles) workingSet(dir string) int64 {
 	return readNumber(dir, f.usage, "") - readNumber(dir, "memory.stat", f.inactiveKey+" ")
 }
 
-// PodsMemory returns the limit of the cgroup that holds all pods, and what
-// their working set leaves of it. Both are 0 where there is no such limit.
+// PodsMemory returns the memory limit of the cgroup that contains all pods, and the limit minus
+// that cgroup's working set. Both are 0 if there is no such cgroup, or if it has no limit on cgroup v2.
+// On cgroup v1, the kernel reports a missing limit as a very large number.
 func PodsMemory() (limit, available int64) {
 	files := hostMemoryFiles()
 	for _, name := range []string{"kubepods.slice", "kubepods"} {
@@ -34,16 +54,18 @@ func PodsMemory() (limit, available int64) {
 	return 0, 0
 }
 
-// WorkingSet returns the memory that kubelet counts against the group, or 0 if it cannot be read.
+// WorkingSet returns the cgroup's memory usage as kubelet computes it, or 0 if it cannot be read.
 func (g Group) WorkingSet() int64 {
-	files, dir := hostMemoryFiles(), g.Path
-	if below, legacy := strings.CutPrefix(dir, Mountpoint+"/devices/"); legacy && !g.Unified {
-		dir = filepath.Join(files.root, below)
+	files := hostMemoryFiles()
+	dir := g.Path
+	// On cgroup v1, g is in the devices hierarchy. The memory hierarchy has a cgroup at the same relative path.
+	if relative, inDevices := strings.CutPrefix(dir, Mountpoint+"/devices/"); inDevices && !g.Unified {
+		dir = filepath.Join(files.root, relative)
 	}
 	return files.workingSet(dir)
 }
 
-// readNumber returns the number after a prefix in a cgroup's file, or 0.
+// readNumber returns the number on the first line of a cgroup file that starts with prefix, or 0 if there is none.
 func readNumber(dir, file, prefix string) int64 {
 	text, _ := os.ReadFile(filepath.Join(dir, file))
 	for line := range strings.Lines(string(text)) {

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Sleep waits for the duration. It returns false if ctx ends first.
+// Sleep waits for the duration. It returns false if ctx is done first.
 func Sleep(ctx context.Context, duration time.Duration) bool {
 	select {
 	case <-ctx.Done():

@@ -8,86 +8,100 @@ import (
 	"strings"
 )
 
-// AnnotationPrefix starts the key of every annotation of gpuguard's.
+// AnnotationPrefix is the prefix of all gpuguard annotation keys.
 const AnnotationPrefix = "gpuguard.io/"
 
-// maxValueLength keeps a bad value from flooding the error that quotes it.
-const maxValueLength = 4096
+const (
+	// maxValueLength limits an annotation's value, because error messages quote an invalid value.
+	maxValueLength = 4096
+	// defaultInterruptedExitCode is the conventional exit code of a process that SIGTERM has killed: 128 + 15.
+	defaultInterruptedExitCode = 143
+)
 
-// Annotations is what a workload asks of gpuguard.
+var errGPUsOnPod = errors.New("a pod gets GPUs from Kubernetes only; set resources.limits[nvidia.com/gpu] instead")
+
+// Annotations holds the parsed gpuguard.io/ annotations of a workload.
 type Annotations struct {
 	Checkpoint CheckpointPolicy
-	// GPUs is the grant of a container that CRI did not make: UUIDs, indexes, "all" or IMEX channels.
+	// GPUs lists the devices that a container gets if CRI did not create it: UUIDs, indexes, "all" or IMEX channels.
 	GPUs []string
-	// NoNested leaves Docker's GPU support out of privileged containers.
+	// NoNested disables Docker GPU support in privileged containers.
 	NoNested bool
 }
 
+// annotationParsers maps the name of each annotation, without the prefix, to the function that parses its value.
 var annotationParsers = map[string]func(*Annotations, string) error{
-	"checkpoint-signal":     func(s *Annotations, v string) error { return s.Checkpoint.setSignal(v) },
-	"checkpoint-timeout":    func(s *Annotations, v string) error { return s.Checkpoint.setTimeout(v) },
-	"checkpoint-target":     func(s *Annotations, v string) error { return s.Checkpoint.setTarget(v) },
-	"checkpoint-containers": func(s *Annotations, v string) error { return s.Checkpoint.setContainers(v) },
-	"checkpoint-on":         func(s *Annotations, v string) error { return s.Checkpoint.setTriggers(v) },
-	"interrupted-exit-code": func(s *Annotations, v string) error { return s.Checkpoint.setExitCode(v) },
-	"nested": func(s *Annotations, v string) error {
-		s.NoNested = v == "off"
-		if v != "auto" && v != "off" {
-			return fmt.Errorf("%q is neither auto nor off", v)
-		}
-		return nil
-	},
-	"gpus": func(s *Annotations, v string) (err error) {
-		s.GPUs, err = splitList(v)
-		return err
-	},
+	"checkpoint-signal":     func(a *Annotations, v string) error { return a.Checkpoint.setSignal(v) },
+	"checkpoint-timeout":    func(a *Annotations, v string) error { return a.Checkpoint.setTimeout(v) },
+	"checkpoint-target":     func(a *Annotations, v string) error { return a.Checkpoint.setTarget(v) },
+	"checkpoint-containers": func(a *Annotations, v string) error { return a.Checkpoint.setContainers(v) },
+	"checkpoint-on":         func(a *Annotations, v string) error { return a.Checkpoint.setTriggers(v) },
+	"interrupted-exit-code": func(a *Annotations, v string) error { return a.Checkpoint.setExitCode(v) },
+	"nested":                (*Annotations).setNested,
+	"gpus":                  (*Annotations).setGPUs,
 }
 
-// DefaultAnnotations is the Set of a workload with no annotations.
+// DefaultAnnotations returns the built-in values, which apply if neither the workload nor the config sets any.
 func DefaultAnnotations() Annotations {
 	return Annotations{Checkpoint: CheckpointPolicy{
 		Target:              Target{Mode: TargetAuto},
 		OnStop:              true,
 		OnNotice:            true,
-		InterruptedExitCode: 143,
+		InterruptedExitCode: defaultInterruptedExitCode,
 	}}
 }
 
-// Apply sets one annotation, named without the prefix.
-func (s *Annotations) Apply(name, value string) error {
+// ParseAnnotations parses a workload's annotations. An annotation that the workload does not set
+// keeps its value from defaults. Keys without [AnnotationPrefix] are ignored.
+func ParseAnnotations(annotations map[string]string, defaults Annotations, isPod bool) (Annotations, error) {
+	parsed := defaults
+	for _, key := range slices.Sorted(maps.Keys(annotations)) {
+		name, hasPrefix := strings.CutPrefix(key, AnnotationPrefix)
+		if !hasPrefix {
+			continue
+		}
+		if name == "gpus" && isPod {
+			return Annotations{}, fmt.Errorf("annotation %s: %w", key, errGPUsOnPod)
+		}
+		if err := parsed.Apply(name, annotations[key]); err != nil {
+			return Annotations{}, fmt.Errorf("annotation %s: %w", key, err)
+		}
+	}
+	return parsed, nil
+}
+
+// Apply parses and sets one annotation. The name does not include [AnnotationPrefix].
+func (a *Annotations) Apply(name, value string) error {
 	parse, known := annotationParsers[name]
 	if !known {
-		return fmt.Errorf("no such annotation; those under %s are %s", AnnotationPrefix, strings.Join(slices.Sorted(maps.Keys(annotationParsers)), ", "))
+		names := slices.Sorted(maps.Keys(annotationParsers))
+		return fmt.Errorf("no such annotation; those under %s are %s", AnnotationPrefix, strings.Join(names, ", "))
 	}
 	if len(value) > maxValueLength {
 		return fmt.Errorf("the value is longer than %d bytes", maxValueLength)
 	}
-	return parse(s, strings.TrimSpace(value))
+	return parse(a, strings.TrimSpace(value))
 }
 
-// ParseAnnotations lays a workload's annotations over the operator's defaults.
-func ParseAnnotations(annotations map[string]string, defaults Annotations, isPod bool) (Annotations, error) {
-	set := defaults
-	for _, key := range slices.Sorted(maps.Keys(annotations)) {
-		name, ours := strings.CutPrefix(key, AnnotationPrefix)
-		if !ours {
-			continue
-		}
-		err := set.Apply(name, annotations[key])
-		if name == "gpus" && isPod {
-			err = errors.New("a pod gets GPUs from Kubernetes only; set resources.limits[nvidia.com/gpu] instead")
-		}
-		if err != nil {
-			return Annotations{}, fmt.Errorf("annotation %s: %w", key, err)
-		}
+func (a *Annotations) setNested(value string) error {
+	a.NoNested = value == "off"
+	if value != "auto" && value != "off" {
+		return fmt.Errorf("%q is neither auto nor off", value)
 	}
-	return set, nil
+	return nil
 }
 
+func (a *Annotations) setGPUs(value string) (err error) {
+	a.GPUs, err = splitList(value)
+	return err
+}
+
+// splitList splits a comma-separated list and skips empty items. A list with no items is an error.
 func splitList(value string) ([]string, error) {
 	var items []string
 	for item := range strings.SplitSeq(value, ",") {
-		if item = strings.TrimSpace(item); item != "" {
+		item = strings.TrimSpace(item)
+		if item != "" {
 			items = append(items, item)
 		}
 	}

@@ -15,30 +15,34 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// CheckpointPolicy says how a job wants to be told to save.
+// CheckpointPolicy says when and how gpuguard signals a workload to save a checkpoint.
 type CheckpointPolicy struct {
-	// Signal is 0 for a workload that has not opted in.
+	// Signal is the checkpoint signal. It is 0 if the workload has not opted in.
 	Signal syscall.Signal
-	// Timeout is the time the job needs; 0 stands for the pod's grace period.
+	// Timeout is the time that the workload needs to save. 0 means the pod's grace period.
 	Timeout time.Duration
 	Target  Target
-	// Containers is empty to cover all of them.
+	// Containers names the containers that get the signal. An empty list means all containers of the pod.
 	Containers []string
 
-	OnStop, OnNotice, OnWarning bool
+	// OnStop, OnNotice and OnWarning select the events that trigger the signal.
+	OnStop    bool
+	OnNotice  bool
+	OnWarning bool
 
-	// InterruptedExitCode replaces an interrupted job's 0. "keep" is 0.
+	// InterruptedExitCode is the exit code that is reported when an interrupted workload exits with 0.
+	// The annotation value "keep" sets it to 0.
 	InterruptedExitCode uint32
 }
 
-// Target chooses the processes that get the signal.
+// Target selects the processes that get the checkpoint signal.
 type Target struct {
 	Mode TargetMode
-	// Pattern is the glob of [TargetName].
+	// Pattern is the glob that selects processes by name when Mode is [TargetName].
 	Pattern string
 }
 
-// TargetMode is a way to choose processes.
+// TargetMode is a method of selecting processes.
 type TargetMode string
 
 // The values of gpuguard.io/checkpoint-target.
@@ -50,6 +54,7 @@ const (
 )
 
 const (
+	// lastSignal is the highest signal number on Linux, SIGRTMAX.
 	lastSignal = 64
 	maxTimeout = 24 * time.Hour
 )
@@ -58,11 +63,14 @@ var containerNamePattern = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]*[a-z0-9])?$`)
 
 // Covers reports whether the named container gets the signal.
 func (c CheckpointPolicy) Covers(container string) bool {
-	return c.Signal != 0 && (len(c.Containers) == 0 || slices.Contains(c.Containers, container))
+	if c.Signal == 0 {
+		return false
+	}
+	return len(c.Containers) == 0 || slices.Contains(c.Containers, container)
 }
 
 func (c *CheckpointPolicy) setSignal(value string) error {
-	// Lets a pod opt out where the operator has set a default.
+	// "none" lets a pod opt out when the operator has configured a default signal.
 	if value == "none" {
 		c.Signal = 0
 		return nil
@@ -79,7 +87,8 @@ func (c *CheckpointPolicy) setSignal(value string) error {
 }
 
 func (c *CheckpointPolicy) setTimeout(value string) (err error) {
-	if c.Timeout, err = units.ParseDuration(value); err != nil {
+	c.Timeout, err = units.ParseDuration(value)
+	if err != nil {
 		return err
 	}
 	if c.Timeout == 0 || c.Timeout > maxTimeout {
@@ -91,7 +100,7 @@ func (c *CheckpointPolicy) setTimeout(value string) (err error) {
 func (c *CheckpointPolicy) setTarget(value string) error {
 	if pattern, ok := strings.CutPrefix(value, "name:"); ok {
 		pattern = strings.TrimSpace(pattern)
-		if _, err := path.Match(pattern, ""); err != nil || pattern == "" || strings.Contains(pattern, "/") {
+		if !isFileNamePattern(pattern) {
 			return fmt.Errorf("%q is not a pattern for a file name, such as train*.py", pattern)
 		}
 		c.Target = Target{Mode: TargetName, Pattern: pattern}
@@ -105,8 +114,18 @@ func (c *CheckpointPolicy) setTarget(value string) error {
 	return nil
 }
 
+// isFileNamePattern reports whether pattern is a valid glob for a file name without a directory.
+func isFileNamePattern(pattern string) bool {
+	if pattern == "" || strings.Contains(pattern, "/") {
+		return false
+	}
+	_, err := path.Match(pattern, "")
+	return err == nil
+}
+
 func (c *CheckpointPolicy) setContainers(value string) (err error) {
-	if c.Containers, err = splitList(value); err != nil {
+	c.Containers, err = splitList(value)
+	if err != nil {
 		return err
 	}
 	for _, name := range c.Containers {
@@ -122,7 +141,9 @@ func (c *CheckpointPolicy) setTriggers(value string) error {
 	if err != nil {
 		return err
 	}
-	c.OnStop, c.OnNotice, c.OnWarning = false, false, false
+	c.OnStop = false
+	c.OnNotice = false
+	c.OnWarning = false
 	for _, trigger := range triggers {
 		switch trigger {
 		case "stop":

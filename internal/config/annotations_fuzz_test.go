@@ -12,27 +12,35 @@ import (
 
 func FuzzParseAnnotations(f *testing.F) {
 	for name, value := range map[string]string{
-		"checkpoint-signal": "usr2\n", "checkpoint-timeout": "90", "checkpoint-target": "name:train[0-9]*.py", "checkpoint-containers": "a, b,",
-		"checkpoint-on": "notice,warning", "interrupted-exit-code": "keep", "nested": "off", "gpus": "all",
+		"checkpoint-signal":     "usr2\n",
+		"checkpoint-timeout":    "90",
+		"checkpoint-target":     "name:train[0-9]*.py",
+		"checkpoint-containers": "a, b,",
+		"checkpoint-on":         "notice,warning",
+		"interrupted-exit-code": "keep",
+		"nested":                "off",
+		"gpus":                  "all",
 	} {
 		f.Add(name, value)
 	}
 	f.Fuzz(func(t *testing.T, name, value string) {
-		set, err := ParseAnnotations(map[string]string{AnnotationPrefix + name: value}, DefaultAnnotations(), true)
+		parsed, err := ParseAnnotations(map[string]string{AnnotationPrefix + name: value}, DefaultAnnotations(), true)
 		if err != nil {
 			assert.ErrorContains(t, err, "annotation "+AnnotationPrefix+name+": ")
-			assert.Zero(t, set)
+			assert.Zero(t, parsed)
 			return
 		}
-		assert.Empty(t, set.GPUs, "a pod cannot grant itself any")
-		c := set.Checkpoint
-		assert.True(t, c.Signal >= 0 && c.Signal <= lastSignal && c.Signal != syscall.SIGKILL && c.Signal != syscall.SIGSTOP, "signal %d", c.Signal)
-		assert.True(t, c.Timeout >= 0 && c.Timeout <= 24*time.Hour, "timeout %s", c.Timeout)
-		assert.True(t, c.OnStop || c.OnNotice || c.OnWarning)
-		assert.LessOrEqual(t, c.InterruptedExitCode, uint32(255))
-		assert.NotContains(t, c.Containers, "")
-		// At a stop, a bad pattern would match nothing and say nothing.
-		_, err = path.Match(c.Target.Pattern, "train1.py")
+		assert.Empty(t, parsed.GPUs, "a pod cannot grant itself GPUs")
+
+		policy := parsed.Checkpoint
+		assert.True(t, policy.Signal >= 0 && policy.Signal <= lastSignal, "signal %d", policy.Signal)
+		assert.NotContains(t, []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP}, policy.Signal)
+		assert.True(t, policy.Timeout >= 0 && policy.Timeout <= 24*time.Hour, "timeout %s", policy.Timeout)
+		assert.True(t, policy.OnStop || policy.OnNotice || policy.OnWarning)
+		assert.LessOrEqual(t, policy.InterruptedExitCode, uint32(255))
+		assert.NotContains(t, policy.Containers, "")
+		// When the container stops, an invalid pattern would match no process and report no error.
+		_, err = path.Match(policy.Target.Pattern, "train1.py")
 		require.NoError(t, err)
 	})
 }

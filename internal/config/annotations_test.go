@@ -11,7 +11,7 @@ import (
 )
 
 func TestParseAnnotations(t *testing.T) {
-	set, err := ParseAnnotations(map[string]string{
+	parsed, err := ParseAnnotations(map[string]string{
 		"example.com/other":                        "anything",
 		AnnotationPrefix + "checkpoint-signal":     "usr2\n",
 		AnnotationPrefix + "checkpoint-timeout":    "90",
@@ -29,29 +29,29 @@ func TestParseAnnotations(t *testing.T) {
 		Containers: []string{"a", "b"},
 		OnNotice:   true,
 		OnWarning:  true,
-	}, set.Checkpoint)
-	assert.True(t, set.NoNested)
-	assert.True(t, set.Checkpoint.Covers("b"))
-	assert.False(t, set.Checkpoint.Covers("c"))
+	}, parsed.Checkpoint)
+	assert.True(t, parsed.NoNested)
+	assert.True(t, parsed.Checkpoint.Covers("b"))
+	assert.False(t, parsed.Checkpoint.Covers("c"))
 }
 
-func TestSignalsAsPeopleWriteThem(t *testing.T) {
+func TestApplyAcceptsSignalNamesAndNumbers(t *testing.T) {
 	for _, value := range []string{"SIGUSR1", "sigusr1", "USR1", "usr1", "10"} {
-		set := DefaultAnnotations()
-		require.NoError(t, set.Apply("checkpoint-signal", value))
-		assert.Equal(t, syscall.SIGUSR1, set.Checkpoint.Signal, value)
+		parsed := DefaultAnnotations()
+		require.NoError(t, parsed.Apply("checkpoint-signal", value))
+		assert.Equal(t, syscall.SIGUSR1, parsed.Checkpoint.Signal, value)
 	}
 }
 
-func TestAPodCanOptOutOfTheOperatorsDefault(t *testing.T) {
+func TestParseAnnotationsLetsAPodOptOutOfTheDefaultSignal(t *testing.T) {
 	defaults := DefaultAnnotations()
 	defaults.Checkpoint.Signal = syscall.SIGUSR1
-	set, err := ParseAnnotations(map[string]string{AnnotationPrefix + "checkpoint-signal": "none"}, defaults, true)
+	parsed, err := ParseAnnotations(map[string]string{AnnotationPrefix + "checkpoint-signal": "none"}, defaults, true)
 	require.NoError(t, err)
-	assert.False(t, set.Checkpoint.Covers("main"))
+	assert.False(t, parsed.Checkpoint.Covers("main"))
 }
 
-func TestABadAnnotationIsNamed(t *testing.T) {
+func TestParseAnnotationsErrorNamesTheInvalidAnnotation(t *testing.T) {
 	for name, values := range map[string][]string{
 		"checkpoint-signal":     {"", "0", "-1", "65", "SIGKILL", "stop", "SIGSAVE", strings.Repeat("x", 5000)},
 		"checkpoint-timeout":    {"", "0", "-3s", "25h", "long"},
@@ -71,8 +71,9 @@ func TestABadAnnotationIsNamed(t *testing.T) {
 	}
 }
 
-func TestOnlyAStandaloneContainerNamesItsGPUs(t *testing.T) {
-	set, err := ParseAnnotations(map[string]string{AnnotationPrefix + "gpus": "GPU-a,GPU-b"}, DefaultAnnotations(), false)
+func TestParseAnnotationsAcceptsGPUsForAStandaloneContainer(t *testing.T) {
+	annotations := map[string]string{AnnotationPrefix + "gpus": "GPU-a,GPU-b"}
+	parsed, err := ParseAnnotations(annotations, DefaultAnnotations(), false)
 	require.NoError(t, err)
-	assert.Equal(t, []string{"GPU-a", "GPU-b"}, set.GPUs)
+	assert.Equal(t, []string{"GPU-a", "GPU-b"}, parsed.GPUs)
 }

@@ -1,9 +1,6 @@
 package config
 
 import (
-	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -33,7 +30,7 @@ checkpoint-signal = "usr1"
 checkpoint-timeout = 45
 `
 
-func TestParseFilesAsPeopleSaveThem(t *testing.T) {
+func TestParseAcceptsCommonFileVariations(t *testing.T) {
 	for name, text := range map[string]string{
 		"clean":            sample,
 		"CRLF and a BOM":   "\uFEFF" + strings.ReplaceAll(sample, "\n", "\r\n"),
@@ -47,7 +44,7 @@ func TestParseFilesAsPeopleSaveThem(t *testing.T) {
 			assert.Equal(t, []string{"monitoring"}, cfg.Fence.ExemptNamespaces)
 			assert.Equal(t, &units.Amount{Absolute: 10 << 30}, cfg.Reserve.Floor)
 			assert.Equal(t, time.Minute, cfg.Checkpoint.MaxHold.Duration)
-			assert.Equal(t, Enforce, cfg.Fence.Mode, "a default that the file leaves alone")
+			assert.Equal(t, Enforce, cfg.Fence.Mode, "a setting that is not in the file keeps its default")
 			defaults, err := cfg.Checkpoint.Annotations()
 			require.NoError(t, err)
 			assert.Equal(t, syscall.SIGUSR1, defaults.Checkpoint.Signal)
@@ -56,8 +53,8 @@ func TestParseFilesAsPeopleSaveThem(t *testing.T) {
 	}
 }
 
-func TestAnErrorNamesItsLine(t *testing.T) {
-	for _, c := range []struct{ good, bad, want string }{
+func TestParseErrorHasTheLineNumber(t *testing.T) {
+	for _, tc := range []struct{ good, bad, want string }{
 		{"[reserve]", "[reserv]", `line 7: unknown key "reserv"`},
 		{"floor", "flor", `line 8: unknown key "reserve.flor"`},
 		{`"10Gi"`, `"ten"`, `line 8: "ten" is not a size`},
@@ -69,47 +66,29 @@ func TestAnErrorNamesItsLine(t *testing.T) {
 		{`"usr1"`, `"usr3"`, `line 14: checkpoint.defaults: "checkpoint-signal": "usr3" is not a signal`},
 		{"checkpoint-timeout", "gpus", "line 15: checkpoint.defaults: gpus is not a checkpoint annotation"},
 		{"[reserve]", "[notices]\ncloud = 'gce'\n[reserve]", `line 8: notices.cloud: "gce" is not one of`},
-		{"[reserve]", "[notices]\nendpoint = 'localhost:80'\n[reserve]", `line 8: notices.endpoint: "localhost:80" is not an address`},
+		{
+			"[reserve]", "[notices]\nendpoint = 'localhost:80'\n[reserve]",
+			`line 8: notices.endpoint: "localhost:80" is not an address`,
+		},
 		{"[reserve]", "[notices]\nshutdown_time = 0\n[reserve]", "line 8: notices.shutdown_time: 0s must be more than 0"},
 		{"exempt_namespaces", "cdi_spec_dirs", `line 5: fence.cdi_spec_dirs: "monitoring" is not an absolute path`},
 	} {
-		_, err := Parse([]byte(strings.Replace(sample, c.good, c.bad, 1)))
-		assert.ErrorContains(t, err, c.want)
+		_, err := Parse([]byte(strings.Replace(sample, tc.good, tc.bad, 1)))
+		assert.ErrorContains(t, err, tc.want)
 	}
 }
 
-func TestPrintedSettingsReadBack(t *testing.T) {
+func TestParseReadsAMarshalledConfig(t *testing.T) {
 	cfg, err := Parse([]byte(sample))
 	require.NoError(t, err)
 	printed, err := toml.Marshal(cfg)
 	require.NoError(t, err)
-	again, err := Parse(printed)
+	reparsed, err := Parse(printed)
 	require.NoError(t, err)
-	assert.Equal(t, cfg, again)
+	assert.Equal(t, cfg, reparsed)
 }
 
-func TestABadFileLeavesTheLastGoodSettings(t *testing.T) {
-	dir := t.TempDir()
-	path := filepath.Join(dir, "config.toml")
-	// Each use has a source of its own, as each shim is a process of its own.
-	source := func() *Source { return &Source{Path: path, LastGoodPath: filepath.Join(dir, "state", "copy.toml")} }
-	modeWith := func(text string) Mode {
-		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
-		return source().Current(t.Context()).Fence.Mode
-	}
-	assert.Equal(t, Enforce, modeWith("[fence"), "with no good file yet")
-	assert.Equal(t, Audit, modeWith("fence.mode = 'audit'"))
-	assert.Equal(t, Audit, modeWith("fence.mode = 'of'"))
-	assert.Equal(t, Audit, modeWith(strings.Repeat("#", maxFileSize+1)))
-	_, err := source().Peek()
-	require.ErrorContains(t, err, path+": larger than the limit of 64 KiB")
-
-	require.NoError(t, os.Remove(path))
-	assert.Equal(t, Default(), source().Current(t.Context()))
-	assert.Equal(t, Enforce, modeWith("[fence"), "removing the file removed its copy")
-}
-
-func TestReserveSettings(t *testing.T) {
+func TestParseReserveSection(t *testing.T) {
 	cfg, err := Parse([]byte("[reserve]\nupstream = 'unix:///run/soci.sock'\nkeep_recent = 90\nfloor_inodes = 5000"))
 	require.NoError(t, err)
 	assert.Equal(t, "/run/soci.sock", cfg.UpstreamSocket())
@@ -129,13 +108,17 @@ func TestReserveSettings(t *testing.T) {
 	}
 }
 
-func TestAnEditOfTheSameLengthIsSeen(t *testing.T) {
-	dir := t.TempDir()
-	source := &Source{Path: dir + "/config.toml", LastGoodPath: dir + "/last-good.toml"}
-	for _, seconds := range []time.Duration{10, 10, 20} {
-		require.NoError(t, os.WriteFile(source.Path, fmt.Appendf(nil, "[checkpoint]\nmax_hold = %d", seconds), 0o600))
-		assert.Equal(t, seconds*time.Second, source.Current(t.Context()).Checkpoint.MaxHold.Duration)
+func TestParseValidatesTheMetricsAddress(t *testing.T) {
+	for address, valid := range map[string]bool{
+		"":             true,
+		":9479":        true,
+		"[::1]:1":      true,
+		"localhost:80": true,
+		"9479":         false,
+		"http://a:1":   false,
+		":99999":       false,
+	} {
+		_, err := Parse([]byte("metrics.address = '" + address + "'"))
+		assert.Equal(t, valid, err == nil, "%s: %v", address, err)
 	}
-	require.NoError(t, os.Remove(source.Path))
-	assert.Equal(t, Default(), source.Current(t.Context()))
 }

@@ -10,7 +10,11 @@ import (
 
 func FuzzParse(f *testing.F) {
 	for _, text := range []string{
-		sample, "\uFEFF[fence]\r\nmode = 'audit'", "[fence]\nmode = 'on'\n", "[log]\nlevl = 1\n", "[reserve]\nmargin = 5\nkeep_images = ['a/*']\n",
+		sample,
+		"\uFEFF[fence]\r\nmode = 'audit'",
+		"[fence]\nmode = 'on'\n",
+		"[log]\nlevl = 1\n",
+		"[reserve]\nmargin = 5\nkeep_images = ['a/*']\n",
 		"notices = {cloud = 'none', shutdown_time = 1.5}\nmetrics.address = ':9479'\n",
 	} {
 		f.Add([]byte(text))
@@ -23,12 +27,12 @@ func FuzzParse(f *testing.F) {
 		}
 		printed, err := toml.Marshal(cfg)
 		require.NoError(t, err)
-		// A shim reads the last good copy with the laxer parser.
-		known, knownErr := parseIgnoringUnknownKeys(data)
-		again, err := Parse(printed)
-		require.NoError(t, knownErr)
+		// The last good copy is read with the lenient parser, which must give the same result.
+		lenient, err := parseIgnoringUnknownKeys(data)
 		require.NoError(t, err)
-		for _, other := range []Config{known, again} {
+		reparsed, err := Parse(printed)
+		require.NoError(t, err)
+		for _, other := range []Config{lenient, reparsed} {
 			text, err := toml.Marshal(other)
 			require.NoError(t, err)
 			assert.Equal(t, string(printed), string(text))

@@ -1,7 +1,6 @@
 package config
 
 import (
-	"cmp"
 	"fmt"
 	"net/url"
 	"time"
@@ -9,12 +8,12 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// Cloud is a provider whose metadata service announces the end of a machine.
+// Cloud is a cloud provider whose metadata service gives notice before it stops a machine.
 type Cloud string
 
 // The values of notices.cloud.
 const (
-	// CloudAuto goes by the machine's DMI files.
+	// CloudAuto detects the provider from the machine's DMI files.
 	CloudAuto  Cloud = "auto"
 	CloudNone  Cloud = "none"
 	CloudGCP   Cloud = "gcp"
@@ -32,7 +31,7 @@ type Notices struct {
 	Shutdown bool   `toml:"shutdown" json:"shutdown"`
 	Pressure bool   `toml:"pressure" json:"pressure"`
 
-	// These are the times left after notices that name no deadline.
+	// Some notices do not state a deadline. These settings give the time from such a notice to its deadline.
 	ShutdownTime       units.Duration `toml:"shutdown_time"        json:"shutdown_time"`
 	GCPPreemptionTime  units.Duration `toml:"gcp_preemption_time"  json:"gcp_preemption_time"`
 	GCPMaintenanceTime units.Duration `toml:"gcp_maintenance_time" json:"gcp_maintenance_time"`
@@ -52,7 +51,7 @@ func defaultNotices() Notices {
 }
 
 func (n Notices) validate() error {
-	return cmp.Or(
+	return firstError(
 		checkOneOf("notices.cloud", n.Cloud, []Cloud{CloudAuto, CloudNone, CloudGCP, CloudAWS, CloudAzure}),
 		checkEndpoint(n.Endpoint),
 		checkNoticeTime("notices.shutdown_time", n.ShutdownTime),
@@ -63,14 +62,20 @@ func (n Notices) validate() error {
 }
 
 func checkEndpoint(endpoint string) error {
-	if endpoint == "" {
-		return nil
-	}
-	parsed, err := url.Parse(endpoint)
-	if err != nil || parsed.Scheme != "http" && parsed.Scheme != "https" || parsed.Host == "" || parsed.RawQuery != "" || parsed.Fragment != "" {
+	if endpoint != "" && !isHTTPBaseURL(endpoint) {
 		return fmt.Errorf("notices.endpoint: %q is not an address such as http://[fd00:ec2::254]", endpoint)
 	}
 	return nil
+}
+
+// isHTTPBaseURL reports whether text is an HTTP or HTTPS URL that a path can be appended to.
+func isHTTPBaseURL(text string) bool {
+	parsed, err := url.Parse(text)
+	if err != nil {
+		return false
+	}
+	isHTTP := parsed.Scheme == "http" || parsed.Scheme == "https"
+	return isHTTP && parsed.Host != "" && parsed.RawQuery == "" && parsed.Fragment == ""
 }
 
 func checkNoticeTime(key string, d units.Duration) error {

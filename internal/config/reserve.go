@@ -7,30 +7,30 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gpuguard/gpuguard/internal/socket"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// Reserve configures the gate.
+// Reserve configures the gate, which checks that an image fits on the node before it is pulled.
 type Reserve struct {
 	Mode Mode `toml:"mode" json:"mode"`
-	// Floor replaces kubelet's thresholds for free bytes when it is set, and FloorInodes those for inodes.
+	// Floor and FloorInodes, if set, replace kubelet's eviction thresholds for free bytes and for free inodes.
 	Floor       *units.Amount `toml:"floor,omitempty"        json:"floor,omitempty"`
 	FloorInodes *units.Amount `toml:"floor_inodes,omitempty" json:"floor_inodes,omitempty"`
 	Margin      units.Amount  `toml:"margin"                 json:"margin"`
-	// Upstream is the image service behind the gate, where that is not containerd's.
+	// Upstream is the endpoint of the image service that the gate forwards calls to. Empty means containerd.
 	Upstream string `toml:"upstream" json:"upstream"`
 
 	RemoveImages bool `toml:"remove_images" json:"remove_images"`
-	// KeepImages are patterns for [path.Match].
+	// KeepImages has [path.Match] patterns for the images that are never removed.
 	KeepImages []string       `toml:"keep_images" json:"keep_images"`
 	KeepRecent units.Duration `toml:"keep_recent" json:"keep_recent"`
 
 	CountPodRequests   bool `toml:"count_pod_requests"  json:"count_pod_requests"`
 	RescheduleAttempts uint `toml:"reschedule_attempts" json:"reschedule_attempts"`
 
-	// Zero switches either of these off.
-	StallTimeout  units.Duration `toml:"stall_timeout"  json:"stall_timeout"`
+	// StallTimeout is the time without progress after which the gate cancels a pull. 0 means never.
+	StallTimeout units.Duration `toml:"stall_timeout" json:"stall_timeout"`
+	// ProgressAfter is the time after which a pull gets progress Events. 0 means never.
 	ProgressAfter units.Duration `toml:"progress_after" json:"progress_after"`
 }
 
@@ -46,7 +46,7 @@ func defaultReserve() Reserve {
 	}
 }
 
-// UpstreamSocket returns the path of the image service that the gate passes calls to.
+// UpstreamSocket returns the socket path of the image service that the gate forwards calls to.
 func (c Config) UpstreamSocket() string {
 	if c.Reserve.Upstream == "" {
 		return c.Containerd.Address
@@ -54,7 +54,7 @@ func (c Config) UpstreamSocket() string {
 	return c.Reserve.upstreamPath()
 }
 
-// upstreamPath takes the endpoint as kubelet's own settings have it, too.
+// upstreamPath returns Upstream as a path. The setting may have a "unix://" prefix, as endpoints in kubelet's config do.
 func (r Reserve) upstreamPath() string { return strings.TrimPrefix(r.Upstream, "unix://") }
 
 func (r Reserve) validate() error {
@@ -63,12 +63,7 @@ func (r Reserve) validate() error {
 			return fmt.Errorf("reserve.keep_images: %q: %w", pattern, err)
 		}
 	}
-	return errors.Join(checkAbsoluteIfSet("reserve.upstream", r.upstreamPath()), checkNotGateSocket("reserve.upstream", r.upstreamPath()))
-}
-
-func checkNotGateSocket(key, endpoint string) error {
-	if socket.IsGate(endpoint) {
-		return fmt.Errorf("%s: %q is the gate's own socket", key, endpoint)
-	}
-	return nil
+	pathErr := checkAbsoluteIfSet("reserve.upstream", r.upstreamPath())
+	gateErr := checkNotGateSocket("reserve.upstream", r.upstreamPath())
+	return errors.Join(pathErr, gateErr)
 }

@@ -18,7 +18,7 @@ import (
 
 const maxFileSize = 64 << 10
 
-// ReadFile returns the settings in a file, and the file's content.
+// ReadFile reads and parses a config file. It returns the config and the file's content.
 func ReadFile(path string) (Config, []byte, error) {
 	data, err := readBounded(path)
 	if err != nil {
@@ -31,6 +31,7 @@ func ReadFile(path string) (Config, []byte, error) {
 	return cfg, data, nil
 }
 
+// readBounded reads a file, and fails if the file is larger than maxFileSize.
 func readBounded(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -44,74 +45,114 @@ func readBounded(path string) ([]byte, error) {
 	return data, err
 }
 
-// Source yields the settings in force. It reads the file at each use, so an
-// edit needs no restart, and falls back on the last good copy, so a typo
-// stops nothing.
+// Source provides the effective config. It reads the config file on every call, so an edit needs no
+// restart. If the file is invalid, Source uses a copy of the last valid file, so a typo causes no outage.
 type Source struct {
-	Path, LastGoodPath string
+	// Path is the config file.
+	Path string
+	// LastGoodPath is the copy of the last valid config file.
+	LastGoodPath string
 
-	mu        sync.Mutex
+	// mu guards loggedErr, cached and cachedData. No other lock is taken while it is held.
+	// Current holds it while it reads the config file and the copy and, if the config
+	// file has changed, while it writes and fsyncs the copy. Peek does not take it.
+	mu sync.Mutex
+	// loggedErr is the text of the last error that was logged.
 	loggedErr string
-	// cached is what text means, once that has been found good and copied.
+	// cached is the config that was parsed from cachedData. It is nil unless
+	// the config file was valid and was copied to LastGoodPath.
 	cached     *Config
 	cachedData []byte
 }
 
-// NodeSource returns the source that the shim and the services share.
+// NodeSource returns a Source for the node's config file, which the shim, the agent and the gate all use.
 func NodeSource() *Source {
 	return &Source{Path: paths.Config, LastGoodPath: paths.LastGoodConfig}
 }
 
-// Peek returns the settings in force and, if the file is not where they come
-// from, what is wrong with it. It writes nothing.
+// Peek returns the effective config, and writes nothing. If the config file is invalid or
+// unreadable, Peek returns that error together with the last good config or the defaults.
 func (s *Source) Peek() (Config, error) {
 	cfg, _, err := s.read()
 	return cfg, err
 }
 
-// Current returns the settings in force, and keeps a copy of a good file. It
-// logs a fault once.
+// Current returns the effective config, and saves a copy of the config file if the file is valid.
+// It logs an error only once, until the error changes or is fixed.
 func (s *Source) Current(ctx context.Context) Config {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Parsing anew would be a third of what a notice costs a shim.
-	if text, err := readBounded(s.Path); s.cached != nil && (err == nil || errors.Is(err, fs.ErrNotExist)) && bytes.Equal(text, s.cachedData) {
+	// Without the cache, parsing would take a third of the time that a shim needs to handle a notice.
+	if s.isCacheValidLocked() {
 		return *s.cached
 	}
 	s.cached = nil
+
 	cfg, data, err := s.read()
-	message := "bad settings file: going on with the last good settings"
-	if err == nil {
-		err, message = s.saveLastGoodLocked(data), "cannot keep a copy of the settings"
+	if err != nil {
+		s.logOnceLocked(ctx, err, "invalid config file; using the last good config")
+		return cfg
 	}
-	if err == nil {
-		s.loggedErr, s.cached, s.cachedData = "", &cfg, data
-	} else if err.Error() != s.loggedErr {
-		s.loggedErr = err.Error()
-		log.G(ctx).WithError(err).Error(message)
+	if err := s.saveLastGoodLocked(data); err != nil {
+		s.logOnceLocked(ctx, err, "cannot save a copy of the config file")
+		return cfg
+	}
+
+	s.loggedErr = ""
+	s.cached = &cfg
+	s.cachedData = data
+	return cfg
+}
+
+// isCacheValidLocked reports whether the config file still has the content that s.cached was parsed from.
+// A missing file counts as an empty file.
+func (s *Source) isCacheValidLocked() bool {
+	data, err := readBounded(s.Path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return false
+	}
+	return s.cached != nil && bytes.Equal(data, s.cachedData)
+}
+
+// logOnceLocked logs an error, unless it is the same as the last error that was logged.
+func (s *Source) logOnceLocked(ctx context.Context, err error, message string) {
+	if err.Error() == s.loggedErr {
+		return
+	}
+	s.loggedErr = err.Error()
+	log.G(ctx).WithError(err).Error(message)
+}
+
+// read returns the effective config and the content of the config file. A missing file means the
+// defaults. For an invalid or unreadable file, read returns the last good config and the error.
+func (s *Source) read() (Config, []byte, error) {
+	cfg, data, err := ReadFile(s.Path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return Default(), nil, nil
+	}
+	if err != nil {
+		return s.lastGoodOrDefault(), nil, err
+	}
+	return cfg, data, nil
+}
+
+// lastGoodOrDefault returns the config in the last good copy, or the defaults if there is no usable copy.
+func (s *Source) lastGoodOrDefault() Config {
+	data, err := readBounded(s.LastGoodPath)
+	if err != nil {
+		return Default()
+	}
+	cfg, err := parseIgnoringUnknownKeys(data)
+	if err != nil {
+		return Default()
 	}
 	return cfg
 }
 
-func (s *Source) read() (Config, []byte, error) {
-	cfg, data, err := ReadFile(s.Path)
-	if err == nil {
-		return cfg, data, nil
-	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return Default(), nil, nil
-	}
-	if kept, copyErr := readBounded(s.LastGoodPath); copyErr == nil {
-		if lastGood, copyErr := parseIgnoringUnknownKeys(kept); copyErr == nil {
-			return lastGood, nil, err
-		}
-	}
-	return Default(), nil, err
-}
-
-// saveLastGoodLocked treats an empty copy and a missing one alike: both mean defaults.
+// saveLastGoodLocked writes data to the last good copy, unless the copy already has that content.
+// A missing copy counts as an empty copy, because both mean the defaults.
 func (s *Source) saveLastGoodLocked(data []byte) error {
-	if kept, _ := os.ReadFile(s.LastGoodPath); bytes.Equal(kept, data) {
+	if saved, _ := os.ReadFile(s.LastGoodPath); bytes.Equal(saved, data) {
 		return nil
 	}
 	return statefile.Write(s.LastGoodPath, data)

@@ -1,5 +1,5 @@
-// Package containerd connects to containerd, reads the daemon's configuration, and
-// lists its runtime handlers and pods.
+// Package containerd connects to containerd, reads the daemon's config, and
+// lists its runtime handlers, its pods and gpuguard's running shims.
 package containerd
 
 import (
@@ -13,28 +13,35 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// MaxMessageSize is the limit that kubelet and containerd both set.
+// MaxMessageSize is the gRPC message size limit that both kubelet and containerd use.
 const MaxMessageSize = 16 << 20
 
-// Dial returns a connection that is back within a second of containerd's restart.
+const (
+	reconnectBaseDelay = 100 * time.Millisecond
+	reconnectMaxDelay  = 500 * time.Millisecond
+	minConnectTimeout  = 20 * time.Second
+)
+
+// Dial returns a gRPC connection to a Unix socket. After the server restarts, it reconnects within a second.
 func Dial(socket string) (*grpc.ClientConn, error) {
-	retry := backoff.DefaultConfig
-	retry.BaseDelay, retry.MaxDelay = 100*time.Millisecond, 500*time.Millisecond
+	reconnect := backoff.DefaultConfig
+	reconnect.BaseDelay = reconnectBaseDelay
+	reconnect.MaxDelay = reconnectMaxDelay
 	return grpc.NewClient("unix://"+socket,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 20 * time.Second}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: minConnectTimeout}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMessageSize)),
 	)
 }
 
-// SnapshotRoot returns the directory that kubelet takes for its image filesystem.
+// SnapshotRoot returns the directory that containerd reports to kubelet as its image filesystem (imagefs).
 func SnapshotRoot(ctx context.Context, conn *grpc.ClientConn) (string, error) {
 	info, err := cri.NewImageServiceClient(conn).ImageFsInfo(ctx, &cri.ImageFsInfoRequest{})
 	if err != nil {
 		return "", err
 	}
 	if len(info.GetImageFilesystems()) == 0 {
-		return "", errors.New("containerd names no image filesystem")
+		return "", errors.New("containerd reports no image filesystem")
 	}
 	return info.GetImageFilesystems()[0].GetFsId().GetMountpoint(), nil
 }

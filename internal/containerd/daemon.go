@@ -17,7 +17,10 @@ import (
 	"github.com/gpuguard/gpuguard/internal/socket"
 )
 
-// Daemon is how containerd was started. The zero value knows nothing.
+// DefaultConfigFile is containerd's main config file when its command line has no --config flag.
+const DefaultConfigFile = "/etc/containerd/config.toml"
+
+// Daemon describes the running containerd process. The zero value has no arguments and an empty environment.
 type Daemon struct {
 	PID int32
 
@@ -25,35 +28,41 @@ type Daemon struct {
 	env  map[string]string
 }
 
-// FindDaemon looks at the process behind a socket.
+// FindDaemon reads the command line and the environment of the process that listens on the socket at address.
 func FindDaemon(ctx context.Context, address string) (Daemon, error) {
 	pid, err := serverPID(ctx, address)
 	if err != nil {
 		return Daemon{}, err
 	}
 	process := procfs.Process(pid)
-	variables, err := process.Environ()
-	return Daemon{PID: pid, args: process.Args(), env: variables}, err
+	env, err := process.Environ()
+	return Daemon{PID: pid, args: process.Args(), env: env}, err
 }
 
-// Proxy returns the choice of proxy that its environment makes, or nil if that names none.
+// Proxy returns a function that selects an HTTP proxy from containerd's environment variables.
+// It returns nil if they set no proxy.
 func (d Daemon) Proxy() func(*url.URL) (*url.URL, error) {
-	get := func(name string) string { return cmp.Or(d.env[name], d.env[strings.ToLower(name)]) }
-	config := httpproxy.Config{HTTPProxy: get("HTTP_PROXY"), HTTPSProxy: get("HTTPS_PROXY"), NoProxy: get("NO_PROXY")}
+	config := httpproxy.Config{
+		HTTPProxy:  d.proxyVariable("HTTP_PROXY"),
+		HTTPSProxy: d.proxyVariable("HTTPS_PROXY"),
+		NoProxy:    d.proxyVariable("NO_PROXY"),
+	}
 	if config.HTTPProxy == "" && config.HTTPSProxy == "" {
 		return nil
 	}
 	return config.ProxyFunc()
 }
 
-// DefaultConfigFile is containerd's main settings file, unless a flag names another.
-const DefaultConfigFile = "/etc/containerd/config.toml"
+// proxyVariable returns an environment variable of containerd, or its lower-case variant if the variable is empty.
+func (d Daemon) proxyVariable(name string) string {
+	return cmp.Or(d.env[name], d.env[strings.ToLower(name)])
+}
 
-// ConfigFile returns its main settings file, as its command line has it.
+// ConfigFile returns the path of containerd's main config file, from containerd's command line.
 func (d Daemon) ConfigFile() string {
 	flags := procfs.NewFlagSet("containerd")
 	path := flags.StringP("config", "c", DefaultConfigFile, "")
-	// containerd takes its long flags with one dash too.
+	// containerd also accepts long flags with a single dash, but pflag does not.
 	args := slices.Clone(d.args)
 	for i, arg := range args {
 		if strings.HasPrefix(arg, "-config") {
@@ -64,26 +73,34 @@ func (d Daemon) ConfigFile() string {
 	return *path
 }
 
-// HostDirs returns the registry config_path in its main settings file, if it has one.
+// HostDirs returns the directories in the registry config_path setting of containerd's main config file.
+// It returns no directories if the setting is missing or the file cannot be read.
 func (d Daemon) HostDirs() []string {
-	type cri struct {
+	type criPlugin struct {
 		Registry struct {
 			ConfigPath string `toml:"config_path"`
 		} `toml:"registry"`
 	}
-	var settings struct {
+	// The name of the plugin changed in version 3 of containerd's config format.
+	var config struct {
 		Plugins struct {
-			Version2 cri `toml:"io.containerd.grpc.v1.cri"`
-			Later    cri `toml:"io.containerd.cri.v1.images"`
+			Version2 criPlugin `toml:"io.containerd.grpc.v1.cri"`
+			Version3 criPlugin `toml:"io.containerd.cri.v1.images"`
 		} `toml:"plugins"`
 	}
+
 	data, err := os.ReadFile(d.ConfigFile())
-	if err != nil || toml.Unmarshal(data, &settings) != nil {
+	if err != nil {
 		return nil
 	}
-	return filepath.SplitList(cmp.Or(settings.Plugins.Later.Registry.ConfigPath, settings.Plugins.Version2.Registry.ConfigPath))
+	if err := toml.Unmarshal(data, &config); err != nil {
+		return nil
+	}
+	configPath := cmp.Or(config.Plugins.Version3.Registry.ConfigPath, config.Plugins.Version2.Registry.ConfigPath)
+	return filepath.SplitList(configPath)
 }
 
+// serverPID returns the ID of the process that listens on a Unix socket.
 func serverPID(ctx context.Context, path string) (int32, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
 	if err != nil {

@@ -9,12 +9,13 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestHostDirsOfAnOlderContainerd(t *testing.T) {
+func TestHostDirsReadsBothConfigVersions(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "config.toml")
 	daemon := Daemon{args: []string{"containerd", "-a", "/run/k3s/containerd.sock", "-c", path, "--state", "/run/k3s", ""}}
 	assert.Empty(t, daemon.HostDirs())
 	for _, plugin := range []string{"io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images"} {
-		require.NoError(t, os.WriteFile(path, []byte("[plugins.'"+plugin+"'.registry]\r\nconfig_path = '/a:/b'\r\n"), 0o600))
+		config := "[plugins.'" + plugin + "'.registry]\r\nconfig_path = '/a:/b'\r\n"
+		require.NoError(t, os.WriteFile(path, []byte(config), 0o600))
 		assert.Equal(t, []string{"/a", "/b"}, daemon.HostDirs())
 	}
 }

@@ -15,21 +15,23 @@ import (
 )
 
 const (
-	// HandlerName is that of gpuguard's handler and its RuntimeClass.
+	// HandlerName is the name of gpuguard's runtime handler and of its RuntimeClass.
 	HandlerName = "gpuguard"
-	// RuncType is the runtime type of containerd's own shim, which the handler keeps.
+	// RuncType is the runtime type of containerd's runc shim. gpuguard's handler has
+	// this type too, and selects gpuguard's shim with runtime_path.
 	RuncType = "io.containerd.runc.v2"
 
+	// gpuguardType is the runtime type that selects gpuguard's shim when runtime_path is not set.
 	gpuguardType = "io.containerd.gpuguard.v2"
 )
 
-// The patterns of the annotations that a handler must pass on to the shim.
+// Patterns for the annotations that a runtime handler must pass to the shim.
 var (
 	PodAnnotations       = []string{"gpuguard.io/*"}
 	ContainerAnnotations = []string{"io.kubernetes.pod.*", "io.kubernetes.container.*"}
 )
 
-// Handler is a runtime of CRI, in containerd's file and in its status.
+// Handler is the config of a CRI runtime handler, from containerd's config file (TOML) or the CRI status (JSON).
 type Handler struct {
 	Type                 string         `json:"runtimeType"          toml:"runtime_type"`
 	Path                 string         `json:"runtimePath"          toml:"runtime_path"`
@@ -38,46 +40,57 @@ type Handler struct {
 	Options              map[string]any `json:"options"              toml:"options"`
 }
 
-// IsGuarded reports whether the handler's pods run under gpuguard.
+// IsGuarded reports whether the handler runs pods with gpuguard's shim.
 func (h Handler) IsGuarded() bool {
-	return path.Base(h.Path) == paths.ShimBinary || h.Path == "" && h.Type == gpuguardType
+	if h.Path != "" {
+		return path.Base(h.Path) == paths.ShimBinary
+	}
+	return h.Type == gpuguardType
 }
 
-// SystemdCgroup reports whether the handler has runc use the systemd cgroup driver.
+// SystemdCgroup reports whether the handler configures runc to use the systemd cgroup driver.
 func (h Handler) SystemdCgroup() bool { return h.Options["SystemdCgroup"] == true }
 
-// Matches compares a handler from containerd's status with one from its file. Only
-// their printed forms agree: JSON and TOML differ in their numbers and their empty lists.
+// Matches reports whether a handler from the CRI status equals a handler from the config file. It compares
+// their printed forms, because JSON and TOML decode numbers and empty lists to different Go values.
 func (h Handler) Matches(other Handler) bool { return fmt.Sprint(h) == fmt.Sprint(other) }
 
-// MissingAnnotationConfig returns the settings that keep an annotation from the shim, as they should be.
-func (h Handler) MissingAnnotationConfig() (settings []string) {
+// MissingAnnotationConfig returns the TOML lines that the handler needs so that containerd passes
+// all required annotations to the shim. It returns nil if the handler already passes them.
+func (h Handler) MissingAnnotationConfig() []string {
+	var missing []string
 	if !allMatch(h.PodAnnotations, "gpuguard.io/checkpoint-signal", "gpuguard.io/nested") {
-		settings = append(settings, `pod_annotations = ["gpuguard.io/*"]`)
+		missing = append(missing, `pod_annotations = ["gpuguard.io/*"]`)
 	}
-	if !allMatch(h.ContainerAnnotations, "io.kubernetes.pod.terminationGracePeriod", "io.kubernetes.container.terminationMessagePath") {
-		settings = append(settings, `container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`)
+	kubeletKeys := []string{"io.kubernetes.pod.terminationGracePeriod", "io.kubernetes.container.terminationMessagePath"}
+	if !allMatch(h.ContainerAnnotations, kubeletKeys...) {
+		missing = append(missing, `container_annotations = ["io.kubernetes.pod.*", "io.kubernetes.container.*"]`)
 	}
-	return settings
+	return missing
 }
 
-func allMatch(patterns []string, annotations ...string) bool {
-	return !slices.ContainsFunc(annotations, func(annotation string) bool {
-		return !slices.ContainsFunc(patterns, func(pattern string) bool {
-			matches, _ := path.Match(pattern, annotation)
+// allMatch reports whether every annotation key matches at least one of the patterns.
+func allMatch(patterns []string, keys ...string) bool {
+	for _, key := range keys {
+		matchesKey := func(pattern string) bool {
+			matches, _ := path.Match(pattern, key)
 			return matches
-		})
-	})
+		}
+		if !slices.ContainsFunc(patterns, matchesKey) {
+			return false
+		}
+	}
+	return true
 }
 
-// Handlers are all of CRI's.
+// Handlers holds all CRI runtime handlers, and the name of the default handler.
 type Handlers struct {
 	Default string             `json:"defaultRuntimeName" toml:"default_runtime_name"`
 	ByName  map[string]Handler `json:"runtimes"           toml:"runtimes"`
 }
 
-// ListHandlers returns those that containerd runs with. CRI's own list has only
-// their names, and is missing before containerd 2.0.
+// ListHandlers returns the runtime handlers of the running containerd. It reads the config in the verbose CRI
+// status, because the status's RuntimeHandlers field lacks the handlers' config, and is empty before containerd 2.0.
 func ListHandlers(ctx context.Context, conn *grpc.ClientConn) (Handlers, error) {
 	status, err := cri.NewRuntimeServiceClient(conn).Status(ctx, &cri.StatusRequest{Verbose: true})
 	if err != nil {
@@ -87,10 +100,10 @@ func ListHandlers(ctx context.Context, conn *grpc.ClientConn) (Handlers, error) 
 		Containerd Handlers `json:"containerd"`
 	}
 	if err := json.Unmarshal([]byte(status.GetInfo()["config"]), &config); err != nil {
-		return Handlers{}, fmt.Errorf("read the settings in CRI's status: %w", err)
+		return Handlers{}, fmt.Errorf("decode the config in containerd's CRI status: %w", err)
 	}
 	if len(config.Containerd.ByName) == 0 {
-		return Handlers{}, errors.New("CRI's status lists no handler")
+		return Handlers{}, errors.New("containerd's CRI status lists no runtime handler")
 	}
 	return config.Containerd, nil
 }

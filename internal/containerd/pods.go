@@ -13,11 +13,13 @@ import (
 type Pod struct {
 	workload.Pod
 
-	Ready      bool
+	// Ready is true if at least one of the pod's sandboxes is ready.
+	Ready bool
+	// Containers has the IDs of the containers in all of the pod's sandboxes.
 	Containers []string
 }
 
-// ListPods lists the node's pods by their UIDs.
+// ListPods returns the node's pods, ready or not, keyed by UID.
 func ListPods(ctx context.Context, conn *grpc.ClientConn) (map[string]Pod, error) {
 	runtime := cri.NewRuntimeServiceClient(conn)
 	sandboxes, err := listSandboxes(ctx, runtime, nil)
@@ -28,6 +30,7 @@ func ListPods(ctx context.Context, conn *grpc.ClientConn) (map[string]Pod, error
 	if err != nil {
 		return nil, err
 	}
+
 	pods := map[string]Pod{}
 	for _, sandbox := range sandboxes {
 		pod := pods[sandbox.UID]

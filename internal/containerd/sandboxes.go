@@ -21,50 +21,54 @@ const (
 	inspectTimeout         = 4 * time.Second
 )
 
-// Sandbox is one whose sandbox runs.
+// Sandbox is the CRI sandbox of a pod.
 type Sandbox struct {
 	workload.Pod
 
-	// Guarded is set if it runs under gpuguard's shim, and Privileged if any of its containers is.
-	Guarded    bool `json:"guarded"`
+	// Guarded is true if the sandbox runs with gpuguard's shim.
+	Guarded bool `json:"guarded"`
+	// Privileged is true if any container of the pod is privileged.
 	Privileged bool `json:"privileged"`
 
 	SandboxID string `json:"-"`
-	// PID is the pause container's.
+	// PID is the process ID of the pause container.
 	PID int `json:"-"`
-	// InspectErr is why PID and Privileged are not known.
+	// InspectErr is the error from reading PID and Privileged. If it is set, they are unknown.
 	InspectErr error `json:"-"`
 
 	ready bool
 }
 
-// ListSandboxes lists the running pods by name.
+// ListSandboxes returns the ready sandboxes, sorted by the namespace and name of their pods.
 func ListSandboxes(ctx context.Context, conn *grpc.ClientConn) ([]Sandbox, error) {
 	runtime := cri.NewRuntimeServiceClient(conn)
 	readyOnly := &cri.PodSandboxFilter{State: &cri.PodSandboxStateValue{State: cri.PodSandboxState_SANDBOX_READY}}
-	pods, err := listSandboxes(ctx, runtime, readyOnly)
+	sandboxes, err := listSandboxes(ctx, runtime, readyOnly)
 	if err != nil {
 		return nil, err
 	}
-	// A handler may have changed since a pod began, so the processes are asked.
-	shims := RunningShimIDs()
-	var asking errgroup.Group
-	asking.SetLimit(maxParallelInspections)
-	for i := range pods {
-		pod := &pods[i]
-		pod.Guarded = slices.Contains(shims, pod.SandboxID)
-		asking.Go(func() error {
-			pod.InspectErr = pod.inspect(ctx, runtime)
+
+	// A handler's config may have changed since a pod started, so Guarded comes from the running shim processes.
+	shimIDs := RunningShimIDs()
+	var group errgroup.Group
+	group.SetLimit(maxParallelInspections)
+	for i := range sandboxes {
+		sandbox := &sandboxes[i]
+		sandbox.Guarded = slices.Contains(shimIDs, sandbox.SandboxID)
+		group.Go(func() error {
+			sandbox.InspectErr = sandbox.inspect(ctx, runtime)
 			return nil
 		})
 	}
-	err = asking.Wait()
-	pods = slices.DeleteFunc(pods, func(pod Sandbox) bool { return status.Code(pod.InspectErr) == codes.NotFound })
-	slices.SortFunc(pods, func(a, b Sandbox) int { return cmp.Compare(a.String(), b.String()) })
-	return pods, err
+	err = group.Wait()
+
+	wasRemoved := func(sandbox Sandbox) bool { return status.Code(sandbox.InspectErr) == codes.NotFound }
+	sandboxes = slices.DeleteFunc(sandboxes, wasRemoved)
+	slices.SortFunc(sandboxes, func(a, b Sandbox) int { return cmp.Compare(a.String(), b.String()) })
+	return sandboxes, err
 }
 
-// listSandboxes returns what CRI's list call says about each sandbox. It contacts no shim.
+// listSandboxes returns the sandboxes with only the fields that CRI's ListPodSandbox provides. It contacts no shim.
 func listSandboxes(ctx context.Context, runtime cri.RuntimeServiceClient, filter *cri.PodSandboxFilter) ([]Sandbox, error) {
 	listing, err := runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{Filter: filter})
 	if err != nil {
@@ -82,21 +86,27 @@ func listSandboxes(ctx context.Context, runtime cri.RuntimeServiceClient, filter
 	return sandboxes, nil
 }
 
-// inspect has containerd ask the pod's shim, which may be stuck.
-func (p *Sandbox) inspect(ctx context.Context, runtime cri.RuntimeServiceClient) error {
+// inspect reads PID and Privileged from the sandbox's verbose status. It has a timeout, because
+// containerd queries the pod's shim for the status, and the shim may be stuck.
+func (s *Sandbox) inspect(ctx context.Context, runtime cri.RuntimeServiceClient) error {
 	ctx, cancel := context.WithTimeout(ctx, inspectTimeout)
 	defer cancel()
-	reply, err := runtime.PodSandboxStatus(ctx, &cri.PodSandboxStatusRequest{PodSandboxId: p.SandboxID, Verbose: true})
-	// A shim that is its own sandboxer, as those of virtual machines are, need not say more.
-	text, said := reply.GetInfo()["info"]
-	if !said {
+	response, err := runtime.PodSandboxStatus(ctx, &cri.PodSandboxStatusRequest{PodSandboxId: s.SandboxID, Verbose: true})
+	if err != nil {
 		return err
 	}
+	text, hasInfo := response.GetInfo()["info"]
+	if !hasInfo {
+		// A shim that is its own sandboxer, such as a shim for virtual machines, may return no verbose info.
+		return nil
+	}
+
 	var info struct {
 		PID    int                   `json:"pid"`
 		Config *cri.PodSandboxConfig `json:"config"`
 	}
 	err = json.Unmarshal([]byte(text), &info)
-	p.PID, p.Privileged = info.PID, info.Config.GetLinux().GetSecurityContext().GetPrivileged()
+	s.PID = info.PID
+	s.Privileged = info.Config.GetLinux().GetSecurityContext().GetPrivileged()
 	return err
 }

@@ -6,18 +6,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// FilesystemID identifies a filesystem.
+// FilesystemID identifies a filesystem by its device number.
 type FilesystemID uint64
 
-// FilesystemUsage is a filesystem's state at one moment.
+// FilesystemUsage is a measurement of a filesystem's size and free space.
 type FilesystemUsage struct {
 	// Path is the directory that was measured.
 	Path   string
 	Device FilesystemID
-	// Available leaves out the blocks reserved for root, which kubelet counts as used.
-	Capacity, Available int64
-	// Inodes is 0 on a filesystem that allocates them on demand.
-	Inodes, InodesFree int64
+	// Capacity is the size of the filesystem in bytes.
+	Capacity int64
+	// Available is the free space in bytes. It excludes the blocks reserved for root, which kubelet counts as used.
+	Available int64
+	// Inodes is the total number of inodes. It is 0 on a filesystem that allocates inodes on demand.
+	Inodes     int64
+	InodesFree int64
 }
 
 // MeasureFilesystem returns the usage of the filesystem that holds path.

@@ -3,6 +3,7 @@
 package eviction
 
 import (
+	"slices"
 	"time"
 
 	"github.com/gpuguard/gpuguard/internal/statefile"
@@ -12,7 +13,7 @@ import (
 // Signal is one of kubelet's eviction signals.
 type Signal string
 
-// The signals that gpuguard follows, under kubelet's names.
+// The eviction signals that gpuguard measures. The values are kubelet's names for them.
 const (
 	MemoryAvailable  Signal = "memory.available"
 	NodeFSAvailable  Signal = "nodefs.available"
@@ -21,67 +22,70 @@ const (
 	ImageFSInodes    Signal = "imagefs.inodesFree"
 )
 
-// Threshold is a level, hard or soft, below which kubelet evicts pods.
+// Threshold is a hard or soft eviction threshold. Kubelet evicts pods when the signal is below the level.
 type Threshold struct {
 	Signal Signal       `json:"signal"`
 	Level  units.Amount `json:"level"`
 }
 
-// String uses kubelet's notation: "imagefs.available<15%".
+// String formats the threshold in kubelet's notation, such as "imagefs.available<15%".
 func (t Threshold) String() string { return string(t.Signal) + "<" + t.Level.String() }
 
 // NodeConfig is the part of kubelet's and containerd's configuration that gpuguard needs. The agent
-// publishes it in node.json, so that the shim links none of the code that reads kubelet's files.
+// publishes it in node.json, so that the shim does not need to link the code that reads kubelet's files.
 type NodeConfig struct {
-	// KubeletRoot is on the filesystem that kubelet calls nodefs.
+	// KubeletRoot is kubelet's root directory. Kubelet calls its filesystem nodefs.
 	KubeletRoot string `json:"kubeletRoot"`
-	// ImageRoot is on the filesystem that kubelet calls imagefs.
+	// ImageRoot is a directory on the filesystem that holds the images. Kubelet calls that filesystem imagefs.
 	ImageRoot  string      `json:"imageRoot"`
 	Thresholds []Threshold `json:"thresholds"`
-	// RequestTimeout is what kubelet adds to a grace period to get the
-	// deadline of its call to stop a container.
+	// RequestTimeout is kubelet's runtimeRequestTimeout. The timeout of kubelet's
+	// StopContainer call is the grace period plus RequestTimeout.
 	RequestTimeout units.Duration `json:"requestTimeout"`
-	// ParallelPulls is set unless kubelet pulls one image at a time.
+	// ParallelPulls is false if kubelet pulls one image at a time.
 	ParallelPulls bool `json:"parallelPulls,omitempty"`
-	// Source says where the thresholds come from. It is empty for upstream's defaults.
+	// Source says where the thresholds were read from. It is empty if they are kubelet's upstream defaults.
 	Source string `json:"source,omitempty"`
 }
 
-// DefaultNodeConfig describes an upstream kubelet and containerd with no settings.
+// DefaultNodeConfig returns the upstream defaults of kubelet and containerd.
 func DefaultNodeConfig() NodeConfig {
 	return NodeConfig{
 		KubeletRoot: "/var/lib/kubelet",
 		ImageRoot:   "/var/lib/containerd",
 		Thresholds: []Threshold{
-			{MemoryAvailable, units.Amount{Absolute: 100 << 20}},
-			{NodeFSAvailable, units.Amount{Percent: 10}},
-			{NodeFSInodes, units.Amount{Percent: 5}},
-			{ImageFSAvailable, units.Amount{Percent: 15}},
-			{ImageFSInodes, units.Amount{Percent: 5}},
+			{Signal: MemoryAvailable, Level: units.Amount{Absolute: 100 << 20}},
+			{Signal: NodeFSAvailable, Level: units.Amount{Percent: 10}},
+			{Signal: NodeFSInodes, Level: units.Amount{Percent: 5}},
+			{Signal: ImageFSAvailable, Level: units.Amount{Percent: 15}},
+			{Signal: ImageFSInodes, Level: units.Amount{Percent: 5}},
 		},
 		RequestTimeout: units.Duration{Duration: 2 * time.Minute},
 	}
 }
 
-// LoadNodeConfig returns the published facts, or the defaults where no agent has
-// published any.
+// LoadNodeConfig returns the node config that the agent has published at path.
+// It returns the defaults if the file is missing or cannot be read.
 func LoadNodeConfig(path string) NodeConfig {
-	facts, err := statefile.Load[NodeConfig](path)
+	nodeConfig, err := statefile.Load[NodeConfig](path)
 	if err != nil {
 		return DefaultNodeConfig()
 	}
-	return facts
+	return nodeConfig
 }
 
-// HighestThreshold returns the strictest threshold among some signals, resolved
-// against their total. It is 0 when kubelet watches none of them.
-func (f NodeConfig) HighestThreshold(total int64, signals ...Signal) (level int64, source Threshold) {
-	for _, threshold := range f.Thresholds {
-		for _, signal := range signals {
-			if resolved := threshold.Level.Of(total); threshold.Signal == signal && resolved > level {
-				level, source = resolved, threshold
-			}
+// HighestThreshold returns the highest threshold for any of the signals, and its level as an absolute
+// number. Percentages refer to total. The level is 0 if kubelet has no threshold for these signals.
+func (c NodeConfig) HighestThreshold(total int64, signals ...Signal) (level int64, highest Threshold) {
+	for _, threshold := range c.Thresholds {
+		if !slices.Contains(signals, threshold.Signal) {
+			continue
+		}
+		absolute := threshold.Level.Of(total)
+		if absolute > level {
+			level = absolute
+			highest = threshold
 		}
 	}
-	return level, source
+	return level, highest
 }

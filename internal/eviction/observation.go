@@ -11,73 +11,89 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// Resource is something that kubelet evicts pods for.
+// Resource is a resource of the node. Kubelet evicts pods when the resource runs low.
 type Resource string
 
-// The resources that are measured.
+// The resources that gpuguard measures.
 const (
 	ResourceMemory Resource = "memory"
 	ResourceBytes  Resource = "disk"
 	ResourceInodes Resource = "inodes"
 )
 
-// Observation is what is left of a resource in one place.
+// Observation is a measurement of one eviction signal, together with kubelet's threshold for that signal.
 type Observation struct {
 	Resource Resource
-	// Where completes "so much free".
-	Where               string
-	Available, Capacity int64
-	// Level is Threshold as a quantity, and 0 where kubelet has none.
+	// Where says what was measured, such as "on /var/lib/kubelet" or "in memory". String prints it after "free".
+	Where     string
+	Available int64
+	Capacity  int64
+	// Level is Threshold in bytes or inodes. It is 0 if kubelet has no threshold for the signal.
 	Level     int64
 	Threshold Threshold
 }
 
-// BelowThreshold reports whether kubelet would evict.
-func (g Observation) BelowThreshold() bool { return g.Level > 0 && g.Available < g.Level }
+// BelowThreshold reports whether the available amount is low enough for kubelet to evict pods.
+func (o Observation) BelowThreshold() bool { return o.Level > 0 && o.Available < o.Level }
 
-func (g Observation) String() string {
+// String describes the observation in a sentence for Events and journal entries.
+func (o Observation) String() string {
 	format := units.Bytes
-	if g.Resource == ResourceInodes {
+	if o.Resource == ResourceInodes {
 		format = units.Inodes
 	}
-	return fmt.Sprintf("%s free %s, and kubelet evicts below %s (%s)", format(g.Available), g.Where, format(g.Level), g.Threshold)
+	return fmt.Sprintf("%s free %s, and kubelet evicts below %s (%s)",
+		format(o.Available), o.Where, format(o.Level), o.Threshold)
 }
 
-func newObservation(facts NodeConfig, signal Signal, resource Resource, where string, left, total int64) Observation {
-	level, threshold := facts.HighestThreshold(total, signal)
-	return Observation{Resource: resource, Where: where, Available: left, Capacity: total, Level: level, Threshold: threshold}
+// observe returns the Observation for a measurement of signal, with the threshold that c has for that signal.
+func (c NodeConfig) observe(signal Signal, resource Resource, where string, available, capacity int64) Observation {
+	level, threshold := c.HighestThreshold(capacity, signal)
+	return Observation{
+		Resource:  resource,
+		Where:     where,
+		Available: available,
+		Capacity:  capacity,
+		Level:     level,
+		Threshold: threshold,
+	}
 }
 
-func dropUnmeasured(gauges ...Observation) []Observation {
-	return slices.DeleteFunc(gauges, func(g Observation) bool { return g.Capacity == 0 })
+// dropUnmeasured removes the observations whose capacity is 0. Either the measurement
+// failed, or the filesystem has no fixed number of inodes.
+func dropUnmeasured(observations ...Observation) []Observation {
+	return slices.DeleteFunc(observations, func(o Observation) bool { return o.Capacity == 0 })
 }
 
-// ObserveDisks measures kubelet's two filesystems. What cannot be measured is left out.
-func ObserveDisks(facts NodeConfig) []Observation {
-	images, _ := MeasureFilesystem(facts.ImageRoot)
-	root, _ := MeasureFilesystem(facts.KubeletRoot)
+// ObserveDisks measures the free bytes and inodes of imagefs and nodefs. It omits what it cannot measure.
+func ObserveDisks(nodeConfig NodeConfig) []Observation {
+	imageFS, _ := MeasureFilesystem(nodeConfig.ImageRoot)
+	nodeFS, _ := MeasureFilesystem(nodeConfig.KubeletRoot)
 	return dropUnmeasured(
-		newObservation(facts, ImageFSAvailable, ResourceBytes, "on "+images.Path, images.Available, images.Capacity),
-		newObservation(facts, NodeFSAvailable, ResourceBytes, "on "+root.Path, root.Available, root.Capacity),
-		newObservation(facts, ImageFSInodes, ResourceInodes, "on "+images.Path, images.InodesFree, images.Inodes),
-		newObservation(facts, NodeFSInodes, ResourceInodes, "on "+root.Path, root.InodesFree, root.Inodes),
+		nodeConfig.observe(ImageFSAvailable, ResourceBytes, "on "+imageFS.Path, imageFS.Available, imageFS.Capacity),
+		nodeConfig.observe(NodeFSAvailable, ResourceBytes, "on "+nodeFS.Path, nodeFS.Available, nodeFS.Capacity),
+		nodeConfig.observe(ImageFSInodes, ResourceInodes, "on "+imageFS.Path, imageFS.InodesFree, imageFS.Inodes),
+		nodeConfig.observe(NodeFSInodes, ResourceInodes, "on "+nodeFS.Path, nodeFS.InodesFree, nodeFS.Inodes),
 	)
 }
 
-// ObserveMemory measures the machine's memory, and the pods' share, which runs out
-// first where some is reserved for the system.
-func ObserveMemory(facts NodeConfig) []Observation {
+// ObserveMemory measures the machine's memory. If kubelet reserves memory for the system, the cgroup that
+// contains all pods has a lower limit and runs out of memory first, so ObserveMemory measures that cgroup too.
+func ObserveMemory(nodeConfig NodeConfig) []Observation {
 	meminfo, _ := os.ReadFile("/proc/meminfo")
 	total, available := parseMeminfo(string(meminfo))
-	gauges := dropUnmeasured(newObservation(facts, MemoryAvailable, ResourceMemory, "in memory", available, total))
-	if limit, left := cgroup.PodsMemory(); limit > 0 && limit < total {
-		gauges = append(gauges, newObservation(facts, MemoryAvailable, ResourceMemory, "of the memory for pods", left, limit))
+	observations := dropUnmeasured(nodeConfig.observe(MemoryAvailable, ResourceMemory, "in memory", available, total))
+
+	podsLimit, podsAvailable := cgroup.PodsMemory()
+	if podsLimit > 0 && podsLimit < total {
+		pods := nodeConfig.observe(MemoryAvailable, ResourceMemory, "of the memory for pods", podsAvailable, podsLimit)
+		observations = append(observations, pods)
 	}
-	return gauges
+	return observations
 }
 
-// parseMeminfo comes near kubelet's figure, which unlike MemAvailable counts
-// the active page cache as used.
+// parseMeminfo returns the total and the available memory in bytes, from the content of /proc/meminfo. The available
+// memory approximates kubelet's memory.available, which, unlike MemAvailable, counts the active page cache as used.
 func parseMeminfo(text string) (total, available int64) {
 	for line := range strings.Lines(text) {
 		name, value, _ := strings.Cut(line, ":")

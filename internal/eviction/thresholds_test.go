@@ -8,11 +8,22 @@ import (
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-func TestOf(t *testing.T) {
+func TestThresholdsFor(t *testing.T) {
 	usage := FilesystemUsage{Device: 1, Capacity: 1000, Inodes: 200}
-	facts := DefaultNodeConfig()
-	assert.Equal(t, Level{150, "imagefs.available<15%"}, ThresholdsFor(usage, Filesystems{NodeFS: 1, ImageFS: 1}, facts, nil).Bytes, "the stricter of both")
-	assert.Equal(t, FilesystemThresholds{Level{100, "nodefs.available<10%"}, Level{10, "nodefs.inodesFree<5%"}}, ThresholdsFor(usage, Filesystems{NodeFS: 1, ImageFS: 2}, facts, nil))
-	assert.Zero(t, ThresholdsFor(usage, Filesystems{NodeFS: 2, ImageFS: 3}, facts, nil).Bytes.Value, "a disk that kubelet does not watch")
-	assert.Equal(t, Level{50, "reserve.floor = 5%"}, ThresholdsFor(usage, Filesystems{NodeFS: 1, ImageFS: 1}, facts, &units.Amount{Percent: 5}).Bytes)
+	nodeConfig := DefaultNodeConfig()
+
+	shared := ThresholdsFor(usage, Filesystems{NodeFS: 1, ImageFS: 1}, nodeConfig, nil)
+	assert.Equal(t, Level{Value: 150, Source: "imagefs.available<15%"}, shared.Bytes, "the higher threshold applies")
+
+	nodeFSOnly := ThresholdsFor(usage, Filesystems{NodeFS: 1, ImageFS: 2}, nodeConfig, nil)
+	assert.Equal(t, FilesystemThresholds{
+		Bytes:  Level{Value: 100, Source: "nodefs.available<10%"},
+		Inodes: Level{Value: 10, Source: "nodefs.inodesFree<5%"},
+	}, nodeFSOnly)
+
+	unmonitored := ThresholdsFor(usage, Filesystems{NodeFS: 2, ImageFS: 3}, nodeConfig, nil)
+	assert.Zero(t, unmonitored.Bytes.Value, "kubelet does not monitor this filesystem")
+
+	overridden := ThresholdsFor(usage, Filesystems{NodeFS: 1, ImageFS: 1}, nodeConfig, &units.Amount{Percent: 5})
+	assert.Equal(t, Level{Value: 50, Source: "reserve.floor = 5%"}, overridden.Bytes)
 }

@@ -2,10 +2,10 @@ package journal
 
 import "cmp"
 
-// Cause is why it happened.
+// Cause is the reason why a container stopped, or why a start or a pull failed.
 type Cause string
 
-// The causes that gpuguard tells apart. [Cause.Sentence] explains each.
+// The causes that gpuguard distinguishes. [Cause.Sentence] describes each cause.
 const (
 	CauseUnknown        Cause = "unknown"
 	CauseDiskPressure   Cause = "disk-pressure"
@@ -38,7 +38,7 @@ var causeSentences = map[Cause]string{
 	CauseStartRefused:   "gpuguard did not let it start",
 }
 
-// Sentence puts the cause in words. One from a later release stands as it is.
+// Sentence describes the cause in words. An unknown cause, written by a later release, is returned unchanged.
 func (c Cause) Sentence() string {
 	if sentence, known := causeSentences[c]; known {
 		return sentence
@@ -46,7 +46,7 @@ func (c Cause) Sentence() string {
 	return string(c)
 }
 
-// Detail narrows a [Cause].
+// Detail makes a [Cause] more specific.
 type Detail string
 
 // The details of [CauseDiskPressure], [CauseDisruption] and [CauseNotice].
@@ -63,7 +63,8 @@ const (
 	DetailCloudPreemption  Detail = "cloud-preemption"
 	DetailCloudMaintenance Detail = "cloud-maintenance"
 	DetailCloudScaleIn     Detail = "cloud-scale-in"
-	// DetailNodeShutdown goes with a notice, or with a disruption if kubelet stopped the pod for it.
+	// DetailNodeShutdown is a detail of [CauseNotice], or of [CauseDisruption] if kubelet
+	// stopped the pod because of the shutdown.
 	DetailNodeShutdown Detail = "node-shutdown"
 )
 
@@ -81,7 +82,7 @@ var detailSentences = map[Detail]string{
 	DetailNodeShutdown:        "the node shut down",
 }
 
-// Explain puts a cause in words, as exactly as its detail allows.
+// Explain describes the detail in words, or the cause if the detail is empty or unknown.
 func Explain(cause Cause, detail Detail) string {
 	return cmp.Or(detailSentences[detail], cause.Sentence())
 }

@@ -1,5 +1,5 @@
-// Package journal is the node's record of why containers stopped and why
-// pulls were refused: JSON lines that any number of processes append.
+// Package journal records why containers on the node stopped and why pulls were refused.
+// The journal consists of JSON lines, and any number of processes can append to it.
 package journal
 
 import (
@@ -8,50 +8,50 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// Version is the format of an entry. Adding a field, a kind or a cause keeps it.
+// Version is the version of the entry format. Adding a field, a kind or a cause does not change it.
 const Version = 1
 
-// Kind is what happened.
+// Kind is the type of event that an entry records.
 type Kind string
 
 const (
-	// KindNotice is a notice or a warning reaching a container.
+	// KindNotice records that a notice or a warning reached a container.
 	KindNotice Kind = "notice"
-	// KindNoticeEnded is a notice being withdrawn or lapsing.
+	// KindNoticeEnded records that a notice was withdrawn or has expired.
 	KindNoticeEnded Kind = "notice-ended"
-	// KindStop is containerd's request to stop, with the node's own evidence.
+	// KindStop records containerd's request to stop a container, with the cause that the node's state suggests.
 	KindStop Kind = "stop"
-	// KindCause is the cause as Kubernetes states it.
+	// KindCause records the cause of a stop according to Kubernetes.
 	KindCause Kind = "cause"
-	// KindExplained is what the container's log was told of its stop, with what the pod used.
+	// KindExplained records the explanation of a stop that was written to the container's log, with the pod's usage.
 	KindExplained Kind = "explained"
-	// KindSignal is the delivery of the checkpoint signal, or its lack of a catcher.
+	// KindSignal records that the checkpoint signal was sent, or that no process has a handler for it.
 	KindSignal Kind = "signal"
-	// KindDone is the job's word that it has saved, or the exit of the signalled processes.
+	// KindDone records that the workload reported a finished checkpoint, or that the signalled processes exited.
 	KindDone Kind = "done"
-	// KindTimeout is the end of a job's time to save.
+	// KindTimeout records that the workload ran out of time to save its checkpoint.
 	KindTimeout Kind = "timeout"
-	// KindHold is SIGKILL being held back.
+	// KindHold records that the shim delayed SIGKILL.
 	KindHold Kind = "hold"
-	// KindKill is the delivery of SIGKILL.
+	// KindKill records that SIGKILL was sent.
 	KindKill Kind = "kill"
-	// KindOOM is a kill by the kernel for lack of memory.
+	// KindOOM records that the kernel's OOM killer killed a process.
 	KindOOM Kind = "oom"
-	// KindExit is the end of the container's main process.
+	// KindExit records that the container's main process exited.
 	KindExit Kind = "exit"
-	// KindStartRefused is the shim turning down a sandbox or a container.
+	// KindStartRefused records that the shim refused to start a sandbox or a container.
 	KindStartRefused Kind = "start-refused"
-	// KindPullRefused is the gate turning a pull down.
+	// KindPullRefused records that the gate refused a pull.
 	KindPullRefused Kind = "pull-refused"
-	// KindPullCancelled is the gate ending a pull that it had let through.
+	// KindPullCancelled records that the gate cancelled a pull that it had admitted.
 	KindPullCancelled Kind = "pull-cancelled"
-	// KindEvictedForReschedule is the gate evicting a pod whose image does not fit.
+	// KindEvictedForReschedule records that the gate evicted a pod whose image does not fit.
 	KindEvictedForReschedule Kind = "handed-back"
-	// KindAudit is what a job in audit mode would have done.
+	// KindAudit records what a feature in audit mode would have done.
 	KindAudit Kind = "audit"
 )
 
-// Process is a process that got the checkpoint signal, by its host PID.
+// Process is a process that received the checkpoint signal. PID is in the host's PID namespace.
 type Process struct {
 	PID  int    `json:"pid"`
 	Name string `json:"name"`
@@ -66,18 +66,18 @@ type Entry struct {
 	Container string       `json:"container,omitempty"`
 	Cause     Cause        `json:"cause,omitempty"`
 	Detail    Detail       `json:"detail,omitempty"`
-	// Message says in words what the entry records, evidence included.
+	// Message describes the event in words, including the evidence for its cause.
 	Message string `json:"message"`
 
-	// AskedSeconds is the time the workload asked for, GivenSeconds what it got.
+	// AskedSeconds is the time that the workload requested, and GivenSeconds is the time that it was allowed.
 	AskedSeconds float64   `json:"askedSeconds,omitempty"`
 	GivenSeconds float64   `json:"givenSeconds,omitempty"`
 	Signalled    []Process `json:"signalled,omitempty"`
-	// Deadline is a notice's.
+	// Deadline is the deadline of the notice that the entry records.
 	Deadline time.Time `json:"deadline,omitzero"`
-	// UsedBytes is the pod's share of the disk or the memory that ran low.
+	// UsedBytes is the pod's usage of the resource that ran low: disk space or memory.
 	UsedBytes int64 `json:"usedBytes,omitempty"`
-	// ExitCode is the process's own; containerd was told ReportedExitCode.
+	// ExitCode is the real exit code of the process. ReportedExitCode is the code that the shim reported to containerd.
 	ExitCode         *uint32 `json:"exitCode,omitempty"`
 	ReportedExitCode *uint32 `json:"reportedExitCode,omitempty"`
 }

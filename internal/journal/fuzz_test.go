@@ -10,13 +10,13 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func FuzzDamageSparesTheNextEntry(f *testing.F) {
+func FuzzWriteAfterCorruptDataKeepsTheNewEntry(f *testing.F) {
 	stored, err := os.ReadFile("testdata/" + currentName)
 	require.NoError(f, err)
 	f.Add(stored, "asked to stop", false)
 	f.Add(stored[:len(stored)-1], "two\nlines", true)
 	f.Add(append(stored[:50:50], 0, 0, 0), "a"+strings.Repeat("é", maxMessageSize), false)
-	f.Fuzz(func(t *testing.T, damage []byte, message string, rotate bool) {
+	f.Fuzz(func(t *testing.T, corruptData []byte, message string, rotate bool) {
 		if !utf8.ValidString(message) {
 			return
 		}
@@ -24,7 +24,7 @@ func FuzzDamageSparesTheNextEntry(f *testing.F) {
 		tail, err := j.Tail()
 		require.NoError(t, err)
 		defer tail.Close()
-		require.NoError(t, os.WriteFile(j.path(currentName), damage, 0o600))
+		require.NoError(t, os.WriteFile(j.path(currentName), corruptData, 0o600))
 		if rotate {
 			require.NoError(t, os.Rename(j.path(currentName), j.path(previousName)))
 		}
@@ -39,7 +39,7 @@ func FuzzDamageSparesTheNextEntry(f *testing.F) {
 		require.NotEmpty(t, entries)
 		got := entries[len(entries)-1].Message
 		if len(message) > maxMessageSize {
-			assert.True(t, strings.HasPrefix(message, strings.TrimSuffix(got, "…")), "it is cut between characters")
+			assert.True(t, strings.HasPrefix(message, strings.TrimSuffix(got, "…")), "truncation must not split a character")
 			assert.InDelta(t, maxMessageSize, len(got), utf8.UTFMax)
 		} else {
 			assert.Equal(t, message, got)

@@ -17,16 +17,27 @@ const (
 	currentName  = "current.jsonl"
 	previousName = "previous.jsonl"
 
-	// maxFileSize bounds each of the two files.
+	// maxFileSize is the size limit of each of the two files.
 	maxFileSize = 4 << 20
-	// maxMessageSize keeps one pod's text from pushing out the others' records.
+	// maxMessageSize limits an entry's message, so that one pod's long messages
+	// cannot rotate the entries of other pods out of the journal.
 	maxMessageSize = 2048
+
+	// statBlockSize is the unit of the block count that stat(2) returns.
+	statBlockSize = 512
 )
 
-// Journal is the directory that holds the journal's files.
+// Journal is the path of the directory that holds the journal's two files. Entries are appended to
+// current.jsonl. When that file is full, it is rotated: it replaces previous.jsonl.
+//
+// A flock on the directory guards the names and the content of both files, across processes.
+// A writer holds it exclusively while it rotates, preallocates and appends, but not during fsync.
+// A reader holds it shared while it reads the files, which can be up to 8 MiB.
+// No other lock is taken while the flock is held.
 type Journal string
 
-// normalized returns the entry as it is stored. One with no time gets the present one.
+// normalized returns the entry as it is stored: with the format version, the time in UTC and
+// the message truncated to maxMessageSize. An entry with no time gets the current time.
 func (e Entry) normalized() Entry {
 	e.Version = Version
 	if e.Time.IsZero() {
@@ -39,7 +50,7 @@ func (e Entry) normalized() Entry {
 	return e
 }
 
-// Append stores an entry durably.
+// Append writes an entry and syncs it to disk.
 func (j Journal) Append(entry Entry) error {
 	file, err := j.write(entry)
 	if err != nil {
@@ -48,8 +59,8 @@ func (j Journal) Append(entry Entry) error {
 	return j.commit(file)
 }
 
-// write makes an entry visible to readers. The lock is free when it returns, so
-// other writers need not wait for the disk.
+// write appends an entry, which makes it visible to readers. The caller must pass the returned file to commit.
+// The flock is released before write returns, so other writers do not wait for the fsync.
 func (j Journal) write(entry Entry) (*os.File, error) {
 	line, err := json.Marshal(entry.normalized())
 	if err != nil {
@@ -58,33 +69,40 @@ func (j Journal) write(entry Entry) (*os.File, error) {
 	return j.appendLine(append(line, '\n'))
 }
 
+// commit syncs and closes a file that write returned, and syncs the directory. Every step runs even if another fails.
 func (j Journal) commit(file *os.File) error {
-	return errors.Join(file.Sync(), file.Close(), j.syncDir())
+	syncErr := file.Sync()
+	closeErr := file.Close()
+	dirErr := j.syncDir()
+	return errors.Join(syncErr, closeErr, dirErr)
 }
 
-// syncDir makes a new or rotated file outlast a power cut.
+// syncDir syncs the directory, so that a new or rotated file survives a power failure.
 func (j Journal) syncDir() error {
 	dir, err := os.Open(string(j))
 	if err != nil {
 		return err
 	}
-	return errors.Join(dir.Sync(), dir.Close())
+	syncErr := dir.Sync()
+	return errors.Join(syncErr, dir.Close())
 }
 
-// openCurrent claims the file's blocks ahead of need: the stop that most wants
-// recording is the one for a full disk.
+// openCurrent opens the current file for appending, and preallocates its disk blocks.
+// The journal must be writable when the disk is full, because a stop for that reason is the most important to record.
 func (j Journal) openCurrent() (*os.File, error) {
 	file, err := os.OpenFile(j.path(currentName), os.O_RDWR|os.O_APPEND|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	var stat unix.Stat_t
-	if unix.Fstat(int(file.Fd()), &stat) == nil && stat.Blocks*512 < maxFileSize {
+	if err := unix.Fstat(int(file.Fd()), &stat); err == nil && stat.Blocks*statBlockSize < maxFileSize {
 		_ = unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_KEEP_SIZE, 0, maxFileSize)
 	}
 	return file, nil
 }
 
+// appendLine takes the flock, rotates the current file if the line does not fit, and appends the line.
+// It returns the open file, which has not been synced.
 func (j Journal) appendLine(line []byte) (*os.File, error) {
 	if err := os.MkdirAll(string(j), 0o700); err != nil {
 		return nil, err
@@ -104,13 +122,15 @@ func (j Journal) appendLine(line []byte) (*os.File, error) {
 			return nil, err
 		}
 	}
+
 	file, err := j.openCurrent()
 	if err != nil {
 		return nil, err
 	}
-	// A write torn by a power cut or a full disk must not swallow this one.
-	var last [1]byte
-	if n, _ := file.ReadAt(last[:], size-1); n == 1 && last[0] != '\n' {
+	// A power failure or a full disk can leave an incomplete last line. Start a new line, so this entry stays readable.
+	var lastByte [1]byte
+	n, _ := file.ReadAt(lastByte[:], size-1)
+	if n == 1 && lastByte[0] != '\n' {
 		line = append([]byte{'\n'}, line...)
 	}
 	if _, err := file.Write(line); err != nil {
@@ -119,10 +139,10 @@ func (j Journal) appendLine(line []byte) (*os.File, error) {
 	return file, nil
 }
 
-// Read returns every entry in the order of writing, passing over damaged lines.
+// Read returns all entries in the order in which they were written. It skips corrupt lines.
 func (j Journal) Read() ([]Entry, error) { return j.Since(time.Time{}) }
 
-// Since is [Journal.Read] without the entries from before a time.
+// Since is like [Journal.Read], but omits the entries whose time is before start.
 func (j Journal) Since(start time.Time) ([]Entry, error) {
 	lock, err := j.lock(unix.LOCK_SH)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -131,13 +151,16 @@ func (j Journal) Since(start time.Time) ([]Entry, error) {
 	if err != nil {
 		return nil, err
 	}
+
 	var data []byte
 	for _, name := range []string{previousName, currentName} {
 		part, err := os.ReadFile(j.path(name))
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return nil, errors.Join(err, lock.Close())
 		}
-		data = append(append(data, part...), '\n')
+		data = append(data, part...)
+		// The file's last line may be incomplete.
+		data = append(data, '\n')
 	}
 	if err := lock.Close(); err != nil {
 		return nil, err
@@ -145,18 +168,22 @@ func (j Journal) Since(start time.Time) ([]Entry, error) {
 	return decode(data, start), nil
 }
 
+// decode parses JSON lines. It skips corrupt lines, and entries whose time is before start.
 func decode(data []byte, start time.Time) []Entry {
 	var entries []Entry
 	for line := range bytes.Lines(data) {
 		var entry Entry
-		if json.Unmarshal(line, &entry) == nil && entry.Version >= 1 && !entry.Time.Before(start) {
+		if err := json.Unmarshal(line, &entry); err != nil {
+			continue
+		}
+		if entry.Version >= 1 && !entry.Time.Before(start) {
 			entries = append(entries, entry)
 		}
 	}
 	return entries
 }
 
-// lock takes the directory's lock, which closing the result releases.
+// lock takes the flock on the directory; how is unix.LOCK_EX or unix.LOCK_SH. Closing the returned file releases it.
 func (j Journal) lock(how int) (*os.File, error) {
 	dir, err := os.Open(string(j))
 	if err != nil {

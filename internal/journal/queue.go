@@ -14,70 +14,88 @@ import (
 // full disk never delays a signal.
 type Queue struct {
 	Journal Journal
-	// Syslog is the socket that gets a copy of each entry, if it is set.
+	// Syslog is the path of a syslog socket that receives a copy of each entry. It can be empty.
 	Syslog string
 
+	// mu guards written, synced and resumeAt. No other lock is taken and no I/O is done while it is held.
+	// The goroutines that write the entries do not take it.
 	mu sync.Mutex
-	// Each is closed once every entry added so far has got that far. The next
-	// entry waits only for the first, since a busy disk can take seconds to sync.
-	written, synced chan struct{}
-	resumeAt        time.Time
+	// written is closed when all entries added so far have been written, and synced is closed when they
+	// have been synced to disk. A failed entry counts as finished. Both are nil before the first entry.
+	// Writing the next entry waits only for written, because an fsync on a busy disk can take seconds.
+	written chan struct{}
+	synced  chan struct{}
+	// resumeAt is the earliest time at which a newly added entry is written.
+	resumeAt time.Time
 }
 
-// NodeQueue returns a queue to the node's journal and its system log.
+// NodeQueue returns a queue that writes to the node's journal and system log.
 func NodeQueue() *Queue { return &Queue{Journal: paths.Journal, Syslog: paths.Syslog} }
 
-// Delay keeps the entries that are added in the next moment back until that is over.
-func (q *Queue) Delay(moment time.Duration) {
+// Delay postpones the writing of entries that are added during the given duration, until that duration has passed.
+func (q *Queue) Delay(duration time.Duration) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.resumeAt = time.Now().Add(moment)
+	q.resumeAt = time.Now().Add(duration)
 }
 
-// Add queues an entry. One that cannot be stored goes to the log instead.
+// Add queues an entry and returns immediately. If the entry cannot be stored, it is logged instead.
 func (q *Queue) Add(ctx context.Context, entry Entry) {
 	entry = entry.normalized()
+	written := make(chan struct{})
+	synced := make(chan struct{})
+
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	wasWritten, wasStored := q.written, q.synced
-	written, stored := make(chan struct{}), make(chan struct{})
-	q.written, q.synced = written, stored
-	resume := q.resumeAt
+	previousWritten := q.written
+	previousSynced := q.synced
+	resumeAt := q.resumeAt
+	q.written = written
+	q.synced = synced
+
 	go func() {
-		defer close(stored)
-		if wasWritten != nil {
-			<-wasWritten
+		defer close(synced)
+
+		if previousWritten != nil {
+			<-previousWritten
 		}
-		time.Sleep(time.Until(resume))
-		if q.Syslog != "" {
-			if err := writeSyslog(ctx, q.Syslog, entry); err != nil {
-				log.G(ctx).WithError(err).Debug("cannot write to the system log")
-			}
-		}
+		time.Sleep(time.Until(resumeAt))
+		q.copyToSyslog(ctx, entry)
 		file, err := q.Journal.write(entry)
 		close(written)
-		if wasStored != nil {
-			<-wasStored
+
+		if previousSynced != nil {
+			<-previousSynced
 		}
 		if err == nil {
 			err = q.Journal.commit(file)
 		}
 		if err != nil {
-			log.G(ctx).WithError(err).WithFields(log.Fields{"pod": entry.Pod.String(), "entry": entry.Message}).Error("cannot write to the journal")
+			fields := log.Fields{"pod": entry.Pod.String(), "entry": entry.Message}
+			log.G(ctx).WithError(err).WithFields(fields).Error("cannot write to the journal")
 		}
 	}()
 }
 
-// Flush waits for the entries added so far.
+func (q *Queue) copyToSyslog(ctx context.Context, entry Entry) {
+	if q.Syslog == "" {
+		return
+	}
+	if err := writeSyslog(ctx, q.Syslog, entry); err != nil {
+		log.G(ctx).WithError(err).Debug("cannot write to the system log")
+	}
+}
+
+// Flush waits until all entries added so far have been synced to disk or have failed, or until ctx is done.
 func (q *Queue) Flush(ctx context.Context) error {
 	q.mu.Lock()
-	last := q.synced
+	synced := q.synced
 	q.mu.Unlock()
-	if last == nil {
+	if synced == nil {
 		return nil
 	}
 	select {
-	case <-last:
+	case <-synced:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()

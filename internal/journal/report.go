@@ -7,30 +7,31 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// Report is the story of one pod.
+// Report holds the entries of one pod, and the cause that best explains its latest stop or failure.
 type Report struct {
 	Pod workload.Pod `json:"pod"`
-	// Time is that of the last entry.
+	// Time is the time of the last entry.
 	Time   time.Time `json:"time"`
 	Cause  Cause     `json:"cause"`
 	Detail Detail    `json:"detail,omitempty"`
-	// Inferred is set when the cause rests on the state of the node or the pod at
-	// the time of the stop, and Kubernetes has not stated one.
+	// Inferred is true if Kubernetes did not report the cause, and gpuguard derived
+	// it from the state of the node or the pod at the time of the stop.
 	Inferred bool    `json:"inferred"`
 	Timeline []Entry `json:"timeline"`
 }
 
-// sameStopWindow is how far apart the stops of a pod's containers, and Kubernetes'
-// word on them, can lie and still be taken for one event.
+// sameStopWindow is the longest time between entries that belong to the same stop of a pod.
+// The pod's containers can stop at different times, and Kubernetes can report the cause later.
 const sameStopWindow = 5 * time.Minute
 
-// Reports groups entries by pod, the most recent last. A pod that was made
-// again under the same name gets a report of its own.
+// Reports groups entries by pod, and sorts the reports from oldest to newest.
+// A pod that was recreated with the same name has a new UID, and gets a separate report.
 func Reports(entries []Entry) []Report {
 	timelines := map[workload.Pod][]Entry{}
 	for _, entry := range entries {
 		timelines[entry.Pod] = append(timelines[entry.Pod], entry)
 	}
+
 	reports := make([]Report, 0, len(timelines))
 	for pod, timeline := range timelines {
 		slices.SortStableFunc(timeline, func(a, b Entry) int { return a.Time.Compare(b.Time) })
@@ -40,7 +41,7 @@ func Reports(entries []Entry) []Report {
 			Time:     timeline[len(timeline)-1].Time,
 			Cause:    decisive.Cause,
 			Detail:   decisive.Detail,
-			Inferred: decisive.Kind == KindStop && decisive.Cause != CauseUnknown || decisive.Cause == CauseProbeFailure,
+			Inferred: hasInferredCause(decisive),
 			Timeline: timeline,
 		})
 	}
@@ -48,53 +49,101 @@ func Reports(entries []Entry) []Report {
 	return reports
 }
 
-// decisiveEntry picks the entry that best explains the pod's latest trouble.
+// hasInferredCause reports whether gpuguard derived the entry's cause from the state of the node or the pod.
+func hasInferredCause(entry Entry) bool {
+	if entry.Cause == CauseProbeFailure {
+		return true
+	}
+	return entry.Kind == KindStop && entry.Cause != CauseUnknown
+}
+
+// decisiveEntry returns the entry that best explains the pod's latest stop or failure.
+// The timeline must be sorted by time.
 func decisiveEntry(timeline []Entry) Entry {
 	decisive := Entry{Cause: CauseUnknown}
-	// unnoticed is what would be decisive had no notice come.
-	unnoticed := decisive
-	// acted is set once a notice has done more than reach the pod, and fatal once a container has then exited.
-	acted, fatal := false, false
+	// withoutNotices is the entry that would be decisive if the timeline had no notices.
+	withoutNotices := decisive
+	// noticeHadEffect is true once a process was signalled or a container was stopped while a notice is decisive.
+	noticeHadEffect := false
+	// noticeCausedExit is true once a container has exited after that.
+	noticeCausedExit := false
+
 	for _, entry := range timeline {
-		onNotice := decisive.Kind == KindNotice
-		acted = onNotice && (acted || len(entry.Signalled) > 0 || entry.Kind == KindStop)
-		fatal = acted && (fatal || entry.Kind == KindExit)
+		noticeIsDecisive := decisive.Kind == KindNotice
+		isSignalOrStop := len(entry.Signalled) > 0 || entry.Kind == KindStop
 		switch {
-		case entry.Kind == KindNoticeEnded && onNotice && !fatal:
-			decisive = unnoticed
+		case !noticeIsDecisive:
+			noticeHadEffect = false
+			noticeCausedExit = false
+		case isSignalOrStop:
+			noticeHadEffect = true
+		}
+		if noticeHadEffect && entry.Kind == KindExit {
+			noticeCausedExit = true
+		}
+
+		endedByItself := entry.Cause == CauseOwnExit || entry.Cause == CauseOOM
+		switch {
+		case entry.Kind == KindNoticeEnded && noticeIsDecisive && !noticeCausedExit:
+			decisive = withoutNotices
 		case entry.Cause == "":
-		// A pod that has only heard of a notice can end for a reason of its own.
-		case onNotice && !acted && (entry.Cause == CauseOwnExit || entry.Cause == CauseOOM), outranks(entry, decisive):
+			// An entry without a cause explains nothing.
+		case noticeIsDecisive && !noticeHadEffect && endedByItself:
+			// The pod received a notice that had no effect, and then ended for another reason.
+			decisive = entry
+		case outranks(entry, decisive):
 			decisive = entry
 		}
-		if entry.Cause != "" && entry.Kind != KindNotice && outranks(entry, unnoticed) {
-			unnoticed = entry
+
+		if entry.Cause != "" && entry.Kind != KindNotice && outranks(entry, withoutNotices) {
+			withoutNotices = entry
 		}
 	}
 	return decisive
 }
 
-// outranks counts a notice's age from its deadline.
+// outranks reports whether the later entry replaces the earlier entry as the explanation. It does if its weight is
+// at least as high, or if the earlier entry is too old to belong to the same stop. For a notice, the age counts
+// from its deadline.
 func outranks(later, earlier Entry) bool {
-	return weight(later) >= weight(earlier) || later.Time.Sub(earlier.Time) > sameStopWindow && later.Time.Sub(earlier.Deadline) > sameStopWindow
+	if weight(later) >= weight(earlier) {
+		return true
+	}
+	return later.Time.Sub(earlier.Time) > sameStopWindow && later.Time.Sub(earlier.Deadline) > sameStopWindow
 }
 
-// weight ranks explanations that lie close in time. Deletion ranks low
-// because controllers and people delete pods that have already failed, and a
-// cloud's notice high because a drain and a shutdown follow from it.
+// The weights of entries that belong to the same stop, from the weakest explanation to the strongest.
+const (
+	// weightNone is for the placeholder that decisiveEntry starts with.
+	weightNone = iota
+	// weightWeak is for an unknown cause, an exit with no outside cause, and a failure to pull or start.
+	weightWeak
+	// weightInferred is for a cause that gpuguard derived from the state of the node or the pod.
+	weightInferred
+	// weightDeletion is below weightReported, because controllers and people delete pods that have already failed.
+	weightDeletion
+	// weightReported is for all other causes, which Kubernetes, the kernel or a notice reported.
+	weightReported
+	// weightCloudNotice is the highest, because a cloud's notice leads to the drain and the shutdown that follow it.
+	weightCloudNotice
+)
+
+var weakCauses = []Cause{CauseUnknown, CauseOwnExit, CauseImageTooLarge, CausePullStalled, CauseStartRefused}
+
+// weight returns how well an entry explains a stop.
 func weight(entry Entry) int {
 	switch {
 	case entry.Kind == "":
-		return 0
-	case entry.Cause == CauseUnknown, entry.Cause == CauseOwnExit, entry.Cause == CauseImageTooLarge, entry.Cause == CausePullStalled, entry.Cause == CauseStartRefused:
-		return 1
+		return weightNone
+	case slices.Contains(weakCauses, entry.Cause):
+		return weightWeak
 	case entry.Kind == KindStop, entry.Cause == CauseProbeFailure:
-		return 2
+		return weightInferred
 	case entry.Cause == CauseDeletion:
-		return 3
+		return weightDeletion
 	case entry.Detail.isCloud():
-		return 5
+		return weightCloudNotice
 	default:
-		return 4
+		return weightReported
 	}
 }

@@ -9,11 +9,11 @@ import (
 	"time"
 )
 
-// syslogTimeout is why this is not [syslog.Dial], whose writes have none: a log
-// daemon that has stopped reading must not keep an entry off the disk.
+// syslogTimeout limits a write, so that a log daemon that has stopped reading cannot block the journal.
+// [syslog.Dial] is not used, because its writes have no timeout.
 const syslogTimeout = 100 * time.Millisecond
 
-// writeSyslog sends an entry as one line of JSON, for a log shipper to take off the node.
+// writeSyslog sends an entry to the system log as one line of JSON, so that a log shipper can collect it.
 func writeSyslog(ctx context.Context, socket string, entry Entry) error {
 	line, err := json.Marshal(entry)
 	if err != nil {
@@ -27,6 +27,9 @@ func writeSyslog(ctx context.Context, socket string, entry Entry) error {
 	if err := conn.SetWriteDeadline(time.Now().Add(syslogTimeout)); err != nil {
 		return err
 	}
-	_, err = fmt.Fprintf(conn, "<%d>%s gpuguard: %s\n", syslog.LOG_DAEMON|syslog.LOG_NOTICE, entry.Time.Local().Format(time.Stamp), line)
+
+	const priority = syslog.LOG_DAEMON | syslog.LOG_NOTICE
+	timestamp := entry.Time.Local().Format(time.Stamp)
+	_, err = fmt.Fprintf(conn, "<%d>%s gpuguard: %s\n", priority, timestamp, line)
 	return err
 }

@@ -2,21 +2,22 @@ package kubeapi
 
 import "context"
 
-// CallWithContext returns when call does, or when ctx ends. A request alone may not: a
-// kubeconfig's credential program, as on EKS, heeds no deadline.
+// CallWithContext returns the result of call, or ctx's error if ctx is done first. In that case, call continues
+// in the background. Passing ctx to a request is not enough: a kubeconfig's exec credential plugin, as used
+// on EKS, ignores the context and can block the request.
 func CallWithContext[T any](ctx context.Context, call func() (T, error)) (T, error) {
-	type answer struct {
+	type result struct {
 		value T
 		err   error
 	}
-	answered := make(chan answer, 1)
+	done := make(chan result, 1)
 	go func() {
 		value, err := call()
-		answered <- answer{value, err}
+		done <- result{value: value, err: err}
 	}()
 	select {
-	case got := <-answered:
-		return got.value, got.err
+	case r := <-done:
+		return r.value, r.err
 	case <-ctx.Done():
 		var zero T
 		return zero, ctx.Err()

@@ -13,28 +13,33 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// markBackoff outlasts the restart of an API server that runs on this node.
+// markBackoff retries for longer than it takes to restart an API server that runs on this node.
 var markBackoff = wait.Backoff{Duration: 200 * time.Millisecond, Factor: 2, Steps: 10}
 
-// MarkNode sets a label to "true" or removes it, and removes the taints with a key.
-func (c *Client) MarkNode(ctx context.Context, label string, set bool, taint string) (err error) {
+// MarkNode sets a label of the Node to "true", or removes the label if set is false. It also removes
+// all taints with the key taintKey. It retries after every error except NotFound.
+func (c *Client) MarkNode(ctx context.Context, label string, set bool, taintKey string) error {
+	var lastErr error
 	_ = wait.ExponentialBackoffWithContext(ctx, markBackoff, func(ctx context.Context) (bool, error) {
-		err = c.markNodeOnce(ctx, label, set, taint)
-		return err == nil || apierrors.IsNotFound(err), nil
+		lastErr = c.markNodeOnce(ctx, label, set, taintKey)
+		done := lastErr == nil || apierrors.IsNotFound(lastErr)
+		return done, nil
 	})
-	return errors.Join(err, ctx.Err())
+	return errors.Join(lastErr, ctx.Err())
 }
 
-func (c *Client) markNodeOnce(ctx context.Context, label string, set bool, taint string) error {
+func (c *Client) markNodeOnce(ctx context.Context, label string, set bool, taintKey string) error {
 	current, err := c.readNode(ctx)
 	if err != nil {
 		return err
 	}
-	others := slices.DeleteFunc(current.Spec.Taints, func(t corev1.Taint) bool { return t.Key == taint })
-	return c.patchNode(ctx, current, map[string]any{"labels": trueOrNullPatch(label, set)}, map[string]any{"taints": others})
+	otherTaints := slices.DeleteFunc(current.Spec.Taints, func(t corev1.Taint) bool { return t.Key == taintKey })
+	metadata := map[string]any{"labels": trueOrNullPatch(label, set)}
+	spec := map[string]any{"taints": otherTaints}
+	return c.patchNode(ctx, current, metadata, spec)
 }
 
-// trueOrNullPatch is the patch that sets a key to "true", or removes it with a null.
+// trueOrNullPatch returns a JSON merge patch that sets a key to "true", or to null, which removes the key.
 func trueOrNullPatch(key string, set bool) map[string]*string {
 	if set {
 		return map[string]*string{key: new("true")}
@@ -47,9 +52,10 @@ func (c *Client) readNode(ctx context.Context) (*corev1.Node, error) {
 	return current, c.rest.Get().Resource("nodes").Name(c.node).Do(ctx).Into(current)
 }
 
-// patchNode fails if the Node has changed since it was read, as by another's cordon or taint.
-func (c *Client) patchNode(ctx context.Context, read *corev1.Node, metadata, spec map[string]any) error {
-	metadata["resourceVersion"] = read.ResourceVersion
+// patchNode patches the Node's metadata and spec. It fails if the Node has changed since current
+// was read, for example because someone else has cordoned or tainted it.
+func (c *Client) patchNode(ctx context.Context, current *corev1.Node, metadata, spec map[string]any) error {
+	metadata["resourceVersion"] = current.ResourceVersion
 	patch, err := json.Marshal(map[string]any{"metadata": metadata, "spec": spec})
 	if err != nil {
 		return err
@@ -57,21 +63,29 @@ func (c *Client) patchNode(ctx context.Context, read *corev1.Node, metadata, spe
 	return c.rest.Patch(types.MergePatchType).Resource("nodes").Name(c.node).Body(patch).Do(ctx).Error()
 }
 
-// cordonAnnotation is on a node that gpuguard cordoned. It is kept there and not on
-// disk so that it is set together with the cordon, and outlasts a reboot.
+// cordonAnnotation marks a Node that gpuguard has cordoned. The mark is on the Node and not in
+// a file, so that it is set in the same patch as the cordon, and survives a reboot.
 const cordonAnnotation = "gpuguard.io/cordoned"
 
-// SetCordon cordons the node, or lifts a cordon that it set itself. It reports
-// whether it changed anything.
+// SetCordon cordons or uncordons the node, and reports whether it changed the Node.
+// It uncordons only a node that gpuguard has cordoned.
 func (c *Client) SetCordon(ctx context.Context, cordon bool) (bool, error) {
 	current, err := c.readNode(ctx)
 	if err != nil {
 		return false, err
 	}
-	_, ours := current.Annotations[cordonAnnotation]
-	if cordon && current.Spec.Unschedulable || !cordon && !ours {
+	if cordon && current.Spec.Unschedulable {
 		return false, nil
 	}
-	err = c.patchNode(ctx, current, map[string]any{"annotations": trueOrNullPatch(cordonAnnotation, cordon)}, map[string]any{"unschedulable": cordon})
-	return err == nil, err
+	_, cordonedByGPUGuard := current.Annotations[cordonAnnotation]
+	if !cordon && !cordonedByGPUGuard {
+		return false, nil
+	}
+
+	metadata := map[string]any{"annotations": trueOrNullPatch(cordonAnnotation, cordon)}
+	spec := map[string]any{"unschedulable": cordon}
+	if err := c.patchNode(ctx, current, metadata, spec); err != nil {
+		return false, err
+	}
+	return true, nil
 }

@@ -13,15 +13,24 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// NodePods lists the pods that are bound to the node, or only the one with the
-// name of only. Unlike a read of one pod, which the Node authorizer forbids
-// both before it has heard of the pod and after, an empty list means that it is gone.
+// Pod gets a pod by its namespace and name. If the pod was recreated, the result has a different UID.
+func (c *Client) Pod(ctx context.Context, pod workload.Pod) (*corev1.Pod, error) {
+	result := &corev1.Pod{}
+	err := c.rest.Get().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).Do(ctx).Into(result)
+	return result, err
+}
+
+// NodePods lists the pods that are bound to the node. If only is not nil, it lists just the pod with that
+// namespace and name, and an empty list means that the pod is gone. [Client.Pod] cannot show that: the Node
+// authorizer returns Forbidden both for a deleted pod and for a new pod that the authorizer has not seen yet.
 func (c *Client) NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod, error) {
-	request, selector := c.rest.Get().Resource("pods"), fields.Set{"spec.nodeName": c.node}
+	request := c.rest.Get().Resource("pods")
+	selector := fields.Set{"spec.nodeName": c.node}
 	if only != nil {
-		request, selector["metadata.name"] = request.Namespace(only.Namespace), only.Name
+		request = request.Namespace(only.Namespace)
+		selector["metadata.name"] = only.Name
 	} else {
-		// The API server's cache answers this without reading every pod of the cluster.
+		// This lets the API server respond from its cache, without reading every pod of the cluster.
 		request = request.Param("resourceVersion", "0")
 	}
 	return CallWithContext(ctx, func() ([]corev1.Pod, error) {
@@ -31,7 +40,7 @@ func (c *Client) NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod
 	})
 }
 
-// Evict has the API server delete a pod, and mark it as disrupted.
+// Evict evicts a pod through the Eviction API. The API server marks the pod as disrupted and deletes it.
 func (c *Client) Evict(ctx context.Context, pod workload.Pod) error {
 	eviction, err := json.Marshal(map[string]any{
 		"apiVersion":    "policy/v1",
@@ -46,32 +55,45 @@ func (c *Client) Evict(ctx context.Context, pod workload.Pod) error {
 		SetHeader("Content-Type", "application/json").Body(eviction).Do(ctx).Error()
 }
 
-// DisruptionReason is that of the condition which [Client.MarkDisrupted] sets.
+// DisruptionReason is the reason in the DisruptionTarget condition that [Client.MarkDisrupted] sets.
 const DisruptionReason = "InterruptedByNodeNotice"
 
 // IsKubernetesDisruption reports whether a condition is a DisruptionTarget that gpuguard did not set.
 func IsKubernetesDisruption(condition corev1.PodCondition) bool {
-	return condition.Type == corev1.DisruptionTarget && condition.Status == corev1.ConditionTrue && condition.Reason != DisruptionReason
+	return condition.Type == corev1.DisruptionTarget &&
+		condition.Status == corev1.ConditionTrue &&
+		condition.Reason != DisruptionReason
 }
 
-// MarkDisrupted sets DisruptionTarget on a pod, unless Kubernetes has done so for a reason of its own.
+// MarkDisrupted sets the DisruptionTarget condition on a pod, unless Kubernetes has already set it.
 func (c *Client) MarkDisrupted(ctx context.Context, pod workload.Pod, message string) error {
 	current, err := c.Pod(ctx, pod)
-	if err != nil || string(current.UID) != pod.UID {
+	if err != nil {
 		return err
+	}
+	if string(current.UID) != pod.UID {
+		// The pod has been replaced by a new pod with the same name.
+		return nil
 	}
 	if slices.ContainsFunc(current.Status.Conditions, IsKubernetesDisruption) {
 		return nil
 	}
+
+	condition := corev1.PodCondition{
+		Type:               corev1.DisruptionTarget,
+		Status:             corev1.ConditionTrue,
+		Reason:             DisruptionReason,
+		Message:            message,
+		LastTransitionTime: metav1.Now(),
+	}
 	patch, err := json.Marshal(map[string]any{
-		// The UID makes the patch fail on a successor of the same name.
+		// The UID makes the patch fail if the pod has been replaced since it was read.
 		"metadata": map[string]string{"uid": pod.UID},
-		"status": map[string][]corev1.PodCondition{"conditions": {{
-			Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: DisruptionReason, Message: message, LastTransitionTime: metav1.Now(),
-		}}},
+		"status":   map[string][]corev1.PodCondition{"conditions": {condition}},
 	})
 	if err != nil {
 		return err
 	}
-	return c.rest.Patch(types.StrategicMergePatchType).Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("status").Body(patch).Do(ctx).Error()
+	return c.rest.Patch(types.StrategicMergePatchType).Namespace(pod.Namespace).Resource("pods").Name(pod.Name).
+		SubResource("status").Body(patch).Do(ctx).Error()
 }

@@ -14,6 +14,7 @@ var ErrNoKubeconfig = errors.New("kubelet's kubeconfig is not known; set kubelet
 // The zero value is ready to use.
 type APIClientCache struct {
 	// mu guards client and key. No other lock is taken while it is held.
+	// Get holds it while it reads the kubeconfig and the certificate files for a new client.
 	mu     sync.Mutex
 	client *kubeapi.Client
 	key    clientKey

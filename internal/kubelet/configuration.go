@@ -32,78 +32,99 @@ type configuration struct {
 	ImageServiceEndpoint         string            `json:"imageServiceEndpoint"`
 }
 
-// The values of [node.NodeConfig.Source].
+// The values of [eviction.NodeConfig.Source].
 const (
 	sourceConfigz = "kubelet's /configz"
 	sourceFiles   = "kubelet's flags and files"
 	sourceK3s     = "k3s's defaults and files"
 )
 
-// apply changes nothing if the settings are bad.
-func (s configuration) apply(facts *eviction.NodeConfig, source string) error {
-	thresholds, err := s.thresholds()
+// apply copies the configuration into nodeConfig, and records where it came from.
+// If a threshold is invalid, apply changes nothing.
+func (c configuration) apply(nodeConfig *eviction.NodeConfig, source string) error {
+	thresholds, err := c.thresholds()
 	if err != nil {
 		return err
 	}
-	facts.Thresholds, facts.Source = thresholds, source
-	facts.RequestTimeout.Duration = cmp.Or(s.RuntimeRequestTimeout.Duration, facts.RequestTimeout.Duration)
-	if facts.ParallelPulls = s.MaxParallelImagePulls > 1; s.SerializeImagePulls != nil {
-		facts.ParallelPulls = !*s.SerializeImagePulls
-	}
+	nodeConfig.Thresholds = thresholds
+	nodeConfig.Source = source
+	nodeConfig.RequestTimeout.Duration = cmp.Or(c.RuntimeRequestTimeout.Duration, nodeConfig.RequestTimeout.Duration)
+	nodeConfig.ParallelPulls = c.pullsInParallel()
 	return nil
 }
 
-// readConfigFiles loads the main file and then the drop-ins, as kubelet does.
-// Decoding into the same value merges their maps.
-func readConfigFiles(file, dropInDir string) (configuration, error) {
-	var s configuration
-	if file != "" {
-		if err := s.read(file); err != nil {
-			return s, err
+// pullsInParallel reports whether kubelet can pull several images at the same time.
+func (c configuration) pullsInParallel() bool {
+	if c.SerializeImagePulls != nil {
+		return !*c.SerializeImagePulls
+	}
+	return c.MaxParallelImagePulls > 1
+}
+
+// readConfigFiles reads the main config file and then the drop-in files, as kubelet does.
+// Either path can be empty. On an error, it also returns what it has read so far.
+func readConfigFiles(configFile, dropInDir string) (configuration, error) {
+	var cfg configuration
+	if configFile != "" {
+		if err := cfg.readMainFile(configFile); err != nil {
+			return cfg, err
 		}
 	}
-	if s.TLSCertFile != "" && !filepath.IsAbs(s.TLSCertFile) {
-		s.TLSCertFile = filepath.Join(filepath.Dir(file), s.TLSCertFile)
+	if dropInDir == "" {
+		return cfg, nil
 	}
-	// The defaults come with the main file, and any hard threshold there drops them all.
-	if file != "" && (s.EvictionHard == nil || s.MergeDefaultEvictionSettings) {
+	err := filepath.WalkDir(dropInDir, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		if entry.IsDir() || filepath.Ext(path) != ".conf" {
+			return nil
+		}
+		return cfg.mergeFile(path)
+	})
+	return cfg, err
+}
+
+// readMainFile reads kubelet's main config file, and applies the rules that kubelet applies only to that file.
+func (c *configuration) readMainFile(path string) error {
+	if err := c.mergeFile(path); err != nil {
+		return err
+	}
+	if c.TLSCertFile != "" && !filepath.IsAbs(c.TLSCertFile) {
+		c.TLSCertFile = filepath.Join(filepath.Dir(path), c.TLSCertFile)
+	}
+	// If the file sets evictionHard, kubelet uses none of its default thresholds,
+	// unless mergeDefaultEvictionSettings is true.
+	if c.EvictionHard == nil || c.MergeDefaultEvictionSettings {
 		merged := map[string]string{}
 		for _, threshold := range eviction.DefaultNodeConfig().Thresholds {
 			merged[string(threshold.Signal)] = threshold.Level.String()
 		}
-		maps.Copy(merged, s.EvictionHard)
-		s.EvictionHard = merged
+		maps.Copy(merged, c.EvictionHard)
+		c.EvictionHard = merged
 	}
-	if dropInDir == "" {
-		return s, nil
-	}
-	err := filepath.WalkDir(dropInDir, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() || filepath.Ext(path) != ".conf" {
-			return err
-		}
-		return s.read(path)
-	})
-	return s, err
+	return nil
 }
 
-func (s *configuration) read(path string) error {
+// mergeFile decodes a YAML or JSON file into c. Maps in the file are merged with the maps that c already has.
+func (c *configuration) mergeFile(path string) error {
 	data, err := os.ReadFile(path)
 	if err != nil {
 		return err
 	}
-	if err := yaml.Unmarshal(data, s); err != nil {
+	if err := yaml.Unmarshal(data, c); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	return nil
 }
 
-// thresholds lists hard and soft ones alike: kubelet reports pressure at the
-// first sight of either.
-func (s configuration) thresholds() ([]eviction.Threshold, error) {
+// thresholds returns both the hard and the soft eviction thresholds, because
+// kubelet reports node pressure as soon as a threshold of either kind is crossed.
+func (c configuration) thresholds() ([]eviction.Threshold, error) {
 	var thresholds []eviction.Threshold
-	for _, set := range []map[string]string{s.EvictionHard, s.EvictionSoft} {
-		for _, signal := range slices.Sorted(maps.Keys(set)) {
-			level, err := parseLevel(set[signal])
+	for _, levels := range []map[string]string{c.EvictionHard, c.EvictionSoft} {
+		for _, signal := range slices.Sorted(maps.Keys(levels)) {
+			level, err := parseLevel(levels[signal])
 			if err != nil {
 				return nil, fmt.Errorf("kubelet's threshold for %s: %w", signal, err)
 			}
@@ -115,10 +136,12 @@ func (s configuration) thresholds() ([]eviction.Threshold, error) {
 	return thresholds, nil
 }
 
-// maxLevel is the most that [units.ParseAmount] reads exactly, as the shims must.
+// maxLevel is the largest number that [units.ParseAmount] parses exactly.
+// Levels are capped at it, because the shims parse the published levels with that function.
 const maxLevel = 1 << 53
 
-// parseLevel returns zero for a threshold that is switched off.
+// parseLevel parses the level of a threshold: a percentage or a Kubernetes quantity.
+// It returns zero for a disabled threshold.
 func parseLevel(text string) (units.Amount, error) {
 	if text == "" || text == "100%" {
 		return units.Amount{}, nil
@@ -127,8 +150,11 @@ func parseLevel(text string) (units.Amount, error) {
 		return units.ParseAmount(text)
 	}
 	quantity, err := resource.ParseQuantity(text)
-	if err != nil || quantity.Sign() < 0 {
+	if err != nil {
 		return units.Amount{}, err
+	}
+	if quantity.Sign() < 0 {
+		return units.Amount{}, nil
 	}
 	if quantity.CmpInt64(maxLevel) > 0 {
 		return units.Amount{Absolute: maxLevel}, nil

@@ -25,16 +25,19 @@ const (
 	defaultPort    = 10250
 )
 
-// server is where kubelet listens.
+var errNoConfigzConfig = errors.New("the response from /configz has no kubelet configuration")
+
+// server describes kubelet's HTTPS server.
 type server struct {
 	address string
 	port    int
-	// certFile is the file of the one that it serves, unless the cluster signs that.
+	// certFile is the file of kubelet's serving certificate. Kubelet does not use
+	// this file if it gets its certificate from the cluster's CA.
 	certFile string
 }
 
-// queryConfigz returns the settings that kubelet runs with. Its own credentials
-// may read them only where RBAC grants them nodes/configz.
+// queryConfigz returns the running kubelet's effective configuration, from its /configz endpoint.
+// The request uses kubelet's credentials, so it succeeds only if RBAC grants them access to nodes/configz.
 func queryConfigz(ctx context.Context, k Kubelet) (configuration, error) {
 	ctx, cancel := context.WithTimeout(ctx, configzTimeout)
 	defer cancel()
@@ -47,6 +50,7 @@ func getConfigz(ctx context.Context, k Kubelet) (configuration, error) {
 		return configuration{}, err
 	}
 	defer client.CloseIdleConnections()
+
 	host := "127.0.0.1"
 	if ip := net.ParseIP(k.server.address); ip != nil && !ip.IsUnspecified() {
 		host = ip.String()
@@ -62,31 +66,41 @@ func getConfigz(ctx context.Context, k Kubelet) (configuration, error) {
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return configuration{}, fmt.Errorf("/configz answered with status %d", response.StatusCode)
+		return configuration{}, fmt.Errorf("/configz returned status %d", response.StatusCode)
 	}
+
 	var reply struct {
 		Kubelet *configuration `json:"kubeletconfig"`
 	}
-	if err := json.NewDecoder(io.LimitReader(response.Body, maxConfigzSize)).Decode(&reply); err != nil || reply.Kubelet == nil {
-		return configuration{}, errors.Join(errors.New("/configz has no settings of kubelet"), err)
+	if err := json.NewDecoder(io.LimitReader(response.Body, maxConfigzSize)).Decode(&reply); err != nil {
+		return configuration{}, errors.Join(errNoConfigzConfig, err)
+	}
+	if reply.Kubelet == nil {
+		return configuration{}, errNoConfigzConfig
 	}
 	return *reply.Kubelet, nil
 }
 
-// httpClient checks kubelet's certificate before it sends credentials: any pod on
-// the host's network can take the port while kubelet restarts.
+// httpClient returns a client for kubelet's server. The client verifies the server's certificate before it
+// sends credentials, because any pod on the host network can bind kubelet's port while kubelet restarts.
 func (k Kubelet) httpClient() (*http.Client, error) {
 	cfg := &rest.Config{}
 	if k.Kubeconfig != "" {
 		var err error
-		if cfg, err = kubeapi.Config(k.Kubeconfig); err != nil {
+		cfg, err = kubeapi.Config(k.Kubeconfig)
+		if err != nil {
 			return nil, err
 		}
 	}
-	cluster, _ := os.ReadFile(cfg.CAFile)
-	own, _ := os.ReadFile(k.server.certFile)
-	cfg.CAData, cfg.CAFile = fmt.Appendf(nil, "%s\n%s\n%s", cfg.CAData, cluster, own), ""
-	cfg.ServerName, cfg.Insecure = k.NodeName, false
+
+	// Trust both the cluster's CA and kubelet's certificate file, which is usually self-signed.
+	clusterCA, _ := os.ReadFile(cfg.CAFile)
+	servingCert, _ := os.ReadFile(k.server.certFile)
+	cfg.CAData = fmt.Appendf(nil, "%s\n%s\n%s", cfg.CAData, clusterCA, servingCert)
+	cfg.CAFile = ""
+	cfg.ServerName = k.NodeName
+	cfg.Insecure = false
+	// Kubelet is on this machine, so never use a proxy.
 	cfg.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }
 	return rest.HTTPClientFor(cfg)
 }

@@ -12,23 +12,25 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-// fromArgs reads kubelet's command line, and the files that it names.
+// fromArgs parses kubelet's command line, and reads the config files that it refers to. Flags override the files.
+// Relative paths are resolved against cwd. On an error, fromArgs also returns what it has read so far.
 func fromArgs(args []string, cwd string) (Kubelet, error) {
 	k := Kubelet{NodeConfig: eviction.DefaultNodeConfig()}
 	flags := procfs.NewFlagSet("kubelet")
+	// Kubelet accepts underscores in place of dashes in flag names.
 	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 	})
 	var (
-		file    = flags.String("config", "", "")
-		dropIns = flags.String("config-dir", "", "")
-		hard    = flags.StringArray("eviction-hard", nil, "")
-		soft    = flags.StringArray("eviction-soft", nil, "")
-		timeout = flags.Duration("runtime-request-timeout", 0, "")
-		serial  = flags.Bool("serialize-image-pulls", true, "")
-		certDir = flags.String("cert-dir", "/var/lib/kubelet/pki", "")
-		runtime = flags.String("container-runtime-endpoint", "", "")
-		images  = flags.String("image-service-endpoint", "", "")
+		configFile      = flags.String("config", "", "")
+		dropInDir       = flags.String("config-dir", "", "")
+		evictionHard    = flags.StringArray("eviction-hard", nil, "")
+		evictionSoft    = flags.StringArray("eviction-soft", nil, "")
+		requestTimeout  = flags.Duration("runtime-request-timeout", 0, "")
+		serializePulls  = flags.Bool("serialize-image-pulls", true, "")
+		certDir         = flags.String("cert-dir", "/var/lib/kubelet/pki", "")
+		runtimeEndpoint = flags.String("container-runtime-endpoint", "", "")
+		imageEndpoint   = flags.String("image-service-endpoint", "", "")
 	)
 	flags.StringVar(&k.server.address, "address", "", "")
 	flags.IntVar(&k.server.port, "port", 0, "")
@@ -39,43 +41,55 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 	if err := flags.Parse(args); err != nil {
 		return k, fmt.Errorf("kubelet's command line: %w", err)
 	}
-	for _, path := range []*string{file, dropIns, certDir, &k.server.certFile, &k.NodeConfig.KubeletRoot, &k.Kubeconfig} {
-		if *path != "" && !filepath.IsAbs(*path) {
-			*path = filepath.Join(cwd, *path)
-		}
-	}
+	makeAbsolute(cwd, configFile, dropInDir, certDir, &k.server.certFile, &k.NodeConfig.KubeletRoot, &k.Kubeconfig)
 
-	settings, err := readConfigFiles(*file, *dropIns)
+	// Startup and server are set even if a config file cannot be read.
+	cfg, readErr := readConfigFiles(*configFile, *dropInDir)
 	k.Startup = Startup{
-		ConfigFile: *file, DropInDir: *dropIns, RuntimeEndpoint: cmp.Or(*runtime, settings.ContainerRuntimeEndpoint),
-		ImageEndpoint: settings.ImageServiceEndpoint,
+		ConfigFile:      *configFile,
+		DropInDir:       *dropInDir,
+		RuntimeEndpoint: cmp.Or(*runtimeEndpoint, cfg.ContainerRuntimeEndpoint),
+		ImageEndpoint:   cfg.ImageServiceEndpoint,
 	}
 	if flags.Changed("image-service-endpoint") {
-		k.Startup.ImageEndpoint, k.Startup.ImageEndpointIsFlag = *images, true
+		k.Startup.ImageEndpoint = *imageEndpoint
+		k.Startup.ImageEndpointIsFlag = true
 	}
 	k.server = server{
-		address:  cmp.Or(k.server.address, settings.Address),
-		port:     cmp.Or(k.server.port, settings.Port),
-		certFile: cmp.Or(k.server.certFile, settings.TLSCertFile, filepath.Join(*certDir, "kubelet.crt")),
+		address:  cmp.Or(k.server.address, cfg.Address),
+		port:     cmp.Or(k.server.port, cfg.Port),
+		certFile: cmp.Or(k.server.certFile, cfg.TLSCertFile, filepath.Join(*certDir, "kubelet.crt")),
 	}
-	if err != nil {
-		return k, err
+	if readErr != nil {
+		return k, readErr
 	}
-	// A flag replaces its whole map.
+
+	// An eviction flag replaces the whole map from the files. The two are not merged.
 	if flags.Changed("eviction-hard") {
-		settings.EvictionHard = splitThresholds(*hard)
+		cfg.EvictionHard = splitThresholds(*evictionHard)
 	}
 	if flags.Changed("eviction-soft") {
-		settings.EvictionSoft = splitThresholds(*soft)
+		cfg.EvictionSoft = splitThresholds(*evictionSoft)
 	}
 	if flags.Changed("serialize-image-pulls") {
-		settings.SerializeImagePulls = serial
+		cfg.SerializeImagePulls = serializePulls
 	}
-	settings.RuntimeRequestTimeout.Duration = cmp.Or(*timeout, settings.RuntimeRequestTimeout.Duration)
-	err = settings.apply(&k.NodeConfig, sourceFiles)
+	cfg.RuntimeRequestTimeout.Duration = cmp.Or(*requestTimeout, cfg.RuntimeRequestTimeout.Duration)
+	err := cfg.apply(&k.NodeConfig, sourceFiles)
 	return k, err
 }
 
+// makeAbsolute resolves each relative path against dir, in place. Empty paths stay empty.
+func makeAbsolute(dir string, paths ...*string) {
+	for _, path := range paths {
+		if *path != "" && !filepath.IsAbs(*path) {
+			*path = filepath.Join(dir, *path)
+		}
+	}
+}
+
+// splitThresholds converts flag values such as "memory.available<1Gi,nodefs.available<10%" to a map
+// from signal to level.
 func splitThresholds(statements []string) map[string]string {
 	thresholds := map[string]string{}
 	for statement := range strings.SplitSeq(strings.Join(statements, ","), ",") {

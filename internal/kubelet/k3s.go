@@ -24,21 +24,24 @@ import (
 
 const (
 	k3sConfigFile = "/etc/rancher/k3s/config.yaml"
-	// K3sSocket is that of the containerd which k3s and RKE2 run themselves.
+	// K3sSocket is the socket of the containerd that is embedded in k3s and RKE2.
 	K3sSocket = "/run/k3s/containerd/containerd.sock"
+
+	systemctlTimeout = time.Second
 )
 
-// k3sConfiguration is the part of k3s's own file that reaches its kubelet.
+// k3sConfiguration is the part of k3s's config file that affects its kubelet.
 type k3sConfiguration struct {
 	DataDir         string    `json:"data-dir"`
 	NodeName        string    `json:"node-name"`
 	RuntimeEndpoint string    `json:"container-runtime-endpoint"`
 	ImageEndpoint   string    `json:"image-service-endpoint"`
 	KubeletArgs     oneOrMany `json:"kubelet-arg"`
-	// A key that ends in a plus adds to what the earlier files have.
+	// MoreKubeletArgs is appended to KubeletArgs. In k3s, a key that ends in "+" extends the value from earlier files.
 	MoreKubeletArgs oneOrMany `json:"kubelet-arg+"`
 }
 
+// oneOrMany is a list of strings that can also be written as a single string.
 type oneOrMany []string
 
 func (o *oneOrMany) UnmarshalJSON(data []byte) error {
@@ -48,96 +51,124 @@ func (o *oneOrMany) UnmarshalJSON(data []byte) error {
 	return json.Unmarshal(data, (*[]string)(o))
 }
 
-// FromK3sFile is [Find] for a k3s or an RKE2 that does not run.
+// FromK3sFile is like [Find], for a k3s or RKE2 that is not running. It reads only their files.
 func FromK3sFile(configFile, dataDir string) (Kubelet, error) {
 	return fromK3s([]string{"--data-dir=" + dataDir}, configFile)
 }
 
-// fromK3s rebuilds the command line of the kubelet inside k3s.
-func fromK3s(args []string, configFile string) (Kubelet, error) {
+// fromK3s reconstructs the command line of the kubelet that is embedded in k3s, and parses it.
+// args is k3s's command line. k3s's config file is defaultConfigFile, unless args has --config.
+func fromK3s(args []string, defaultConfigFile string) (Kubelet, error) {
 	flags := procfs.NewFlagSet("k3s")
 	var (
-		file        = flags.StringP("config", "c", configFile, "")
-		dataDir     = flags.StringP("data-dir", "d", "", "")
-		nodeName    = flags.String("node-name", "", "")
-		runtime     = flags.String("container-runtime-endpoint", "", "")
-		images      = flags.String("image-service-endpoint", "", "")
-		kubeletArgs = flags.StringArray("kubelet-arg", nil, "")
+		configFile      = flags.StringP("config", "c", defaultConfigFile, "")
+		dataDir         = flags.StringP("data-dir", "d", "", "")
+		nodeName        = flags.String("node-name", "", "")
+		runtimeEndpoint = flags.String("container-runtime-endpoint", "", "")
+		imageEndpoint   = flags.String("image-service-endpoint", "", "")
+		kubeletArgs     = flags.StringArray("kubelet-arg", nil, "")
 	)
 	if err := flags.Parse(args); err != nil {
 		return Kubelet{NodeConfig: eviction.DefaultNodeConfig()}, fmt.Errorf("k3s's command line: %w", err)
 	}
-	own, fault := readK3sConfigFiles(*file)
 
-	agent := filepath.Join(cmp.Or(*dataDir, own.DataDir, "/var/lib/rancher/k3s"), "agent")
-	line := []string{
-		"--kubeconfig=" + agent + "/kubelet.kubeconfig", "--tls-cert-file=" + agent + "/serving-kubelet.crt",
-		"--hostname-override=" + cmp.Or(*nodeName, own.NodeName), "--container-runtime-endpoint=" + cmp.Or(*runtime, own.RuntimeEndpoint, K3sSocket),
+	// k3s's flags override its config files.
+	cfg, readErr := readK3sConfigFiles(*configFile)
+	cfg.DataDir = cmp.Or(*dataDir, cfg.DataDir, "/var/lib/rancher/k3s")
+	cfg.NodeName = cmp.Or(*nodeName, cfg.NodeName)
+	cfg.RuntimeEndpoint = cmp.Or(*runtimeEndpoint, cfg.RuntimeEndpoint, K3sSocket)
+	cfg.ImageEndpoint = cmp.Or(*imageEndpoint, cfg.ImageEndpoint)
+	hasKubeletArgFlag := len(*kubeletArgs) > 0
+	if hasKubeletArgFlag {
+		cfg.KubeletArgs = *kubeletArgs
 	}
-	if endpoint := cmp.Or(*images, own.ImageEndpoint); endpoint != "" {
-		line = append(line, "--image-service-endpoint="+endpoint)
-	}
-	if len(*kubeletArgs) > 0 {
-		own.KubeletArgs = *kubeletArgs
-	}
-	// Before 1.32 k3s gave its defaults as flags, and wrote no drop-in.
-	if dropIns := agent + "/etc/kubelet.conf.d"; paths.Exists(dropIns+"/00-k3s-defaults.conf") || paths.Exists(dropIns+"/00-rke2-defaults.conf") {
-		// k3s copies the operator's own files in among them.
-		own.KubeletArgs = slices.DeleteFunc(own.KubeletArgs, func(arg string) bool { return strings.HasPrefix(strings.TrimLeft(arg, "-"), "config") })
-		line = append(line, "--config-dir="+dropIns)
-	} else {
-		line = append(line, "--eviction-hard=imagefs.available<5%,nodefs.available<5%", "--serialize-image-pulls=false")
-	}
-	for _, arg := range own.KubeletArgs {
-		// The operator's flag takes the place of k3s's own.
-		flag := "--" + strings.TrimLeft(arg, "-")
-		name, _, _ := strings.Cut(flag, "=")
-		line = append(slices.DeleteFunc(line, func(other string) bool { return strings.HasPrefix(other, name+"=") }), flag)
-	}
-	k, err := fromArgs(line, "/")
-	if k.Startup.K3sFile, k.Startup.K3sFlagsHideFile = *file, len(*kubeletArgs) > 0; err == nil {
+
+	k, err := fromArgs(cfg.kubeletCommandLine(), "/")
+	k.Startup.K3sFile = *configFile
+	k.Startup.K3sFlagsHideFile = hasKubeletArgFlag
+	if err == nil {
 		k.NodeConfig.Source = sourceK3s
 	}
-	return k, errors.Join(fault, err)
+	return k, errors.Join(readErr, err)
 }
 
-func readK3sConfigFiles(file string) (k3sConfiguration, error) {
-	var all k3sConfiguration
-	dropIns, _ := filepath.Glob(file + ".d/*.y*ml")
-	for _, path := range append([]string{file}, dropIns...) {
+// kubeletCommandLine returns the flags that k3s passes to its kubelet, as far as gpuguard needs them.
+func (c k3sConfiguration) kubeletCommandLine() []string {
+	agentDir := filepath.Join(c.DataDir, "agent")
+	args := []string{
+		"--kubeconfig=" + agentDir + "/kubelet.kubeconfig",
+		"--tls-cert-file=" + agentDir + "/serving-kubelet.crt",
+		"--hostname-override=" + c.NodeName,
+		"--container-runtime-endpoint=" + c.RuntimeEndpoint,
+	}
+	if c.ImageEndpoint != "" {
+		args = append(args, "--image-service-endpoint="+c.ImageEndpoint)
+	}
+
+	// Since 1.32, k3s writes its defaults to a drop-in file. Earlier versions pass them as flags.
+	dropInDir := agentDir + "/etc/kubelet.conf.d"
+	usesDropIns := paths.Exists(dropInDir+"/00-k3s-defaults.conf") || paths.Exists(dropInDir+"/00-rke2-defaults.conf")
+	if usesDropIns {
+		args = append(args, "--config-dir="+dropInDir)
+	} else {
+		args = append(args, "--eviction-hard=imagefs.available<5%,nodefs.available<5%", "--serialize-image-pulls=false")
+	}
+
+	for _, arg := range c.KubeletArgs {
+		flag := "--" + strings.TrimLeft(arg, "-")
+		if usesDropIns && strings.HasPrefix(flag, "--config") {
+			// k3s copies the files from the operator's --config and --config-dir into dropInDir.
+			continue
+		}
+		// The operator's flag replaces an earlier flag with the same name.
+		name, _, _ := strings.Cut(flag, "=")
+		args = slices.DeleteFunc(args, func(other string) bool { return strings.HasPrefix(other, name+"=") })
+		args = append(args, flag)
+	}
+	return args
+}
+
+// readK3sConfigFiles reads k3s's main config file and then its drop-in files. It skips missing files.
+func readK3sConfigFiles(configFile string) (k3sConfiguration, error) {
+	var cfg k3sConfiguration
+	dropIns, _ := filepath.Glob(configFile + ".d/*.y*ml")
+	for _, path := range append([]string{configFile}, dropIns...) {
 		data, err := os.ReadFile(path)
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		}
-		if err == nil {
-			err = yaml.Unmarshal(data, &all)
-		}
 		if err != nil {
-			return all, fmt.Errorf("%s: %w", path, err)
+			return cfg, fmt.Errorf("%s: %w", path, err)
 		}
-		all.KubeletArgs, all.MoreKubeletArgs = append(all.KubeletArgs, all.MoreKubeletArgs...), nil
+		if err := yaml.Unmarshal(data, &cfg); err != nil {
+			return cfg, fmt.Errorf("%s: %w", path, err)
+		}
+		cfg.KubeletArgs = append(cfg.KubeletArgs, cfg.MoreKubeletArgs...)
+		cfg.MoreKubeletArgs = nil
 	}
-	return all, nil
+	return cfg, nil
 }
 
-// unitArgs returns the command line of the service that a process belongs to.
-// k3s wipes its own, since that can hold a token.
+// unitArgs returns the ExecStart command line of the systemd service that a process belongs to.
+// k3s erases its arguments from /proc/PID/cmdline, because they can contain a token.
 func unitArgs(ctx context.Context, procDir string) []string {
-	groups, _ := os.ReadFile(filepath.Join(procDir, "cgroup"))
-	unit := serviceNamePattern.Find(groups)
+	cgroups, _ := os.ReadFile(filepath.Join(procDir, "cgroup"))
+	unit := serviceNamePattern.Find(cgroups)
 	if unit == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	ctx, cancel := context.WithTimeout(ctx, systemctlTimeout)
 	defer cancel()
-	shown, _ := exec.CommandContext(ctx, "systemctl", "show", "--value", "--property=ExecStart", "--", string(unit)).Output()
-	return parseExecStart(string(shown))
+	cmd := exec.CommandContext(ctx, "systemctl", "show", "--value", "--property=ExecStart", "--", string(unit))
+	output, _ := cmd.Output()
+	return parseExecStart(string(output))
 }
 
 var serviceNamePattern = regexp.MustCompile(`[^/\n]+\.service`)
 
-func parseExecStart(shown string) []string {
-	_, rest, _ := strings.Cut(shown, "argv[]=")
+// parseExecStart returns the command line in the output of "systemctl show --property=ExecStart".
+func parseExecStart(output string) []string {
+	_, rest, _ := strings.Cut(output, "argv[]=")
 	line, _, _ := strings.Cut(rest, " ; ")
 	return strings.Fields(line)
 }

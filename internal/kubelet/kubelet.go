@@ -1,4 +1,4 @@
-// Package kubelet reads the settings of the kubelet that runs on this node.
+// Package kubelet reads the configuration of the kubelet that runs on this node.
 package kubelet
 
 import (
@@ -18,43 +18,52 @@ import (
 	"github.com/gpuguard/gpuguard/internal/procfs"
 )
 
-// configzRetryInterval paces the requests to a kubelet that has turned one down.
+// configzRetryInterval is the time to wait before querying /configz again after a query has failed.
 const configzRetryInterval = 10 * time.Minute
 
-var errFilesNotRead = errors.New("kubelet's files are yet to be read")
+// errFilesNotRead is the value of ConfigReader.err between finding a new kubelet process and reading its files.
+var errFilesNotRead = errors.New("kubelet's config files have not been read yet")
 
 // ErrNotRunning means that no kubelet process was found.
 var ErrNotRunning = errors.New("no kubelet process is running")
 
-// Kubelet is how kubelet is set up.
+// Kubelet is the part of a kubelet's configuration that gpuguard needs.
 type Kubelet struct {
-	// NodeConfig has the default ImageRoot, which is containerd's to say.
+	// NodeConfig always has the default ImageRoot, because only containerd knows the real directory.
 	NodeConfig eviction.NodeConfig
 	Kubeconfig string
 	NodeName   string
-	// Process changes when kubelet restarts, perhaps with new credentials.
+	// Process is kubelet's directory in /proc. It changes when kubelet restarts, possibly with new credentials.
 	Process string
 	Startup Startup
 
 	server server
 }
 
-// Startup is where kubelet's settings come from, and what they say of containerd.
-// The files may have been edited since it started.
+// Startup has the files that kubelet reads when it starts, and the CRI endpoints that its files and flags set.
+// The files may have been edited since kubelet started.
 type Startup struct {
-	// Process is 0 for a kubelet that does not run.
+	// Process is 0 if kubelet is not running.
 	Process procfs.Process
-	// Any of these can be empty. ArgsFile is MicroK8s's, and K3sFile is k3s's own.
-	ConfigFile, DropInDir, ArgsFile, K3sFile string
 
-	RuntimeEndpoint, ImageEndpoint string
-	// ImageEndpointIsFlag is set where no file can override it.
+	// ConfigFile is kubelet's --config. Like the three paths below, it can be empty.
+	ConfigFile string
+	// DropInDir is kubelet's --config-dir.
+	DropInDir string
+	// ArgsFile is the file in which MicroK8s stores kubelet's flags.
+	ArgsFile string
+	// K3sFile is the config file of k3s or RKE2.
+	K3sFile string
+
+	RuntimeEndpoint string
+	ImageEndpoint   string
+	// ImageEndpointIsFlag is true if a flag sets ImageEndpoint, so kubelet's config files cannot override it.
 	ImageEndpointIsFlag bool
-	// K3sFlagsHideFile is set where k3s has --kubelet-arg, which can take the place of those in K3sFile.
+	// K3sFlagsHideFile is true if k3s's command line has --kubelet-arg, which can override kubelet-arg in K3sFile.
 	K3sFlagsHideFile bool
 }
 
-// Find reads the running kubelet's flags and files as they are now.
+// Find finds the running kubelet, and reads its flags and the current content of its config files.
 func Find(ctx context.Context) (Kubelet, error) {
 	found, err := findProcess(ctx)
 	if err != nil {
@@ -63,67 +72,83 @@ func Find(ctx context.Context) (Kubelet, error) {
 	return found.read()
 }
 
-// FromFiles is [Find] for a kubelet that would start with a main file and drop-ins, either of which can be empty.
+// FromFiles is like [Find], for a kubelet that is not running and would start with the given
+// config file and drop-in directory. Either path can be empty.
 func FromFiles(configFile, dropInDir string) (Kubelet, error) {
 	return fromArgs([]string{"--config=" + configFile, "--config-dir=" + dropInDir}, "/")
 }
 
-// ConfigReader follows kubelet's set-up across its restarts. The zero value is ready.
+// ConfigReader reads and caches the running kubelet's configuration, and reads it again after kubelet restarts.
+// The zero value is ready to use.
 type ConfigReader struct {
-	mu      sync.Mutex
+	// mu guards all fields below. No other lock is taken while it is held. Read holds it for the whole call,
+	// so concurrent callers wait while Read scans /proc, reads kubelet's files, runs systemctl for k3s
+	// (up to systemctlTimeout) and queries /configz over HTTPS (up to configzTimeout).
+	mu sync.Mutex
+	// process is the kubelet process that was last found.
 	process process
-	// current is what process runs with, and fault why that is incomplete.
-	current   Kubelet
-	err       error
+	// current is the configuration of process. If it is incomplete, err says why.
+	current Kubelet
+	err     error
+	// nextQuery is the earliest time for the next query of /configz.
 	nextQuery time.Time
 }
 
-// Read returns kubelet's set-up with the operator's settings laid over it. With
-// an error it returns what it last knew, or else upstream's defaults.
-func (l *ConfigReader) Read(ctx context.Context, overrides config.Kubelet) (Kubelet, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.current.NodeConfig.KubeletRoot == "" {
-		l.current.NodeConfig = eviction.DefaultNodeConfig()
+// Read returns kubelet's configuration with the operator's overrides applied. On an error, it also returns
+// a usable configuration: the last known or partly read values, or otherwise kubelet's upstream defaults.
+func (r *ConfigReader) Read(ctx context.Context, overrides config.Kubelet) (Kubelet, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.current.NodeConfig.KubeletRoot == "" {
+		r.current.NodeConfig = eviction.DefaultNodeConfig()
 	}
-	if !l.process.isRunning() {
+
+	if !r.process.isRunning() {
 		found, err := findProcess(ctx)
 		if err != nil {
-			return l.current.withOverrides(overrides), err
+			return r.current.withOverrides(overrides), err
 		}
-		l.process, l.err, l.nextQuery = found, errFilesNotRead, time.Time{}
+		r.process = found
+		r.err = errFilesNotRead
+		r.nextQuery = time.Time{}
 	}
-	// An edit of the files is not in force before a restart, so they are read once.
-	// k3s writes them after it has started.
-	if l.current.NodeConfig.Source != sourceConfigz || errors.Is(l.err, errFilesNotRead) {
-		if l.err != nil || l.process.isK3s() {
-			l.current, l.err = l.process.read()
+
+	// The configuration from /configz is final until kubelet restarts.
+	isNewProcess := errors.Is(r.err, errFilesNotRead)
+	if isNewProcess || r.current.NodeConfig.Source != sourceConfigz {
+		// Kubelet ignores edits of its files until it restarts, so one successful read is enough.
+		// k3s is the exception, because it writes kubelet's files after its process has started.
+		if r.err != nil || r.process.isK3s() {
+			r.current, r.err = r.process.read()
 		}
-		l.applyConfigzLocked(ctx, overrides)
+		r.applyConfigzLocked(ctx, overrides)
 	}
-	return l.current.withOverrides(overrides), l.err
+	return r.current.withOverrides(overrides), r.err
 }
 
-// applyConfigzLocked takes kubelet's own word for its settings, if it will give it.
-func (l *ConfigReader) applyConfigzLocked(ctx context.Context, overrides config.Kubelet) {
-	if time.Now().Before(l.nextQuery) {
+// applyConfigzLocked updates r.current from kubelet's /configz, which is more reliable than kubelet's files.
+// If the query fails, r.current does not change.
+func (r *ConfigReader) applyConfigzLocked(ctx context.Context, overrides config.Kubelet) {
+	if time.Now().Before(r.nextQuery) {
 		return
 	}
-	inForce, err := queryConfigz(ctx, l.current.withOverrides(overrides))
+	effective, err := queryConfigz(ctx, r.current.withOverrides(overrides))
 	if err == nil {
-		err = inForce.apply(&l.current.NodeConfig, sourceConfigz)
+		err = effective.apply(&r.current.NodeConfig, sourceConfigz)
 	}
 	switch {
 	case err == nil:
-		l.err = nil
+		r.err = nil
 	case errors.Is(err, syscall.ECONNREFUSED):
-		// Kubelet is yet to listen.
+		// Kubelet is not listening yet. The next Read tries again.
 	default:
-		log.G(ctx).WithError(err).Debug("kubelet does not serve its settings; going by its files")
-		l.nextQuery = time.Now().Add(configzRetryInterval)
+		log.G(ctx).WithError(err).Debug("cannot read kubelet's /configz; using its flags and config files")
+		r.nextQuery = time.Now().Add(configzRetryInterval)
 	}
 }
 
+// withOverrides applies the [kubelet] section of gpuguard's config. Like kubelet, it uses
+// the lower-case hostname if no node name is set.
 func (k Kubelet) withOverrides(overrides config.Kubelet) Kubelet {
 	hostname, _ := os.Hostname()
 	k.NodeConfig.KubeletRoot = cmp.Or(overrides.RootDir, k.NodeConfig.KubeletRoot)

@@ -1,5 +1,5 @@
-// Package paths names the places where gpuguard's processes meet. They are
-// fixed, because a shim outlives both upgrades and changes of settings.
+// Package paths defines the files, sockets and names that gpuguard's processes share. They are not
+// configurable, because a shim keeps running across upgrades and config changes.
 package paths
 
 import "os"
@@ -18,42 +18,42 @@ const (
 )
 
 const (
-	// Config is the operator's settings file.
+	// Config is the operator's config file.
 	Config = "/etc/gpuguard/config.toml"
 
-	// Syslog is where journald or a syslog daemon listens.
+	// Syslog is the socket on which journald or a syslog daemon listens.
 	Syslog = "/dev/log"
 
-	// Run holds what must not survive a reboot.
+	// Run is the directory for state that must not survive a reboot.
 	Run = "/run/gpuguard"
-	// AgentSocket serves the agent's control service.
+	// AgentSocket is the socket of the agent's control service.
 	AgentSocket = Run + "/agent.sock"
-	// GateSocket is kubelet's imageServiceEndpoint.
+	// GateSocket is the gate's socket, which kubelet uses as its imageServiceEndpoint.
 	GateSocket = Run + "/gate.sock"
-	// ShimSockets has one control socket for each pod.
+	// ShimSockets is a directory with one control socket for each pod.
 	ShimSockets = Run + "/shims"
-	// Notices has one file for each source of notices.
+	// Notices is a directory with one file for each source of notices.
 	Notices = Run + "/notices"
-	// NodeConfig is what the agent has learnt about kubelet.
+	// NodeConfig is the file in which the agent publishes the parts of kubelet's config that the shims need.
 	NodeConfig = Run + "/node.json"
-	// GPUScan is what the agent has learnt from NVML.
+	// GPUScan is the file in which the agent publishes what it has read from NVML.
 	GPUScan = Run + "/gpus.json"
-	// Ledger has the reservations of the pulls that outlive the gate.
+	// Ledger stores the disk reservations of the pulls that continue when the gate restarts.
 	Ledger = Run + "/ledger.json"
-	// Refusals has an empty file for each start that a shim has lately refused.
+	// Refusals is a directory with an empty file for each start that a shim has recently refused.
 	Refusals = Run + "/refusals"
-	// GateStarts has the times of the gate's starts since it last stopped in good order.
+	// GateStarts stores the times at which the gate has started since its last clean shutdown.
 	GateStarts = Run + "/gate-starts.json"
 
-	// State holds what survives a reboot.
+	// State is the directory for state that survives a reboot.
 	State = "/var/lib/gpuguard"
-	// Journal is the directory of the record of stops and refusals.
+	// Journal is the directory of the journal, which records stops and refusals.
 	Journal = State + "/journal"
-	// PullHistory is what the gate remembers of images and their pulls.
+	// PullHistory stores the gate's history of images and their pulls.
 	PullHistory = State + "/pulls.json"
-	// InstallRecord is what "gpuguard install" has changed.
+	// InstallRecord stores the changes that "gpuguard install" has made.
 	InstallRecord = State + "/install.json"
-	// LastGoodConfig is a copy of the last settings file that was valid.
+	// LastGoodConfig is a copy of the last valid config file.
 	LastGoodConfig = State + "/last-good-config.toml"
 )
 

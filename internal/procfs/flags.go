@@ -6,7 +6,8 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// NewFlagSet returns a set that passes over the flags it is not told of, and prints nothing.
+// NewFlagSet returns a flag set for parsing another program's command line.
+// It ignores unknown flags and prints nothing.
 func NewFlagSet(program string) *pflag.FlagSet {
 	flags := pflag.NewFlagSet(program, pflag.ContinueOnError)
 	flags.ParseErrorsAllowlist.UnknownFlags = true

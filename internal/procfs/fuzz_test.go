@@ -10,15 +10,17 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Any process chooses its own name, which stands among the fields of its stat and its status.
-func FuzzANameShiftsNoField(f *testing.F) {
+// A process can set its own name, and the name appears between other fields in /proc/PID/stat and
+// /proc/PID/status. No name may change how those other fields are parsed.
+func FuzzProcessNameDoesNotAffectOtherFields(f *testing.F) {
 	self := Process(os.Getpid())
-	own, started := self.Name(), time.Now().Add(-self.Age())
+	originalName := self.Name()
+	started := time.Now().Add(-self.Age())
 	rename := func(name string) error { return os.WriteFile("/proc/self/comm", []byte(name), 0) }
-	if err := rename(own); err != nil {
+	if err := rename(originalName); err != nil {
 		f.Skip(err)
 	}
-	f.Cleanup(func() { assert.NoError(f, rename(own)) })
+	f.Cleanup(func() { assert.NoError(f, rename(originalName)) })
 	for _, name := range []string{"k3s-server", "containerd-shim-runc-v2", "a) S 1 (b", "\nPPid:\t1\n"} {
 		f.Add(name)
 	}

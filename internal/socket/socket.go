@@ -15,8 +15,8 @@ import (
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
-// Listen binds a socket that only root can use. It replaces one that a crash
-// left behind, and refuses to take one from a live server.
+// Listen listens on a Unix socket that only root can use. It replaces a stale socket
+// file that a crash left behind, and fails if another server still listens on the path.
 func Listen(ctx context.Context, path string) (net.Listener, error) {
 	if conn, err := new(net.Dialer).DialContext(ctx, "unix", path); err == nil {
 		return nil, errors.Join(fmt.Errorf("another process already serves %s", path), conn.Close())
@@ -27,6 +27,7 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
+
 	listener, err := new(net.ListenConfig).Listen(ctx, "unix", path)
 	if err != nil {
 		return nil, err
@@ -37,7 +38,7 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 	return listener, nil
 }
 
-// RemoveIfDead removes a socket whose server has ended without doing so.
+// RemoveIfDead removes a socket file if no server listens on it.
 func RemoveIfDead(ctx context.Context, path string) {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
 	if err == nil {
@@ -47,34 +48,35 @@ func RemoveIfDead(ctx context.Context, path string) {
 	}
 }
 
-// PeerPID returns the process at the other end of a Unix socket.
+// PeerPID returns the ID of the process at the other end of a Unix socket connection.
 func PeerPID(conn net.Conn) (int32, error) {
-	local, isUnix := conn.(*net.UnixConn)
+	unixConn, isUnix := conn.(*net.UnixConn)
 	if !isUnix {
 		return 0, errors.New("not a Unix socket")
 	}
-	raw, err := local.SyscallConn()
+	raw, err := unixConn.SyscallConn()
 	if err != nil {
 		return 0, err
 	}
 	var peer *syscall.Ucred
+	var sockoptErr error
 	controlErr := raw.Control(func(fd uintptr) {
-		peer, err = syscall.GetsockoptUcred(int(fd), syscall.SOL_SOCKET, syscall.SO_PEERCRED)
+		peer, sockoptErr = syscall.GetsockoptUcred(int(fd), syscall.SOL_SOCKET, syscall.SO_PEERCRED)
 	})
-	if err := errors.Join(controlErr, err); err != nil {
+	if err := errors.Join(controlErr, sockoptErr); err != nil {
 		return 0, err
 	}
 	return peer.Pid, nil
 }
 
-// Path returns the file of an endpoint as kubelet's settings have it.
+// Path converts an endpoint in the format of kubelet's config, such as "unix:///var/run/a.sock", to a canonical path.
 func Path(endpoint string) string {
 	if endpoint == "" {
 		return ""
 	}
 	path := filepath.Clean(strings.TrimPrefix(endpoint, "unix://"))
-	// /var/run is a link to /run.
-	if rest, linked := strings.CutPrefix(path, "/var/run/"); linked {
+	// /var/run is a symbolic link to /run.
+	if rest, ok := strings.CutPrefix(path, "/var/run/"); ok {
 		return "/run/" + rest
 	}
 	return path

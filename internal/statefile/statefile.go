@@ -1,4 +1,4 @@
-// Package statefile stores small files that other processes read at any time.
+// Package statefile writes small files atomically, so that other processes can read them at any time.
 package statefile
 
 import (
@@ -12,7 +12,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/atomicfile"
 )
 
-// Version is the format of the JSON state files. Adding a field keeps it.
+// Version is the version of the format of the JSON state files. Adding a field does not change it.
 const Version = 1
 
 type envelope[T any] struct {
@@ -20,7 +20,8 @@ type envelope[T any] struct {
 	Data    T   `json:"data"`
 }
 
-// Write replaces a file atomically. The file and any new directory are root's alone.
+// Write replaces a file atomically, and creates its directory if necessary.
+// Only the owner, normally root, can access the file and any new directory.
 func Write(path string, data []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
@@ -28,7 +29,7 @@ func Write(path string, data []byte) error {
 	return Replace(path, data, 0o600)
 }
 
-// Replace atomically replaces a file in a directory that exists.
+// Replace replaces a file atomically. The file's directory must exist.
 func Replace(path string, data []byte, mode fs.FileMode) error {
 	file, err := atomicfile.New(path, mode)
 	if err != nil {
@@ -49,7 +50,7 @@ func Save[T any](path string, value T) error {
 	return Write(path, data)
 }
 
-// Load reads what [Save] wrote.
+// Load reads a value that [Save] wrote. It fails if the file has a different format version.
 func Load[T any](path string) (T, error) {
 	var stored envelope[T]
 	var zero T

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestFormat(t *testing.T) {
+func TestSaveAndLoadUseVersionedJSON(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "new", "state.json")
 	require.NoError(t, Save(path, []int{1}))
 	stored, err := os.ReadFile(path)

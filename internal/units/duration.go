@@ -1,4 +1,4 @@
-// Package units reads and prints durations and sizes as people write them.
+// Package units parses and formats human-readable durations and sizes.
 package units
 
 import (
@@ -7,8 +7,8 @@ import (
 	"time"
 )
 
-// ParseDuration reads a duration that is not negative. A bare number counts
-// seconds, as in Kubernetes' own grace periods.
+// ParseDuration parses a duration that is not negative. A number without a unit
+// means seconds, as it does for grace periods in Kubernetes.
 func ParseDuration(text string) (time.Duration, error) {
 	withUnit := text
 	if _, err := strconv.ParseFloat(text, 64); err == nil {
@@ -21,13 +21,13 @@ func ParseDuration(text string) (time.Duration, error) {
 	return d, nil
 }
 
-// Seconds prints a duration for a sentence: "12 s", "0.4 s".
+// Seconds formats a duration for a message, rounded to a tenth of a second: "12 s", "0.4 s".
 func Seconds(d time.Duration) string {
 	return strconv.FormatFloat(d.Round(100*time.Millisecond).Seconds(), 'f', -1, 64) + " s"
 }
 
-// Duration is a duration in a settings or state file. It is a struct so that
-// no decoder takes a bare 90 for nanoseconds.
+// Duration is a duration in a config or state file. It is a struct and not an
+// integer type, so that no decoder reads a plain 90 as 90 nanoseconds.
 type Duration struct{ time.Duration }
 
 // UnmarshalText implements [encoding.TextUnmarshaler].

@@ -20,9 +20,9 @@ func FuzzParseAmount(f *testing.F) {
 		}
 		assert.GreaterOrEqual(t, amount.Of(1<<40), int64(0))
 		assert.LessOrEqual(t, amount.Of(1<<40), max(amount.Absolute, 1<<40))
-		again, err := ParseAmount(amount.String())
+		reparsed, err := ParseAmount(amount.String())
 		require.NoError(t, err)
-		assert.Equal(t, amount, again)
+		assert.Equal(t, amount, reparsed)
 	})
 }
 
@@ -37,8 +37,8 @@ func FuzzParseDuration(f *testing.F) {
 			return
 		}
 		assert.GreaterOrEqual(t, d.Nanoseconds(), int64(0))
-		again, err := ParseDuration(d.String())
+		reparsed, err := ParseDuration(d.String())
 		require.NoError(t, err)
-		assert.Equal(t, d, again)
+		assert.Equal(t, d, reparsed)
 	})
 }

@@ -1,5 +1,5 @@
-// Package version holds the release that the linker stamps into each binary.
+// Package version holds gpuguard's release version.
 package version
 
-// Version is set by the Makefile.
+// Version is the release version. The Makefile sets it at link time.
 var Version = "devel"

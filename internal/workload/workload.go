@@ -1,4 +1,4 @@
-// Package workload tells whose container an OCI spec describes.
+// Package workload identifies the container and the pod that an OCI spec belongs to.
 package workload
 
 import (
@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// The annotations that containerd's CRI plugin sets on every spec, after any
-// that it passes on from the pod. Its own constants are not importable.
+// containerd's CRI plugin sets these annotations on every spec. It sets them after it has copied the pod's
+// annotations, so a pod cannot override them. containerd's constants for these keys cannot be imported.
 const (
 	containerTypeKey = "io.kubernetes.cri.container-type"
 	containerNameKey = "io.kubernetes.cri.container-name"
@@ -16,13 +16,14 @@ const (
 	podUIDKey        = "io.kubernetes.cri.sandbox-uid"
 )
 
-// gracePeriodKey is kubelet's, and arrives only through container_annotations.
+// gracePeriodKey is an annotation that kubelet sets. containerd copies it to the spec only
+// if it matches the runtime handler's container_annotations.
 const gracePeriodKey = "io.kubernetes.pod.terminationGracePeriod"
 
 // defaultGracePeriod is Kubernetes' default for terminationGracePeriodSeconds.
 const defaultGracePeriod = 30 * time.Second
 
-// Pod names a pod. For a container that CRI did not make, it holds the
+// Pod identifies a pod. For a container that CRI did not create, it holds the
 // containerd namespace and the container's ID, and no UID.
 type Pod struct {
 	Namespace string `json:"namespace"`
@@ -32,11 +33,11 @@ type Pod struct {
 
 func (p Pod) String() string { return p.Namespace + "/" + p.Name }
 
-// Role is the part that a container plays.
+// Role says whether a container belongs to a pod, and whether it is the pod's sandbox.
 type Role int
 
 const (
-	// Standalone is a container made by ctr, nerdctl or the like.
+	// Standalone is a container that was created without CRI, for example by ctr or nerdctl.
 	Standalone Role = iota
 	// Sandbox is a pod's pause container.
 	Sandbox
@@ -65,6 +66,7 @@ func Identify(namespace, id string, annotations map[string]string) Container {
 	default:
 		return c
 	}
+
 	c.Name = annotations[containerNameKey]
 	c.Pod = Pod{Namespace: annotations[namespaceKey], Name: annotations[podNameKey], UID: annotations[podUIDKey]}
 	if seconds, err := strconv.ParseUint(annotations[gracePeriodKey], 10, 32); err == nil {
