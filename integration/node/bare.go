@@ -29,7 +29,7 @@ const (
 const (
 	// setupDoneFile is created when the network, the simulated GPUs and the registry are ready.
 	// containerd's unit waits for it, because after a reboot systemd starts that unit before the node is set up.
-	setupDoneFile = workDir + "/furnished"
+	setupDoneFile = workDir + "/node-setup"
 
 	// packagedUnitDir is where packages install their systemd units.
 	packagedUnitDir = "/usr/lib/systemd/system"
@@ -70,9 +70,9 @@ func bareUnits() map[string]string {
 		kubelet += " --kubeconfig=" + KubeletKubeconfig
 	}
 	return map[string]string{
-		"furnished.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\n" +
+		"node-setup.service": "[Service]\nType=oneshot\nRemainAfterExit=yes\n" +
 			"ExecStart=sh -c 'until [ -e " + setupDoneFile + " ]; do sleep 1; done'\n",
-		"containerd.service": "[Unit]\nWants=furnished.service\nAfter=furnished.service\n" +
+		"containerd.service": "[Unit]\nWants=node-setup.service\nAfter=node-setup.service\n" +
 			"[Service]\nType=notify\n" + serviceSections("containerd"),
 		"kubelet.service": "[Unit]\nAfter=containerd.service\n" +
 			"[Service]\nEnvironmentFile=-" + KubeletFlagsFile + "\n" + serviceSections(kubelet),
