@@ -16,8 +16,8 @@ import (
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 )
 
-// ClaimPrefix, followed by a DRA driver's name, is the Resource of an [Allocation] that represents
-// a DRA claim. Such an allocation has no Container, and its IDs are CDI device names.
+// ClaimPrefix starts the Resource of an [Allocation] that represents a DRA claim. The DRA driver's
+// name follows it. Such an allocation has no Container, and its IDs are CDI device names.
 const ClaimPrefix = "claim:"
 
 // draStateName is the file in kubelet's root directory that records the prepared DRA claims.

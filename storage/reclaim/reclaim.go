@@ -134,8 +134,7 @@ func Steps(images []Image, policy Policy) []Step {
 // its image's layers. The image is then not removed earlier than necessary. Such a later step always exists,
 // because every image in steps has a layer that some step frees.
 func postponeEmptySteps(steps []Step) {
-	for i := len(steps) - 1; i >= 0; i-- {
-		step := steps[i]
+	for i, step := range slices.Backward(steps) {
 		if len(step.Frees) > 0 {
 			continue
 		}

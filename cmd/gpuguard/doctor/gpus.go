@@ -80,7 +80,7 @@ func (n *nodeState) checkAllocations(ctx context.Context) Finding {
 	for _, pod := range n.usage.Pods {
 		// The error is ignored because a pod that has just ended or been replaced can be
 		// missing from the listing, or be in it twice.
-		listed, _ := listing.Of(pod.Sandbox.Pod)
+		listed, _ := listing.Of(pod.Pod)
 		if missing := allocation.Missing(pod.Record.Allocations, listed); len(missing) > 0 {
 			return newFinding(Fail, "PodResources gives pod %s %s, and kubelet's files do not", pod, joinFirstFew(missing)).
 				withFix("restart kubelet, which rewrites its files; if they still differ, upgrade gpuguard for this kubelet")

@@ -32,19 +32,19 @@ func TestTrendObserve(t *testing.T) {
 		},
 	} {
 		tr := &trend{lastPressure: epoch}
-		got := ""
+		var got strings.Builder
 		for i, available := range tc.available {
 			observations := []eviction.Observation{{Available: available, Capacity: 10_000, Level: threshold}}
 			e, err := tr.observe(observations, epoch.Add(time.Duration(i)*pressurePollInterval))
 			switch {
 			case errors.Is(err, errUnchanged):
-				got += "."
+				got.WriteString(".")
 			case e != nil:
-				got += "W"
+				got.WriteString("W")
 			default:
-				got += "c"
+				got.WriteString("c")
 			}
 		}
-		assert.Equal(t, tc.want, got, name)
+		assert.Equal(t, tc.want, got.String(), name)
 	}
 }
