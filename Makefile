@@ -65,7 +65,7 @@ fuzz:
 		$(GO) test -run='^$$' -fuzz="^$$target\$$" -fuzztime='$(FUZZTIME)' -fuzzminimizetime=5x "$$(dirname "$$file")" || exit; \
 	done
 
-# Outside CI, a tool that cannot be had makes the tests that need it skip and say so.
+# Outside CI, a tool that cannot be installed is not an error. The tests that need it skip and say so.
 integration:
 	$(TOOLS) node || [ -z "$$CI" ]
 	$(TOOLS) fence || [ -z "$$CI" ]
@@ -74,7 +74,7 @@ integration:
 
 SLOW := CI=true $(GO) test -tags slow -count=1 -timeout=60m -v
 
-# No release means the current one.
+# The empty release stands for the current containerd.
 test-compat: tools
 	$(TOOLS) compat
 	for release in $$(ls '$(GPUGUARD_CACHE)/compat') ''; do GPUGUARD_CONTAINERD=$$release $(SLOW) ./integration/compat || exit; done

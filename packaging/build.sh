@@ -6,7 +6,7 @@ shopt -s inherit_errexit
 umask 022
 
 readonly nfpm_version=2.48.0
-# That of RHEL 9. Ubuntu 22.04 has a later one.
+# This is RHEL 9's glibc. Ubuntu 22.04 has a newer glibc.
 readonly oldest_glibc=2.34
 readonly -A triplets=([amd64]=x86_64-linux-gnu [arm64]=aarch64-linux-gnu)
 
@@ -20,7 +20,7 @@ export SOURCE_DATE_EPOCH
 
 say() { echo "package: $*" >&2; }
 
-# package_version turns git's description into one that dpkg and rpm put in the right order.
+# package_version turns the output of git describe into a version that dpkg and rpm sort correctly.
 package_version() {
 	if [[ $VERSION =~ ^v?[0-9]+\.[0-9]+ ]]; then
 		sed -E 's/^v//; s/-dirty$/+dirty/; s/-([0-9]+)-g/+\1.g/; s/-/~/; s/[^A-Za-z0-9.+~]/./g' <<<"$VERSION"
@@ -47,7 +47,7 @@ package() {
 	for format in deb rpm; do
 		(cd "$dir" && ARCH=$arch "$nfpm" package --packager "$format" --target "$dist" >/dev/null)
 	done
-	# With no entries for directories, it leaves those of /usr/local as they are.
+	# The tarball has no entries for directories, so unpacking it changes no directory's mode or owner.
 	(cd "$dir/root/usr" && find . -type f -printf '%P\n' | sort |
 		tar --create --gzip --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" --files-from=- \
 			--file "$dist/gpuguard-$PACKAGE_VERSION-linux-$arch.tar.gz")
@@ -65,7 +65,7 @@ fi
 PACKAGE_VERSION=$(package_version)
 export PACKAGE_VERSION
 
-# First, since the others' shell completion comes from it.
+# The native build comes first, because its binary prints the shell completion for the cross builds.
 package "$native" "$(go env CC)"
 for arch in ${CROSS_ARCHES-${!triplets[@]}}; do
 	if [[ $arch == "$native" ]]; then

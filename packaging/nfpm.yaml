@@ -12,7 +12,7 @@ description: |
   job time to save when it is evicted or preempted. The package changes no
   setting of containerd or kubelet: run "gpuguard install" for that.
 
-# Not containerd: k3s and others bring their own.
+# The packages do not depend on containerd, because k3s and other distributions bring their own containerd.
 overrides:
   deb:
     depends: ["libc6 (>= 2.34)"]

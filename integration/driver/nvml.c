@@ -11,7 +11,7 @@
 #define HANG_FILE "/run/testnode/nvml-hangs"
 #define KERNEL_VERSION "/proc/driver/nvidia/version"
 
-// A slice has a parent, and its GPU instance has compute instance 0 alone.
+// A MIG device has a parent GPU. Its GPU instance has only compute instance 0.
 struct nvmlDevice_st {
 	const struct card *card;
 	struct nvmlDevice_st *parent, *slices;
@@ -141,7 +141,7 @@ nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t slice, nv
 nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t slice, unsigned *id) { ANSWER(id, GPU(slice)->gi); }
 nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t slice, unsigned *id) { ANSWER(id, 0); }
 
-// Every slice is a 1g.5gb, so the instances' handles need tell nothing.
+// Every MIG device has the profile 1g.5gb, so the instances' handles carry no data.
 nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t slice, nvmlDeviceAttributes_t *attributes) { ANSWER(attributes, (nvmlDeviceAttributes_t){.memorySizeMB = 4864}); }
 nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t device, unsigned id, nvmlGpuInstance_t *gi) { return NVML_SUCCESS; }
 nvmlReturn_t nvmlGpuInstanceGetComputeInstanceById(nvmlGpuInstance_t gi, unsigned id, nvmlComputeInstance_t *ci) { return NVML_SUCCESS; }

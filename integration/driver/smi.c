@@ -35,7 +35,7 @@ static void query(nvmlDevice_t gpu)
 int main(int argc, char **argv)
 {
 	const char *option = argc > 1 ? argv[1] : "-L";
-	// Unlike the real one it loads CUDA too, and so shows that a job could.
+	// Unlike the real nvidia-smi, this also loads CUDA, to show that a workload could load it.
 	if (!dlopen("libcuda.so.1", RTLD_NOW))
 		return fail("Failed to load CUDA", dlerror());
 	nvmlReturn_t result = nvmlInit_v2();

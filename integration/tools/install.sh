@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Puts programs into the tool cache: those of the test node ("node"), the further ones
-# of the fence's tests ("fence") and of the installer's ("install"), older releases of
-# containerd ("compat"), critest ("conformance"), the virtual machine ("vm"), the linters
-# ("lint"), the protobuf compiler ("protoc"), PyTorch ("torch") or the real files that the
-# benchmark packs into layers ("corpus"). It installs nothing on the machine itself.
+# Puts a set of programs into the tool cache. It installs nothing on the machine itself.
+#
+#   node         the test node                     vm      the virtual machine's image
+#   fence        Docker and NVIDIA's toolkit       torch   PyTorch
+#   install      Helm, rpm, promtool, glibc 2.34   corpus  the files that a benchmark packs into layers
+#   compat       older releases of containerd      lint    the linters
+#   conformance  critest                           protoc  the protobuf compiler
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -167,11 +169,11 @@ corpus() {
 	say "making a Debian root"
 	rm -rf --one-file-system "$cache/corpus"
 	mkdir -p "$cache/corpus"
-	# It mounts things.
+	# debootstrap makes mounts, so it runs in namespaces of its own.
 	PATH=$PATH:$(printf '%s:' "$cache"/debian/{usr/,}{s,}bin)/usr/sbin LD_LIBRARY_PATH=$(debian_libraries) \
 		DEBOOTSTRAP_DIR=$cache/debian/usr/share/debootstrap unshare --mount --pid --fork \
 		debootstrap --variant=minbase bookworm "$cache/corpus/debian" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >/dev/null
-	# Published images have neither.
+	# Published images have neither apt's cache nor its lists.
 	find "$cache"/corpus/debian/var/{cache/apt,lib/apt/lists} -type f -delete
 	ln -s ../conda/python ../conda/libraries "$cache/corpus/"
 }

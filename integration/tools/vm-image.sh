@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the virtual machine's disk, kernel and initrd in the directory given.
-# It mounts things, so install.sh runs it in namespaces of its own.
+# It makes mounts, so install.sh runs it in namespaces of its own.
 set -euo pipefail
 
 readonly out=$1 root=$1/root

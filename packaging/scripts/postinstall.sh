@@ -1,5 +1,5 @@
 #!/bin/sh
-# dpkg passes a word and the version before, and rpm the number of versions now installed.
+# dpkg passes an action and the previous version. rpm passes the number of versions that are now installed.
 set -e
 
 case "$1:${2:-}" in

@@ -1,5 +1,5 @@
 #!/bin/sh
-# An upgrade passes something else.
+# Only a removal is checked. On an upgrade, dpkg and rpm pass a different argument.
 set -e
 
 case "$1" in

@@ -1,4 +1,4 @@
-// Package imageservice runs the gate as a service of the node.
+// Package imageservice is the "gpuguard gate" daemon. It runs the gate as kubelet's image service.
 package imageservice
 
 import (
@@ -18,10 +18,11 @@ import (
 	"github.com/gpuguard/gpuguard/storage/history"
 )
 
-// gcPercent trades a little time for memory: the gate's heap is small, and mostly garbage.
+// gcPercent makes the garbage collector run more often. The gate's heap is small and mostly
+// garbage, so this saves memory and costs little time.
 const gcPercent = 25
 
-// Run serves until ctx ends.
+// Run serves the image service until ctx ends.
 func Run(ctx context.Context, source *config.Source) error {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(gcPercent)
@@ -32,18 +33,20 @@ func Run(ctx context.Context, source *config.Source) error {
 	}
 	defer listener.Close()
 	starts := startLog(paths.GateStarts)
-	crashing := starts.note(ctx)
+	crashing := starts.record(ctx)
 
-	settings := source.Current(ctx)
-	upstream, err := containerd.Dial(settings.UpstreamSocket())
+	cfg := source.Current(ctx)
+	upstream, err := containerd.Dial(cfg.UpstreamSocket())
 	if err != nil {
 		return err
 	}
 	defer upstream.Close()
-	// On one connection, the gate can judge a pull as soon as it can pass one on.
+	// Share one connection if containerd is the upstream. After a restart of containerd,
+	// the gate can then check pulls as soon as it can forward them.
 	containerdConn := upstream
-	if settings.UpstreamSocket() != settings.Containerd.Address {
-		if containerdConn, err = containerd.Dial(settings.Containerd.Address); err != nil {
+	if cfg.UpstreamSocket() != cfg.Containerd.Address {
+		containerdConn, err = containerd.Dial(cfg.Containerd.Address)
+		if err != nil {
 			return err
 		}
 		defer containerdConn.Close()
@@ -57,20 +60,23 @@ func Run(ctx context.Context, source *config.Source) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	if crashing {
-		log.G(ctx).Error("the gate keeps crashing, so it only forwards and reserves nothing; restart it to end that")
+		log.G(ctx).Error("the gate keeps crashing, so it only forwards and reserves nothing; restart it to enable Reserve again")
 		server = gate.NewPassthroughServer(upstream)
 	} else {
 		admission := NewAdmission(ctx, containerdConn, source.Current)
-		admission.Record, admission.LedgerPath = records.Add, paths.Ledger
+		admission.Record = records.Add
+		admission.LedgerPath = paths.Ledger
 		server = admission.Server(ctx, upstream)
 		tasks.Go(func() { admission.Watch(ctx) })
 	}
-	tasks.Go(func() { answerSystemd(ctx) })
-	// A pull can take an hour, and kubelet has no image service until the next
-	// gate is up. It tries a cancelled pull again.
+	tasks.Go(func() { notifySystemd(ctx) })
+	// Stop without waiting for the pulls in flight. A pull can take an hour, and kubelet has
+	// no image service until the next gate has started. Kubelet retries a cancelled pull.
 	context.AfterFunc(ctx, server.Stop)
-	log.G(ctx).WithFields(log.Fields{"socket": paths.GateSocket, "upstream": settings.UpstreamSocket()}).Info("the gate is serving")
-	if err := server.Serve(listener); ctx.Err() == nil {
+	log.G(ctx).WithFields(log.Fields{"socket": paths.GateSocket, "upstream": cfg.UpstreamSocket()}).Info("the gate is serving")
+	err = server.Serve(listener)
+	if ctx.Err() == nil {
+		// The server has stopped by itself. That counts as a crash, so the start log stays.
 		return err
 	}
 	starts.clear(ctx)
@@ -78,14 +84,17 @@ func Run(ctx context.Context, source *config.Source) error {
 	return records.Flush(context.WithoutCancel(ctx))
 }
 
-// NewAdmission returns one for this node that records and saves nothing.
-func NewAdmission(ctx context.Context, containerdConn *grpc.ClientConn, settings func(context.Context) config.Config) *gate.Admission {
-	kubernetes := &kubernetes{}
+// NewAdmission returns the admission logic for this node. The result writes no journal entries
+// and no ledger file, unless the caller sets Record and LedgerPath.
+func NewAdmission(
+	ctx context.Context, containerdConn *grpc.ClientConn, loadConfig func(context.Context) config.Config,
+) *gate.Admission {
+	reader := &kubeletReader{}
 	return &gate.Admission{
 		Containerd: containerdConn,
-		Config:     settings,
-		NodeConfig: kubernetes.facts,
-		Cluster:    kubernetes.cluster,
+		Config:     loadConfig,
+		NodeConfig: reader.nodeConfig,
+		Cluster:    reader.cluster,
 		Record:     func(context.Context, journal.Entry) {},
 		History:    history.Open(ctx, paths.PullHistory),
 	}

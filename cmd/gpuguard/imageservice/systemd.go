@@ -16,7 +16,8 @@ import (
 	"github.com/gpuguard/gpuguard/storage/api"
 )
 
-// listen takes the socket from systemd, which holds it open between two gates, or else binds it.
+// listen returns the socket that systemd has passed, or binds the socket if systemd has passed none.
+// systemd keeps the socket open while the gate restarts.
 func listen(ctx context.Context) (net.Listener, error) {
 	listeners, err := activation.Listeners()
 	switch {
@@ -33,26 +34,28 @@ func listen(ctx context.Context) (net.Listener, error) {
 	return listeners[0], nil
 }
 
-// answerSystemd feeds systemd's watchdog for as long as the gate answers calls.
-func answerSystemd(ctx context.Context) {
+// notifySystemd tells systemd that the gate is ready. It then resets systemd's watchdog timer
+// for as long as the gate answers calls on its own socket.
+func notifySystemd(ctx context.Context) {
 	notify := func(state string) {
 		if _, err := daemon.SdNotify(false, state); err != nil {
-			log.G(ctx).WithError(err).Warn("cannot reach systemd")
+			log.G(ctx).WithError(err).Warn("cannot notify systemd")
 		}
 	}
 	notify(daemon.SdNotifyReady)
-	limit, _ := daemon.SdWatchdogEnabled(false)
-	if limit == 0 {
+	watchdogTimeout, _ := daemon.SdWatchdogEnabled(false)
+	if watchdogTimeout == 0 {
 		return
 	}
-	for ticks := time.Tick(limit / 4); ; {
+	ticks := time.Tick(watchdogTimeout / 4)
+	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-ticks:
 		}
-		asking, cancel := context.WithTimeout(ctx, limit/2)
-		if _, err := api.PingMethod.Call(asking, paths.GateSocket, struct{}{}); err == nil {
+		pingCtx, cancel := context.WithTimeout(ctx, watchdogTimeout/2)
+		if _, err := api.PingMethod.Call(pingCtx, paths.GateSocket, struct{}{}); err == nil {
 			notify(daemon.SdNotifyWatchdog)
 		}
 		cancel()

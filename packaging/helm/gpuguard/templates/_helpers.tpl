@@ -13,7 +13,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* A job's mode. YAML reads a bare off as false. */}}
+{{/* A feature's mode. YAML reads a bare off as false. */}}
 {{- define "gpuguard.mode" -}}
 {{ .mode | default "off" }}
 {{- end }}

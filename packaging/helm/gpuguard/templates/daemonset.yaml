@@ -37,7 +37,7 @@ spec:
                   - {key: metadata.name, operator: NotIn, values: [{{ quote . }}]}
                   {{- end }}
       {{- end }}
-      # This runs again after a reboot, and so mends a node whose files were reset.
+      # This runs again after a reboot, and so repairs a node whose files were reset.
       initContainers:
         - {{- include "gpuguard.worker" (dict "root" . "verb" "install") | nindent 10 }}
             {{- range $feature := list "fence" "reserve" "checkpoint" }}
