@@ -33,6 +33,7 @@ const (
 // A flock on the directory guards the names and the content of both files, across processes.
 // A writer holds it exclusively while it rotates, preallocates and appends, but not during fsync.
 // A reader holds it shared while it reads the files, which can be up to 8 MiB.
+// [Journal.Tail] creates and preallocates current.jsonl without the flock, which adds no content.
 // No other lock is taken while the flock is held.
 type Journal string
 

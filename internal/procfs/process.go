@@ -105,7 +105,8 @@ func (p Process) Args() []string {
 func (p Process) Environ() (map[string]string, error) {
 	entries, err := read(p, promprocfs.Proc.Environ)
 	environment := map[string]string{}
-	for _, entry := range entries {
+	// If a variable is set twice, the first value counts, as it does for getenv(3).
+	for _, entry := range slices.Backward(entries) {
 		name, value, _ := strings.Cut(entry, "=")
 		environment[name] = value
 	}

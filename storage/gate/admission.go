@@ -57,7 +57,8 @@ type Admission struct {
 	// nodeKnown is set once the API server has listed a pod under the node's name.
 	nodeKnown atomic.Bool
 	// evictMu guards no field. It serializes evictForReschedule, and is held across calls to the
-	// API server. The History's lock is taken under it, and no other lock of the gate.
+	// API server. No other lock of this package is taken under it. The locks of the History,
+	// the journal queue and the Cluster callback are.
 	evictMu sync.Mutex
 }
 

@@ -23,7 +23,7 @@ type storageLayout struct {
 	config      config.Config
 	nodeConfig  eviction.NodeConfig
 	filesystems eviction.Filesystems
-	// blobs is the filesystem of the content store. That of the snapshots is layout.ImageFS.
+	// blobs is the filesystem of the content store. The snapshots are on filesystems.ImageFS.
 	blobs eviction.FilesystemID
 }
 

@@ -30,7 +30,8 @@ type Usage struct {
 	Written int64        `json:"written"`
 	// Request is the pod's ephemeral-storage request.
 	Request int64 `json:"request"`
-	// Partial is set if the measurement timed out or failed. Written is then a lower bound.
+	// Partial is set if the measurement of a pod with containers timed out, or a writable layer
+	// could not be measured. Written is then a lower bound.
 	Partial bool `json:"partial"`
 }
 
