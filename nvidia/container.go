@@ -99,7 +99,7 @@ func (c *Container) setupRootfs(descriptors rootfs.Descriptors) error {
 	return nil
 }
 
-// EditExec gives an exec process the same NVIDIA_VISIBLE_DEVICES as its container. containerd
+// EditExec sets an exec process's NVIDIA_VISIBLE_DEVICES to the container's granted GPUs. containerd
 // builds the process from its own copy of the spec, which has none of the shim's edits.
 func (c *Container) EditExec(process *specs.Process) {
 	if c.specEdited {

@@ -155,7 +155,7 @@ func cgroupOf(pid int) *cgroup.Group {
 	return &group
 }
 
-// Exec gives the new process the same NVIDIA_VISIBLE_DEVICES as its container.
+// Exec sets the new process's NVIDIA_VISIBLE_DEVICES to the container's granted GPUs.
 func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emptypb.Empty, error) {
 	c := s.container(r.GetID())
 	if c != nil && r.GetSpec() != nil {

@@ -42,10 +42,19 @@ func (g Group) Programs() ([]ebpf.ProgramID, error) {
 	return ids, nil
 }
 
-// Replace attaches a new device program, and then detaches the old programs.
-// In that order the cgroup is never without a filter.
-func (g Group) Replace(old []ebpf.ProgramID, name string, instructions asm.Instructions) error {
-	program, err := load(name, instructions)
+// Program is a device program to attach.
+type Program struct {
+	Name         string
+	Instructions asm.Instructions
+	// Replaces reports whether this program takes the place of an attached program.
+	Replaces func(ebpf.ProgramID) (bool, error)
+}
+
+// Replace attaches a new device program, and then detaches those of the attached programs that
+// it replaces. In that order the cgroup is never without a filter, and an error about an old
+// program leaves the new program attached.
+func (g Group) Replace(attached []ebpf.ProgramID, replacement Program) error {
+	program, err := load(replacement.Name, replacement.Instructions)
 	if err != nil {
 		return fmt.Errorf("load device program: %w", err)
 	}
@@ -61,7 +70,14 @@ func (g Group) Replace(old []ebpf.ProgramID, name string, instructions asm.Instr
 	if err != nil {
 		return fmt.Errorf("attach device program: %w", err)
 	}
-	for _, id := range old {
+	for _, id := range attached {
+		replaced, err := replacement.Replaces(id)
+		if err != nil {
+			return fmt.Errorf("inspect device program %d: %w", id, err)
+		}
+		if !replaced {
+			continue
+		}
 		if err := g.detach(id); err != nil {
 			return fmt.Errorf("detach the earlier device program: %w", err)
 		}

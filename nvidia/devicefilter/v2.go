@@ -26,17 +26,7 @@ func (p Policy) applyV2(dir string) error {
 		return err
 	}
 
-	var previous []ebpf.ProgramID
-	for _, id := range attached {
-		own, err := isOwnProgram(id)
-		if err != nil {
-			return fmt.Errorf("inspect device program %d: %w", id, err)
-		}
-		if own {
-			previous = append(previous, id)
-		}
-	}
-	return group.Replace(previous, programName, p.instructions())
+	return group.Replace(attached, cgroupbpf.Program{Name: programName, Instructions: p.instructions(), Replaces: isOwnProgram})
 }
 
 // isOwnProgram reports whether gpuguard attached the program.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/moby/sys/mountinfo"
 	cdispecs "tags.cncf.io/container-device-interface/specs-go"
@@ -117,5 +118,6 @@ func replacePrograms(dir string, instructions asm.Instructions) error {
 	if len(attached) == 0 {
 		return nil
 	}
-	return group.Replace(attached, "", instructions)
+	everyProgram := func(ebpf.ProgramID) (bool, error) { return true, nil }
+	return group.Replace(attached, cgroupbpf.Program{Instructions: instructions, Replaces: everyProgram})
 }

@@ -1,7 +1,7 @@
 // Package rootfs changes a container's root filesystem from outside the container.
 //
-// The image is untrusted, and controls where each path leads. Every path is therefore first
-// resolved as the container would resolve it, and then opened one component at a time
+// The image is untrusted, and controls where each path leads. The methods of [Root] therefore
+// first resolve a path as the container would resolve it, and then open it one component at a time
 // without following symlinks.
 package rootfs
 
