@@ -57,6 +57,7 @@ func isResizing(pod *corev1.Pod) bool {
 
 // hasOtherStopReason reports whether kubelet may have stopped the container because its image was
 // changed, or because its postStart hook failed. That hook runs before the container counts as running.
+// It also reports true if the container is waiting for any reason other than a restart back-off.
 func hasOtherStopReason(container corev1.Container, atStop, current corev1.ContainerStatus) bool {
 	imageChanged := atStop.ImageID != "" && current.ImageID != atStop.ImageID
 	hasPostStartHook := container.Lifecycle != nil && container.Lifecycle.PostStart != nil

@@ -20,7 +20,8 @@ type kubeletReader struct {
 	warnOnce     sync.Once
 }
 
-// nodeConfig returns kubelet's config, or Kubernetes' defaults if it cannot be read.
+// nodeConfig returns kubelet's config. If that cannot be read, it returns the last known config,
+// or else Kubernetes' defaults.
 func (r *kubeletReader) nodeConfig(ctx context.Context, cfg config.Config) eviction.NodeConfig {
 	found, err := r.configReader.Read(ctx, cfg.Kubelet)
 	usesDefaultThresholds := found.NodeConfig.Source == "" && cfg.Reserve.Floor == nil

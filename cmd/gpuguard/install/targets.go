@@ -92,7 +92,7 @@ func versionLine(version int) string {
 }
 
 // isGenerated reports whether the distribution generates a containerd config file from a template or
-// from drop-ins. The installer edits the template or a drop-in, and never the generated file.
+// from drop-ins. An edit of such a file would be lost.
 func (l NodeLayout) isGenerated(path string) bool {
 	if l.Distribution == Stock || l.Distribution == EKS {
 		return false
