@@ -76,7 +76,7 @@ func TestResolveStandaloneGrant(t *testing.T) {
 	}
 	for name, wantErr := range map[string]string{
 		"2":      "no GPU 2",
-		"imex/4": "no channel 4",
+		"imex/4": "IMEX channel 4 does not exist",
 		"imex/":  "is neither",
 		"-1":     "is neither",
 	} {
