@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -69,13 +70,21 @@ func launch(opts Options) (status int, err error) {
 	}
 }
 
+// argumentsForNode returns this program's arguments without -test.testlogfile. The go command passes that flag when it caches test
+// results. The flag names a file in the go command's temporary directory, which a node cannot write.
+func argumentsForNode() []string {
+	return slices.DeleteFunc(slices.Clone(os.Args[1:]), func(argument string) bool {
+		return strings.HasPrefix(argument, "-test.testlogfile")
+	})
+}
+
 // initCommand returns the command that runs this program as PID 1 of new namespaces.
 func initCommand(groups nodeCgroups) (*exec.Cmd, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	command := exec.Command(self, os.Args[1:]...)
+	command := exec.Command(self, argumentsForNode()...)
 	command.Stdout = os.Stdout
 	command.Stderr = os.Stderr
 	command.Env = append(environment(),

@@ -161,12 +161,7 @@ func vmScript() string {
 	command := []string{"env", "-i", stageVariable + "=" + stageInside}
 	command = append(command, environment()...)
 	command = append(command, exchangeDir+"/program")
-	for _, arg := range os.Args[1:] {
-		// This flag names a file in the go command's temporary directory, which the virtual machine does not have.
-		if !strings.HasPrefix(arg, "-test.testlogfile") {
-			command = append(command, arg)
-		}
-	}
+	command = append(command, argumentsForNode()...)
 	cache := shellWords(cacheDir())
 	return "mkdir -p" + cache + "\n" +
 		"mount -t 9p -o ro,trans=virtio,cache=loose,msize=512000 cache" + cache + "\n" +

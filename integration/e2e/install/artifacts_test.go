@@ -39,10 +39,10 @@ func TestTarballRunsOnOldestSupportedGlibc(t *testing.T) {
 	assert.FileExists(t, prefix+"/lib/systemd/system/gpuguard-gate.socket")
 }
 
-func TestPackagesStateTheLicence(t *testing.T) {
+// A deb has no licence field, so its copyright file states the licence. TestRPMFromInstallToRemoval checks the rpm's field.
+func TestDebStatesTheLicence(t *testing.T) {
 	installPackage(t)
 	assert.Contains(t, readFile(t, "/usr/share/doc/gpuguard/copyright"), "SPDX-License-Identifier: Apache-2.0")
-	assert.Contains(t, node.Must(t, dpkg, "--status", "gpuguard"), "License: Apache-2.0")
 }
 
 func TestShellCompletion(t *testing.T) {

@@ -186,6 +186,8 @@ func TestRPMFromInstallToRemoval(t *testing.T) {
 	}
 
 	node.Must(t, node.InDebian, append(rpm, "--install", packageFile(node.Release))...)
+	licence := node.Must(t, node.InDebian, append(rpm, "--query", "--queryformat=%{LICENSE}", "gpuguard")...)
+	assert.Equal(t, "Apache-2.0", licence)
 	node.Must(t, gpuguard, "install", "--restart", "--set", "reserve.margin=2%")
 	agentPID := installtest.MainPID(t, "gpuguard-agent")
 
