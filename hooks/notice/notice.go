@@ -31,6 +31,8 @@ const (
 	lastingDeadlineGrace = 48 * time.Hour
 	// warningLifetime is how long a warning stays active.
 	warningLifetime = 10 * time.Minute
+	// spareFiles is how many notices can be stored after the filesystem has become full.
+	spareFiles = 16
 )
 
 // Notice announces that the node will go away. A notice without a deadline is
@@ -95,8 +97,20 @@ func (s Store) Put(n Notice) error {
 	if len(n.Reason) > MaxReasonLength {
 		return fmt.Errorf("the reason is longer than %d bytes", MaxReasonLength)
 	}
-	return statefile.Save(s.path(n.Source), n)
+	data, err := statefile.Marshal(n)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(string(s), 0o700); err != nil {
+		return err
+	}
+	return s.spares().Replace(s.path(n.Source), data, 0o600)
 }
+
+// ReserveSpace sets space aside, so that [Store.Put] also works when the filesystem is full.
+func (s Store) ReserveSpace() error { return s.spares().Fill(spareFiles) }
+
+func (s Store) spares() statefile.Spares { return statefile.Spares(filepath.Join(string(s), "spares")) }
 
 // Get returns a source's notice, even if it has expired. It returns false if
 // the source has no notice or if the file cannot be read.

@@ -1,6 +1,7 @@
 package cloud
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"strings"
@@ -32,7 +33,28 @@ func (s *Server) serveAzure(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusBadRequest)
 		return
 	}
+	if r.Method == http.MethodPost {
+		s.approveAzureEvents(w, r)
+		return
+	}
 	s.write(w, key)
+}
+
+func (s *Server) approveAzureEvents(w http.ResponseWriter, r *http.Request) {
+	var approval struct{ StartRequests []struct{ EventID string } }
+	if err := json.NewDecoder(r.Body).Decode(&approval); err != nil {
+		w.WriteHeader(http.StatusBadRequest)
+		return
+	}
+	for _, request := range approval.StartRequests {
+		s.Set("approved/"+request.EventID, "true")
+	}
+}
+
+// AzureApproved reports whether the event with the given ID has been approved.
+func (s *Server) AzureApproved(id string) bool {
+	value, _, _ := s.get("approved/" + id)
+	return value != ""
 }
 
 // AzureDocument returns a value for [AzureEvents] that lists the events.

@@ -26,10 +26,35 @@ const (
 type Threshold struct {
 	Signal Signal       `json:"signal"`
 	Level  units.Amount `json:"level"`
+	// MinimumReclaim is kubelet's evictionMinimumReclaim for the signal.
+	MinimumReclaim units.Amount `json:"minimumReclaim,omitzero"`
+	// Reclaiming is true if the signal has been below Level, and kubelet keeps
+	// evicting pods until the signal is above Level plus MinimumReclaim.
+	Reclaiming bool `json:"reclaiming,omitempty"`
 }
 
 // String formats the threshold in kubelet's notation, such as "imagefs.available<15%".
-func (t Threshold) String() string { return string(t.Signal) + "<" + t.Level.String() }
+func (t Threshold) String() string {
+	text := string(t.Signal) + "<" + t.Level.String()
+	if t.Reclaiming {
+		text += " plus a minimum reclaim of " + t.MinimumReclaim.String()
+	}
+	return text
+}
+
+// of returns the absolute level below which kubelet evicts pods now. Percentages refer to total.
+func (t Threshold) of(total int64) int64 {
+	if t.Reclaiming {
+		return t.reclaimTarget(total)
+	}
+	return t.Level.Of(total)
+}
+
+func (t Threshold) reclaimTarget(total int64) int64 {
+	return t.Level.Of(total) + t.MinimumReclaim.Of(total)
+}
+
+func (t Threshold) hasMinimumReclaim() bool { return t.MinimumReclaim != units.Amount{} }
 
 // NodeConfig is the part of kubelet's and containerd's configuration that gpuguard needs. The agent
 // publishes it in node.json, so that the shim does not need to link the code that reads kubelet's files.
@@ -42,6 +67,8 @@ type NodeConfig struct {
 	// RequestTimeout is kubelet's runtimeRequestTimeout. The timeout of kubelet's
 	// StopContainer call is the grace period plus RequestTimeout.
 	RequestTimeout units.Duration `json:"requestTimeout"`
+	// ShutdownGrace is the time that kubelet's graceful node shutdown gives to ordinary pods. It is 0 if kubelet has none.
+	ShutdownGrace units.Duration `json:"shutdownGrace,omitzero"`
 	// ParallelPulls is false if kubelet pulls one image at a time.
 	ParallelPulls bool `json:"parallelPulls,omitempty"`
 	// Source says where the thresholds were read from. It is empty if they are kubelet's upstream defaults.
@@ -81,11 +108,35 @@ func (c NodeConfig) HighestThreshold(total int64, signals ...Signal) (level int6
 		if !slices.Contains(signals, threshold.Signal) {
 			continue
 		}
-		absolute := threshold.Level.Of(total)
+		absolute := threshold.of(total)
 		if absolute > level {
 			level = absolute
 			highest = threshold
 		}
 	}
 	return level, highest
+}
+
+// HasMinimumReclaim reports whether any threshold has a minimum reclaim.
+func (c NodeConfig) HasMinimumReclaim() bool {
+	return slices.ContainsFunc(c.Thresholds, Threshold.hasMinimumReclaim)
+}
+
+// ReclaimingSignals returns the signals for which kubelet is reclaiming.
+func (c NodeConfig) ReclaimingSignals() (signals []Signal) {
+	for _, threshold := range c.Thresholds {
+		if threshold.Reclaiming {
+			signals = append(signals, threshold.Signal)
+		}
+	}
+	return signals
+}
+
+// WithReclaiming returns a copy of c in which kubelet is reclaiming for exactly the given signals.
+func (c NodeConfig) WithReclaiming(signals []Signal) NodeConfig {
+	c.Thresholds = slices.Clone(c.Thresholds)
+	for i, threshold := range c.Thresholds {
+		c.Thresholds[i].Reclaiming = threshold.hasMinimumReclaim() && slices.Contains(signals, threshold.Signal)
+	}
+	return c
 }

@@ -36,6 +36,11 @@ type Observation struct {
 // BelowThreshold reports whether the available amount is low enough for kubelet to evict pods.
 func (o Observation) BelowThreshold() bool { return o.Level > 0 && o.Available < o.Level }
 
+// BelowReclaimTarget reports whether kubelet would keep evicting pods if the threshold had been crossed earlier.
+func (o Observation) BelowReclaimTarget() bool {
+	return o.Threshold.hasMinimumReclaim() && o.Available < o.Threshold.reclaimTarget(o.Capacity)
+}
+
 // String describes the observation in a sentence for Events and journal entries.
 func (o Observation) String() string {
 	format := units.Bytes

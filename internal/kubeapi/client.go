@@ -25,8 +25,9 @@ const (
 
 // Client calls the API server on behalf of one node.
 type Client struct {
-	rest *rest.RESTClient
-	node string
+	rest   *rest.RESTClient
+	config *rest.Config
+	node   string
 }
 
 // New returns a client that uses the server and the credentials in a kubeconfig file.
@@ -71,7 +72,7 @@ func newClient(cfg *rest.Config, node string) (*Client, error) {
 	cfg.QPS = requestsPerSecond
 	cfg.Burst = requestBurst
 	client, err := rest.RESTClientFor(cfg)
-	return &Client{rest: client, node: node}, err
+	return &Client{rest: client, config: cfg, node: node}, err
 }
 
 // Config returns the server and the credentials in a kubeconfig file.

@@ -89,3 +89,17 @@ func (c *Client) SetCordon(ctx context.Context, cordon bool) (bool, error) {
 	}
 	return true, nil
 }
+
+// NodeConditions returns the Node's conditions that are true.
+func (c *Client) NodeConditions(ctx context.Context) (conditions []corev1.NodeConditionType, err error) {
+	current, err := CallWithContext(ctx, func() (*corev1.Node, error) { return c.readNode(ctx) })
+	if err != nil {
+		return nil, err
+	}
+	for _, condition := range current.Status.Conditions {
+		if condition.Status == corev1.ConditionTrue {
+			conditions = append(conditions, condition.Type)
+		}
+	}
+	return conditions, nil
+}

@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 	"sigs.k8s.io/yaml"
@@ -21,6 +23,10 @@ import (
 type configuration struct {
 	EvictionHard                 map[string]string `json:"evictionHard"`
 	EvictionSoft                 map[string]string `json:"evictionSoft"`
+	EvictionMinimumReclaim       map[string]string `json:"evictionMinimumReclaim"`
+	ShutdownGracePeriod          units.Duration    `json:"shutdownGracePeriod"`
+	ShutdownGracePeriodCritical  units.Duration    `json:"shutdownGracePeriodCriticalPods"`
+	ShutdownByPriority           []shutdownPeriod  `json:"shutdownGracePeriodByPodPriority"`
 	MergeDefaultEvictionSettings bool              `json:"mergeDefaultEvictionSettings"`
 	RuntimeRequestTimeout        units.Duration    `json:"runtimeRequestTimeout"`
 	SerializeImagePulls          *bool             `json:"serializeImagePulls"`
@@ -30,6 +36,12 @@ type configuration struct {
 	TLSCertFile                  string            `json:"tlsCertFile"`
 	ContainerRuntimeEndpoint     string            `json:"containerRuntimeEndpoint"`
 	ImageServiceEndpoint         string            `json:"imageServiceEndpoint"`
+}
+
+// shutdownPeriod is the time that a graceful node shutdown gives to the pods from a priority upwards.
+type shutdownPeriod struct {
+	Priority int32 `json:"priority"`
+	Seconds  int64 `json:"shutdownGracePeriodSeconds"`
 }
 
 // The values of [eviction.NodeConfig.Source].
@@ -50,7 +62,26 @@ func (c configuration) apply(nodeConfig *eviction.NodeConfig, source string) err
 	nodeConfig.Source = source
 	nodeConfig.RequestTimeout.Duration = cmp.Or(c.RuntimeRequestTimeout.Duration, nodeConfig.RequestTimeout.Duration)
 	nodeConfig.ParallelPulls = c.pullsInParallel()
+	nodeConfig.ShutdownGrace.Duration = c.shutdownGrace()
 	return nil
+}
+
+// shutdownGrace returns the time that kubelet's graceful node shutdown gives to a pod with the default priority of 0.
+func (c configuration) shutdownGrace() time.Duration {
+	if len(c.ShutdownByPriority) == 0 {
+		return max(c.ShutdownGracePeriod.Duration-c.ShutdownGracePeriodCritical.Duration, 0)
+	}
+	// A pod belongs to the highest group that is not above its priority, or else to the lowest group.
+	periods := slices.SortedFunc(slices.Values(c.ShutdownByPriority), func(a, b shutdownPeriod) int {
+		return cmp.Compare(a.Priority, b.Priority)
+	})
+	group := periods[0]
+	for _, period := range periods {
+		if period.Priority <= 0 {
+			group = period
+		}
+	}
+	return time.Duration(min(max(group.Seconds, 0), math.MaxInt32)) * time.Second
 }
 
 // pullsInParallel reports whether kubelet can pull several images at the same time.
@@ -128,8 +159,12 @@ func (c configuration) thresholds() ([]eviction.Threshold, error) {
 			if err != nil {
 				return nil, fmt.Errorf("kubelet's threshold for %s: %w", signal, err)
 			}
+			reclaim, err := parseLevel(c.EvictionMinimumReclaim[signal])
+			if err != nil {
+				return nil, fmt.Errorf("kubelet's minimum reclaim for %s: %w", signal, err)
+			}
 			if level != (units.Amount{}) {
-				thresholds = append(thresholds, eviction.Threshold{Signal: eviction.Signal(signal), Level: level})
+				thresholds = append(thresholds, eviction.Threshold{Signal: eviction.Signal(signal), Level: level, MinimumReclaim: reclaim})
 			}
 		}
 	}

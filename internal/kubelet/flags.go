@@ -26,6 +26,7 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 		dropInDir       = flags.String("config-dir", "", "")
 		evictionHard    = flags.StringArray("eviction-hard", nil, "")
 		evictionSoft    = flags.StringArray("eviction-soft", nil, "")
+		minimumReclaim  = flags.StringArray("eviction-minimum-reclaim", nil, "")
 		requestTimeout  = flags.Duration("runtime-request-timeout", 0, "")
 		serializePulls  = flags.Bool("serialize-image-pulls", true, "")
 		certDir         = flags.String("cert-dir", "/var/lib/kubelet/pki", "")
@@ -66,10 +67,13 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 
 	// An eviction flag replaces the whole map from the files. The two are not merged.
 	if flags.Changed("eviction-hard") {
-		cfg.EvictionHard = splitThresholds(*evictionHard)
+		cfg.EvictionHard = splitThresholds(*evictionHard, "<")
 	}
 	if flags.Changed("eviction-soft") {
-		cfg.EvictionSoft = splitThresholds(*evictionSoft)
+		cfg.EvictionSoft = splitThresholds(*evictionSoft, "<")
+	}
+	if flags.Changed("eviction-minimum-reclaim") {
+		cfg.EvictionMinimumReclaim = splitThresholds(*minimumReclaim, "=")
 	}
 	if flags.Changed("serialize-image-pulls") {
 		cfg.SerializeImagePulls = serializePulls
@@ -90,10 +94,10 @@ func makeAbsolute(dir string, paths ...*string) {
 
 // splitThresholds converts flag values such as "memory.available<1Gi,nodefs.available<10%" to a map
 // from signal to level.
-func splitThresholds(statements []string) map[string]string {
+func splitThresholds(statements []string, operator string) map[string]string {
 	thresholds := map[string]string{}
 	for statement := range strings.SplitSeq(strings.Join(statements, ","), ",") {
-		if signal, level, found := strings.Cut(statement, "<"); found {
+		if signal, level, found := strings.Cut(statement, operator); found {
 			thresholds[strings.TrimSpace(signal)] = strings.TrimSpace(level)
 		}
 	}

@@ -111,7 +111,11 @@ func (c k3sConfiguration) kubeletCommandLine() []string {
 	if usesDropIns {
 		args = append(args, "--config-dir="+dropInDir)
 	} else {
-		args = append(args, "--eviction-hard=imagefs.available<5%,nodefs.available<5%", "--serialize-image-pulls=false")
+		args = append(args,
+			"--eviction-hard=imagefs.available<5%,nodefs.available<5%",
+			"--eviction-minimum-reclaim=imagefs.available=10%,nodefs.available=10%",
+			"--serialize-image-pulls=false",
+		)
 	}
 
 	for _, arg := range c.KubeletArgs {

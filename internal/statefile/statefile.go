@@ -41,9 +41,14 @@ func Replace(path string, data []byte, mode fs.FileMode) error {
 	return file.Close()
 }
 
+// Marshal returns a value as versioned JSON.
+func Marshal[T any](value T) ([]byte, error) {
+	return json.Marshal(envelope[T]{Version: Version, Data: value})
+}
+
 // Save writes a value as versioned JSON.
 func Save[T any](path string, value T) error {
-	data, err := json.Marshal(envelope[T]{Version: Version, Data: value})
+	data, err := Marshal(value)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/singleflight"
 
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent/metrics"
@@ -29,14 +28,13 @@ import (
 
 type agent struct {
 	// ctx ends when the agent exits. RPC handlers use it for work that continues after they return.
-	ctx           context.Context
-	config        *config.Source
-	scanner       *nvml.Scanner
-	publisher     source.Publisher
-	clients       kubelet.APIClientCache
-	kubeletReader kubelet.ConfigReader
-	journalQueue  *journal.Queue
-	metrics       *metrics.Metrics
+	ctx          context.Context
+	config       *config.Source
+	scanner      *nvml.Scanner
+	publisher    source.Publisher
+	clients      kubelet.APIClientCache
+	journalQueue *journal.Queue
+	metrics      *metrics.Metrics
 
 	// outbox sends new Events.
 	outbox *outbox
@@ -49,8 +47,7 @@ type agent struct {
 	// measurements merges concurrent PodWrites calls. The key is the pod's UID.
 	measurements singleflight.Group
 
-	// kubeletMu guards kubelet. refreshNodeConfig holds it while it logs, and while it reads and
-	// writes the node config file. No other lock of the agent is taken while it is held.
+	// kubeletMu guards kubelet. No other lock is taken and no I/O is done while it is held.
 	kubeletMu sync.Mutex
 	kubelet   kubelet.Kubelet
 }
@@ -85,7 +82,6 @@ func Run(stopCtx context.Context, configSource *config.Source) error {
 		return err
 	}
 
-	tasks, ctx := errgroup.WithContext(ctx)
 	a := newAgent(ctx, configSource)
 	context.AfterFunc(stopCtx, func() {
 		a.waitForShutdown(ctx)
@@ -98,21 +94,25 @@ func Run(stopCtx context.Context, configSource *config.Source) error {
 	go watchDevices(ctx)
 	go sweepSocketsPeriodically(ctx)
 
+	// The tasks return no errors. Each task logs its failures and retries, so that it cannot stop the other tasks.
+	var tasks sync.WaitGroup
 	// The notice sources start first. Reading the node config can take seconds, and a notice cannot wait that long.
-	tasks.Go(func() error { return a.runNoticeSources(ctx) })
-	complete := a.refreshNodeConfig(ctx)
-	tasks.Go(func() error { return a.watchNodeConfig(ctx, complete) })
-	tasks.Go(func() error { return a.publishEvents(ctx) })
-	tasks.Go(func() error { return a.outbox.run(ctx) })
-	tasks.Go(func() error { return a.backlog.run(ctx) })
-	tasks.Go(func() error { return a.reconcileCordon(ctx) })
-	tasks.Go(func() error { return a.publishNoticeEvents(ctx) })
-	tasks.Go(func() error { return a.serveMetrics(ctx) })
-	tasks.Go(func() error { return serveRPCs(ctx, server, listener) })
+	tasks.Go(func() { a.runNoticeSources(ctx) })
+	refresher := &nodeConfigRefresher{agent: a}
+	refresher.refresh(ctx)
+	for _, task := range []func(context.Context){
+		refresher.run, a.publishEvents, a.outbox.run, a.backlog.run, a.reconcileCordon, a.publishNoticeEvents, a.serveMetrics,
+	} {
+		tasks.Go(func() { task(ctx) })
+	}
+	// Run does not wait for this goroutine, because a credential plugin cannot be interrupted.
+	go kubeapi.KeepCredentialsFresh(ctx, a.kubeClient)
 
-	tasksErr := tasks.Wait()
+	serveErr := serveRPCs(ctx, server, listener)
+	cancel()
+	tasks.Wait()
 	flushErr := a.journalQueue.Flush(context.WithoutCancel(ctx))
-	return errors.Join(tasksErr, flushErr)
+	return errors.Join(serveErr, flushErr)
 }
 
 // serveRPCs serves the shims' calls until ctx ends.

@@ -20,11 +20,8 @@ const noticePollInterval = 5 * time.Second
 
 // reconcileCordon keeps the node cordoned while a notice is imminent, so that the replacement
 // for an interrupted pod is scheduled on another node. It runs until ctx ends.
-func (a *agent) reconcileCordon(ctx context.Context) error {
-	changed, err := watchDir(ctx, paths.Notices)
-	if err != nil {
-		return err
-	}
+func (a *agent) reconcileCordon(ctx context.Context) {
+	changed := watchDir(ctx, paths.Notices)
 	var (
 		// lastSent is the cordon state that was last sent to the API server.
 		lastSent bool
@@ -50,7 +47,7 @@ func (a *agent) reconcileCordon(ctx context.Context) error {
 
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case <-changed:
 			failing = false
 		case <-time.After(noticePollInterval):
@@ -59,10 +56,13 @@ func (a *agent) reconcileCordon(ctx context.Context) error {
 }
 
 // shouldCordon reports whether a notice is imminent and Checkpoint is in enforce mode.
+//
+// A shutdown does not count. The node becomes NotReady anyway, and lifting the cordon after the
+// next boot would also lift a cordon that an operator has asked for while the node was down.
 func (a *agent) shouldCordon(ctx context.Context) bool {
 	// The error is ignored because the shims log a notice that cannot be read.
 	notices, _ := notice.Store(paths.Notices).List()
-	imminent := slices.ContainsFunc(notices, func(n notice.Notice) bool { return n.Imminent(time.Now()) })
+	imminent := slices.ContainsFunc(notices, func(n notice.Notice) bool { return n.Imminent(time.Now()) && !n.IsShutdown() })
 	return imminent && a.config.Current(ctx).Checkpoint.Mode == config.Enforce
 }
 

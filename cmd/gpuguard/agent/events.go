@@ -7,26 +7,27 @@ import (
 
 	"github.com/containerd/log"
 
+	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/printable"
 )
 
-// maxBacklogEntries is how many of the latest journal entries the agent turns into Events when it starts.
-const maxBacklogEntries = outboxSize / 2
+const (
+	// maxBacklogEntries is how many of the latest journal entries the agent turns into Events when it starts.
+	maxBacklogEntries    = outboxSize / 2
+	journalRetryInterval = 2 * time.Second
+)
 
 // publishEvents follows the journal until ctx ends, and creates an Event for each entry that a pod's
 // owner should see. It does so immediately, because the journal is lost with the disk when a spot
 // instance is reclaimed. It also passes each new entry to the stop log and to the metrics.
-func (a *agent) publishEvents(ctx context.Context) error {
-	changed, err := watchDir(ctx, paths.Journal)
-	if err != nil {
-		return err
-	}
-	tail, err := journal.Journal(paths.Journal).Tail()
-	if err != nil {
-		return err
+func (a *agent) publishEvents(ctx context.Context) {
+	changed := watchDir(ctx, paths.Journal)
+	tail, opened := openJournalTail(ctx)
+	if !opened {
+		return
 	}
 	defer tail.Close()
 
@@ -35,7 +36,7 @@ func (a *agent) publishEvents(ctx context.Context) error {
 	for {
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case <-changed:
 		}
 		entries, err := tail.Next()
@@ -53,6 +54,22 @@ func (a *agent) publishEvents(ctx context.Context) error {
 				log.G(ctx).WithFields(log.Fields{"pod": event.Pod.String(), "reason": event.Reason}).Info(event.Message)
 				a.outbox.add(ctx, event)
 			}
+		}
+	}
+}
+
+// openJournalTail tries to follow the journal until that succeeds. It returns false if ctx ends first.
+func openJournalTail(ctx context.Context) (*journal.Tail, bool) {
+	for attempt := 0; ; attempt++ {
+		tail, err := journal.Journal(paths.Journal).Tail()
+		if err == nil {
+			return tail, true
+		}
+		if attempt == 0 {
+			log.G(ctx).WithError(err).Error("cannot open the journal; pods get no Events until it can be opened")
+		}
+		if !clock.Sleep(ctx, journalRetryInterval) {
+			return nil, false
 		}
 	}
 }

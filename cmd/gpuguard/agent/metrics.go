@@ -20,7 +20,7 @@ const (
 
 // serveMetrics serves the metrics at metrics.address until ctx ends, and restarts the server when
 // that setting changes. If it cannot listen, it retries, and the rest of the agent keeps running.
-func (a *agent) serveMetrics(ctx context.Context) error {
+func (a *agent) serveMetrics(ctx context.Context) {
 	var (
 		server        *http.Server
 		serverAddress string // Empty while no server runs.
@@ -52,7 +52,7 @@ func (a *agent) serveMetrics(ctx context.Context) error {
 			}
 		}
 		if !clock.Sleep(ctx, configPollInterval) {
-			return nil
+			return
 		}
 	}
 }

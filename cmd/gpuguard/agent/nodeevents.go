@@ -13,11 +13,8 @@ import (
 
 // publishNoticeEvents creates an Event on the Node when a notice is raised or ends. The Events
 // on pods are not enough, because the node may have no pods.
-func (a *agent) publishNoticeEvents(ctx context.Context) error {
-	changed, err := watchDir(ctx, paths.Notices)
-	if err != nil {
-		return err
-	}
+func (a *agent) publishNoticeEvents(ctx context.Context) {
+	changed := watchDir(ctx, paths.Notices)
 	var previous []notice.Notice
 	for {
 		// The error is ignored because the shims log a notice that cannot be read.
@@ -34,7 +31,7 @@ func (a *agent) publishNoticeEvents(ctx context.Context) error {
 		}
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case <-changed:
 		case <-poll:
 		}

@@ -24,14 +24,15 @@ const (
 )
 
 // runNoticeSources runs the sources of notices until ctx ends, and restarts them when their config changes.
-func (a *agent) runNoticeSources(ctx context.Context) error {
+func (a *agent) runNoticeSources(ctx context.Context) {
 	// The previous agent process may have exited after it stored a notice, but before it notified the shims.
 	a.publisher.Broadcast(ctx)
+	node := source.Node{Config: a.nodeConfig, SizedPullIsWriting: sizedPullIsWriting}
 	for ctx.Err() == nil {
 		cfg := a.noticeConfig(ctx)
 		sourcesCtx, stopSources := context.WithCancel(ctx)
 		var sources sync.WaitGroup
-		sources.Go(func() { a.publisher.Watch(sourcesCtx, cfg, a.nodeConfig) })
+		sources.Go(func() { a.publisher.Watch(sourcesCtx, cfg, node) })
 		if cfg.Shutdown {
 			sources.Go(func() { a.publisher.WatchLogind(sourcesCtx, maxStopDelay(cfg)) })
 		}
@@ -42,7 +43,6 @@ func (a *agent) runNoticeSources(ctx context.Context) error {
 		stopSources()
 		sources.Wait()
 	}
-	return nil
 }
 
 // noticeConfig returns the config of the notice sources. If Checkpoint is off, every source is disabled.

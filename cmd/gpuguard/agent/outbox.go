@@ -47,11 +47,11 @@ func (o *outbox) add(ctx context.Context, event kubeapi.Event) {
 }
 
 // run sends the queued Events until ctx ends.
-func (o *outbox) run(ctx context.Context) error {
+func (o *outbox) run(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
-			return nil
+			return
 		case event := <-o.queue:
 			o.send(ctx, event)
 			o.unsent.Add(-1)

@@ -31,7 +31,7 @@ func TestOutboxRetriesDuringAnOutageButNotAfterAPermanentError(t *testing.T) {
 			sent = append(sent, event.Reason)
 			return nil
 		})
-		go func() { _ = o.run(t.Context()) }()
+		go o.run(t.Context())
 
 		// This Event becomes too old to send during the outage.
 		o.add(t.Context(), kubeapi.Event{Reason: "stale", Time: time.Now().Add(time.Second - maxEventAge)})

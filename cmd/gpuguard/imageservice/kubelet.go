@@ -8,7 +8,9 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/eviction"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/kubelet"
+	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/storage/gate"
 )
 
@@ -30,16 +32,21 @@ func (r *kubeletReader) nodeConfig(ctx context.Context, cfg config.Config) evict
 			log.G(ctx).WithError(err).Warn("assuming kubelet's default eviction thresholds; set reserve.floor if they differ")
 		})
 	}
-	return found.NodeConfig
+	// Only the agent tracks whether kubelet is reclaiming.
+	return found.NodeConfig.WithReclaiming(eviction.LoadNodeConfig(paths.NodeConfig).ReclaimingSignals())
 }
 
 // cluster returns an API server client, or nil if kubelet's credentials cannot be used.
 func (r *kubeletReader) cluster(ctx context.Context, cfg config.Config) gate.Cluster {
-	found, _ := r.configReader.Read(ctx, cfg.Kubelet)
-	client, err := r.clients.Get(found)
+	client, err := r.client(ctx, cfg)
 	if err != nil {
 		log.G(ctx).WithError(err).Debug("cannot create an API server client")
 		return nil
 	}
 	return client
+}
+
+func (r *kubeletReader) client(ctx context.Context, cfg config.Config) (*kubeapi.Client, error) {
+	found, _ := r.configReader.Read(ctx, cfg.Kubelet)
+	return r.clients.Get(found)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/containerd"
 	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/storage/gate"
 	"github.com/gpuguard/gpuguard/storage/history"
@@ -90,6 +91,7 @@ func NewAdmission(
 	ctx context.Context, containerdConn *grpc.ClientConn, loadConfig func(context.Context) config.Config,
 ) *gate.Admission {
 	reader := &kubeletReader{}
+	go kubeapi.KeepCredentialsFresh(ctx, func() (*kubeapi.Client, error) { return reader.client(ctx, loadConfig(ctx)) })
 	return &gate.Admission{
 		Containerd: containerdConn,
 		Config:     loadConfig,

@@ -10,11 +10,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
 const (
+	azureEventsPath   = "scheduledevents?api-version=2020-07-01"
 	azurePollInterval = time.Second
 	azureTimeout      = 5 * time.Second
 	// azureFirstTimeout is the timeout until a request for scheduled events has
@@ -29,11 +31,10 @@ const (
 
 func azureFeeds(metadata metadataClient) []feed {
 	reader := &azureReader{metadata: metadata, eventsTimeout: azureFirstTimeout}
-	return []feed{{name: "azure", interval: azurePollInterval, read: reader.read}}
+	return []feed{{name: "azure", interval: azurePollInterval, read: reader.read, approve: reader.approve}}
 }
 
-// azureReader reads Azure's Scheduled Events. It never approves an event,
-// because approval shortens the notice for every VM that the event lists.
+// azureReader reads Azure's Scheduled Events.
 type azureReader struct {
 	metadata      metadataClient
 	eventsTimeout time.Duration
@@ -55,7 +56,7 @@ func (r *azureReader) read(ctx context.Context) (*event, error) {
 		r.vmName = name
 	}
 
-	body, err := r.get(ctx, "scheduledevents?api-version=2020-07-01", r.eventsTimeout)
+	body, err := r.get(ctx, azureEventsPath, r.eventsTimeout)
 	if err != nil {
 		return nil, err
 	}
@@ -79,6 +80,23 @@ func (r *azureReader) get(ctx context.Context, path string, timeout time.Duratio
 	return resp.body, err
 }
 
+// approve lets an event start before its NotBefore time.
+func (r *azureReader) approve(ctx context.Context, id string) error {
+	body, err := json.Marshal(map[string]any{"StartRequests": []map[string]string{{"EventId": id}}})
+	if err != nil {
+		return err
+	}
+	_, err = r.metadata.do(ctx, request{
+		method:      http.MethodPost,
+		path:        "/metadata/" + azureEventsPath,
+		body:        string(body),
+		headerName:  "Metadata",
+		headerValue: "true",
+		timeout:     azureTimeout,
+	})
+	return err
+}
+
 // parseAzureEvents returns the earliest event that ends the processes of the
 // named VM, or nil. The document also lists events for other VMs of the same
 // group. lastEventID is the event that this agent reported last, which
@@ -88,6 +106,7 @@ func parseAzureEvents(body, vmName, lastEventID string, uptime time.Duration) (*
 		Events []struct {
 			EventID     string
 			EventType   string
+			EventSource string
 			NotBefore   string
 			Description string
 			Resources   []string
@@ -125,6 +144,11 @@ func parseAzureEvents(body, vmName, lastEventID string, uptime time.Duration) (*
 		// Treat an event without a valid time as an event that has started.
 		if err != nil || deadline.IsZero() {
 			e.timeLeft = overdueTimeLeft
+		} else if scheduled.EventSource == "User" && detail == journal.DetailCloudMaintenance && len(scheduled.Resources) == 1 {
+			// A user's restart or redeploy would start at once if nothing had enabled Scheduled Events.
+			// An event that lists other VMs is not approved, because approval ends their notice too.
+			e.approvable = true
+			e.timeLeft = notice.Lead
 		}
 		earliest = earlierEvent(earliest, e)
 	}

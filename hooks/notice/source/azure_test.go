@@ -58,3 +58,25 @@ func TestParseAzureEventsIgnoresTheRebootThatCausedThisBoot(t *testing.T) {
 	require.NoError(t, err)
 	assert.NotNil(t, e, "an event that was reported during this boot did not cause the boot")
 }
+
+func TestAzureApprovesOnlyAUsersRestartOfThisVM(t *testing.T) {
+	t.Parallel()
+	later := time.Now().Add(15 * time.Minute)
+	byUser := func(event string) string { return strings.Replace(event, `"Platform"`, `"User"`, 1) }
+	restart := byUser(cloud.AzureEvent("Reboot", cloud.AzureMachine, later))
+	for name, event := range map[string]string{
+		"platform maintenance": cloud.AzureEvent("Reboot", cloud.AzureMachine, later),
+		"a scale-in":           byUser(cloud.AzureEvent("Terminate", cloud.AzureMachine, later)),
+		"two VMs":              strings.Replace(restart, `"Resources": [`, `"Resources": ["gpus_2", `, 1),
+	} {
+		e, err := parseAzureEvents(cloud.AzureDocument(event), cloud.AzureMachine, "", time.Hour)
+		require.NoError(t, err)
+		assert.False(t, e.approvable, name)
+	}
+
+	server := cloud.Azure(t)
+	server.Set(cloud.AzureEvents, cloud.AzureDocument(restart))
+	w := startWatcher(t, config.CloudAzure, server)
+	assert.True(t, w.waitRaised("azure").Imminent(time.Now()), "the workloads must be signalled at once")
+	require.Eventually(t, func() bool { return server.AzureApproved("id-Reboot") }, testTimeout, time.Millisecond)
+}

@@ -51,7 +51,7 @@ func startWatcher(t *testing.T, kind config.Cloud, server *cloud.Server) *testWa
 func (w *testWatcher) start() {
 	ctx, cancel := context.WithCancel(w.t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { w.Watch(ctx, w.config, eviction.DefaultNodeConfig) })
+	running.Go(func() { w.Watch(ctx, w.config, Node{Config: eviction.DefaultNodeConfig}) })
 	w.stop = func() {
 		cancel()
 		running.Wait()

@@ -20,11 +20,13 @@ type event struct {
 	reason   string
 	detail   journal.Detail
 	deadline time.Time
-	// timeLeft replaces deadline if the source gives no deadline. It counts from
-	// the time at which the event is first seen.
+	// timeLeft replaces deadline if the source gives no deadline, or a later deadline.
+	// It counts from the time at which the event is first seen.
 	timeLeft time.Duration
 	// lasting is the value for [notice.Notice.Lasting].
 	lasting bool
+	// approvable is true if the cloud delays the event only because gpuguard is listening.
+	approvable bool
 }
 
 // earlierEvent returns the event with the earlier deadline, or b if a is nil.
@@ -70,7 +72,8 @@ func newNotice(source string, e event, stored notice.Notice, now time.Time) noti
 	if overdue {
 		timeLeft = overdueTimeLeft
 	}
-	if timeLeft > 0 {
+	endsEarlier := n.IsWarning() || overdue || now.Add(timeLeft).Before(n.Deadline)
+	if timeLeft > 0 && endsEarlier {
 		n.Deadline = now.UTC().Add(timeLeft)
 		// A repeat must not restart the countdown.
 		if repeated && !stored.IsWarning() && stored.Deadline.Before(n.Deadline) {

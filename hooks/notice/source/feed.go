@@ -11,7 +11,6 @@ import (
 
 	"github.com/gpuguard/gpuguard/internal/clock"
 	"github.com/gpuguard/gpuguard/internal/config"
-	"github.com/gpuguard/gpuguard/internal/eviction"
 )
 
 const (
@@ -30,6 +29,8 @@ type feed struct {
 	name     string
 	interval time.Duration
 	read     readFunc
+	// approve tells the cloud that the event with the given ID can start. Only a feed with approvable events has it.
+	approve func(ctx context.Context, id string) error
 }
 
 // readFunc returns a feed's current event, or nil if the feed has no event.
@@ -38,10 +39,10 @@ type readFunc func(context.Context) (*event, error)
 // Watch polls the cloud's metadata service and the node's free disk space and
 // memory until ctx is done. At the start, it withdraws the notices of the feeds
 // that cfg does not enable.
-func (p Publisher) Watch(ctx context.Context, cfg config.Notices, nodeConfig func() eviction.NodeConfig) {
+func (p Publisher) Watch(ctx context.Context, cfg config.Notices, node Node) {
 	var enabled []feed
 	if cfg.Pressure {
-		enabled = pressureFeeds(nodeConfig)
+		enabled = pressureFeeds(node)
 	}
 	cloud := cfg.Cloud
 	if cloud == config.CloudAuto {
@@ -51,7 +52,7 @@ func (p Publisher) Watch(ctx context.Context, cfg config.Notices, nodeConfig fun
 	enabled = append(enabled, cloudFeeds(cloud, cfg)...)
 
 	var pollers sync.WaitGroup
-	for _, known := range allFeeds(cfg, nodeConfig) {
+	for _, known := range allFeeds(cfg, node) {
 		i := slices.IndexFunc(enabled, func(f feed) bool { return f.name == known.name })
 		if i >= 0 {
 			pollers.Go(func() { p.poll(ctx, enabled[i]) })
@@ -65,8 +66,8 @@ func (p Publisher) Watch(ctx context.Context, cfg config.Notices, nodeConfig fun
 }
 
 // allFeeds returns every feed, enabled or not. Creating a feed sends no request.
-func allFeeds(cfg config.Notices, nodeConfig func() eviction.NodeConfig) []feed {
-	feeds := pressureFeeds(nodeConfig)
+func allFeeds(cfg config.Notices, node Node) []feed {
+	feeds := pressureFeeds(node)
 	for _, cloud := range []config.Cloud{config.CloudGCP, config.CloudAWS, config.CloudAzure} {
 		feeds = append(feeds, cloudFeeds(cloud, cfg)...)
 	}
@@ -78,12 +79,17 @@ func allFeeds(cfg config.Notices, nodeConfig func() eviction.NodeConfig) []feed 
 func (p Publisher) poll(ctx context.Context, f feed) {
 	logger := log.G(ctx).WithField("source", f.name)
 	var state pollState
+	approver := &approver{publisher: p, feed: f}
+	defer approver.stop()
 	failing := false
 	backoff := retryInterval
 	for ctx.Err() == nil {
 		// Align the time, so that feeds with the same interval wake up together.
 		next := time.Now().Truncate(f.interval).Add(f.interval)
 		err := p.pollOnce(ctx, f, &state)
+		if state.published {
+			approver.observe(ctx, state.latest)
+		}
 		switch {
 		case ctx.Err() != nil:
 			return

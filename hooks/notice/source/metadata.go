@@ -50,6 +50,7 @@ func newMetadataClient(endpoint string) metadataClient {
 type request struct {
 	method      string
 	path        string
+	body        string
 	headerName  string
 	headerValue string
 	timeout     time.Duration
@@ -65,7 +66,7 @@ type response struct {
 func (c metadataClient) do(ctx context.Context, r request) (response, error) {
 	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	req, err := http.NewRequestWithContext(ctx, r.method, c.baseURL+r.path, nil)
+	req, err := http.NewRequestWithContext(ctx, r.method, c.baseURL+r.path, strings.NewReader(r.body))
 	if err != nil {
 		return response{}, err
 	}

@@ -18,21 +18,39 @@ const (
 	// warningCooldown is how long a warning stays after the pressure has ended,
 	// so that the checkpoint that a workload then writes does not cause a second warning.
 	warningCooldown = time.Minute
+	// quickDropPolls defines a quick drop: this many such drops would reach the eviction threshold.
+	quickDropPolls = 150
 	// maxForecastWindows caps a forecast, as a multiple of the measured period,
 	// so that it cannot overflow a [time.Duration].
 	maxForecastWindows = 1000
 )
 
+// Node gives the pressure feeds what they need to know about the node.
+type Node struct {
+	Config func() eviction.NodeConfig
+	// SizedPullIsWriting reports whether an image pull is writing that is known to fit on the disk.
+	SizedPullIsWriting func(context.Context) bool
+}
+
 // pressureFeeds returns the feeds that warn before kubelet evicts pods for disk or memory pressure.
-func pressureFeeds(nodeConfig func() eviction.NodeConfig) []feed {
-	newFeed := func(name string, measure func(eviction.NodeConfig) []eviction.Observation) feed {
-		t := &trend{lastPressure: time.Now()}
-		read := func(context.Context) (*event, error) {
-			return t.observe(measure(nodeConfig()), time.Now())
+func pressureFeeds(node Node) []feed {
+	disk := &trend{lastPressure: time.Now()}
+	readDisk := func(ctx context.Context) (*event, error) {
+		observations := eviction.ObserveDisks(node.Config())
+		// Such a pull stops writing before the threshold, so its speed says nothing about an eviction.
+		if disk.droppedQuickly(observations) && node.SizedPullIsWriting(ctx) {
+			disk.forgetSamples()
 		}
-		return feed{name: name, interval: pressurePollInterval, read: read}
+		return disk.observe(observations, time.Now())
 	}
-	return []feed{newFeed("disk", eviction.ObserveDisks), newFeed("memory", eviction.ObserveMemory)}
+	memory := &trend{lastPressure: time.Now()}
+	readMemory := func(context.Context) (*event, error) {
+		return memory.observe(eviction.ObserveMemory(node.Config()), time.Now())
+	}
+	return []feed{
+		{name: "disk", interval: pressurePollInterval, read: readDisk},
+		{name: "memory", interval: pressurePollInterval, read: readMemory},
+	}
 }
 
 type sample struct {
@@ -71,6 +89,24 @@ func (t *trend) observe(observations []eviction.Observation, now time.Time) (*ev
 	t.warned = false
 	return nil, nil
 }
+
+// droppedQuickly reports whether a resource has dropped since the last sample, at a speed that can contribute to a warning.
+func (t *trend) droppedQuickly(observations []eviction.Observation) bool {
+	if len(t.samples) == 0 {
+		return false
+	}
+	previous := t.samples[len(t.samples)-1].observations
+	for i, current := range observations[:min(len(observations), len(previous))] {
+		drop := previous[i].Available - current.Available
+		if drop > 0 && (current.Available-current.Level)/drop < quickDropPolls {
+			return true
+		}
+	}
+	return false
+}
+
+// forgetSamples keeps the consumption so far out of the forecast.
+func (t *trend) forgetSamples() { t.samples = nil }
 
 // addSample appends a sample. It drops the oldest samples while they are outside
 // the window or have a different number of resources.

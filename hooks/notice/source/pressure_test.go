@@ -48,3 +48,15 @@ func TestTrendObserve(t *testing.T) {
 		assert.Equal(t, tc.want, got.String(), name)
 	}
 }
+
+func TestTrendDroppedQuickly(t *testing.T) {
+	observe := func(available int64) []eviction.Observation {
+		return []eviction.Observation{{Available: available, Capacity: 1e6, Level: 1000}}
+	}
+	tr := &trend{}
+	assert.False(t, tr.droppedQuickly(observe(1)), "there is no earlier sample")
+	tr.addSample(observe(100_000), epoch)
+	assert.False(t, tr.droppedQuickly(observe(100_000)))
+	assert.False(t, tr.droppedQuickly(observe(99_990)))
+	assert.True(t, tr.droppedQuickly(observe(95_000)))
+}
