@@ -116,7 +116,7 @@ linters:
       - std-error-handling
     rules:
       # These two packages have longer lines.
-      - path: ^(storage/gate|hooks/checkpoint)/
+      - path: ^storage/gate/
         linters: [lll]
 
 issues:

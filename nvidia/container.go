@@ -2,6 +2,7 @@ package nvidia
 
 import (
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
@@ -35,6 +36,14 @@ type Container struct {
 // ReachesNewDevices reports whether only the fence stops the container from opening devices that
 // appear on the host later. If so, the caller must call [Fence.RefreshDevices] when devices change.
 func (c *Container) ReachesNewDevices() bool { return c.privileged }
+
+// HasGPUs reports whether the container has been given GPUs. If the fence has not edited the spec, only the spec can show that.
+func (c *Container) HasGPUs(spec *specs.Spec) bool {
+	if c.specEdited || spec.Linux == nil {
+		return len(c.visibleGPUs) > 0
+	}
+	return slices.ContainsFunc(spec.Linux.Devices, func(device specs.LinuxDevice) bool { return device.Path == "/dev/nvidiactl" })
+}
 
 // Fence returns the fence that the container belongs to.
 func (c *Container) Fence() *Fence { return c.fence }

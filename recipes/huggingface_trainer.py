@@ -3,6 +3,7 @@
 python huggingface_trainer.py DIRECTORY STEPS
 """
 
+import os
 import signal
 import sys
 import threading
@@ -37,11 +38,22 @@ class Model(torch.nn.Module):
         return {"loss": torch.nn.functional.mse_loss(self.layer(x), labels)}
 
 
+def end(finished):
+    """Tells gpuguard the outcome. The exit code keeps "train && publish" from publishing an unfinished model."""
+    if os.path.exists("/run/gpuguard/done"):
+        with open("/run/gpuguard/done", "w") as fifo:
+            print("finished" if finished else "interrupted", file=fifo)
+    sys.exit(0 if finished else 143)
+
+
 def main(directory, steps):
     args = TrainingArguments(directory, max_steps=steps, save_steps=steps, dataloader_num_workers=2, disable_tqdm=True)
     data = torch.utils.data.StackDataset(x=torch.randn(10_000, 8), labels=torch.randn(10_000, 1))
     trainer = Trainer(Model(), args, train_dataset=data, callbacks=[SaveOnSignal()])
     trainer.train(resume_from_checkpoint=get_last_checkpoint(directory))
+    # A launcher kills the other ranks when a rank fails, so no rank may exit before all have saved.
+    trainer.accelerator.wait_for_everyone()
+    end(finished=trainer.state.global_step >= steps)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 
+def end(finished):
+    """Tells gpuguard the outcome. The exit code keeps "train && publish" from publishing an unfinished model."""
+    if os.path.exists("/run/gpuguard/done"):
+        with open("/run/gpuguard/done", "w") as fifo:
+            print("finished" if finished else "interrupted", file=fifo)
+    sys.exit(0 if finished else 143)
+
+
 def main(directory, steps):
     interrupted = threading.Event()
     signal.signal(signal.SIGUSR1, lambda *_: interrupted.set())
@@ -44,6 +52,8 @@ def main(directory, steps):
         os.replace(path + ".new", path)
     dist.barrier()
     dist.destroy_process_group()
+    # A rank that stopped for another rank's signal is interrupted too.
+    end(finished=step >= steps)
 
 
 if __name__ == "__main__":

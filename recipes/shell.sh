@@ -19,5 +19,11 @@ done
 
 echo "$step" >"$checkpoint.new"
 mv "$checkpoint.new" "$checkpoint"
-# A job that has ended in spite of the signal keeps its exit code of 0.
-if [ "$step" -eq "$steps" ] && [ -p /run/gpuguard/done ]; then echo finished >/run/gpuguard/done; fi
+
+report() { if [ -p /run/gpuguard/done ]; then echo "$1" >/run/gpuguard/done; fi; }
+if [ "$step" -lt "$steps" ]; then
+	report interrupted
+	# In "train && publish", this keeps an unfinished result from being published.
+	exit 143
+fi
+report finished

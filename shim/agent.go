@@ -77,17 +77,24 @@ func (agentClient) PodStopping(ctx context.Context, pod workload.Pod) (checkpoin
 		Detail:        journal.Detail(reply.GetDetail()),
 		Statement:     reply.GetStatement(),
 		Delayed:       reply.GetDelayed(),
+		Probed:        reply.GetProbed(),
+		Restarting:    reply.GetRestarting(),
 		StorageLimits: reply.GetStorageLimits(),
 	}, err
 }
 
 func (agentClient) PodDiskUsage(ctx context.Context, pod workload.Pod) (checkpoint.PodUsage, error) {
 	reply, err := callAgent(ctx, api.AgentService.PodWrites, api.NewPod(pod))
-	return checkpoint.PodUsage{Bytes: reply.GetBytes(), Partial: reply.GetPartial()}, err
+	return checkpoint.PodUsage{Bytes: reply.GetBytes(), Complete: !reply.GetPartial(), ExceededLimit: reply.GetExceededLimit()}, err
 }
 
-func (agentClient) MarkPodInterrupted(ctx context.Context, pod workload.Pod, message string) error {
-	request := &api.PodInterruptedRequest{Pod: api.NewPod(pod), Message: message}
+func (agentClient) MarkPodInterrupted(ctx context.Context, pod workload.Pod, interruption checkpoint.Interruption) error {
+	request := &api.PodInterruptedRequest{
+		Pod:           api.NewPod(pod),
+		Message:       interruption.Message,
+		WithoutNotice: !interruption.ByNotice,
+		Detail:        string(interruption.Detail),
+	}
 	_, err := callAgent(ctx, api.AgentService.PodInterrupted, request)
 	return err
 }

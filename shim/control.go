@@ -100,7 +100,7 @@ func (c *controlServer) ReadNotices(_ context.Context, r *api.ReadNoticesRequest
 }
 
 func (c *controlServer) AwaitJobs(ctx context.Context, _ *api.AwaitJobsRequest) (*api.AwaitJobsResponse, error) {
-	awaitErr := c.supervisor.AwaitShutdown(ctx)
+	awaitErr := c.supervisor.AwaitSaves(ctx)
 	// The agent makes the last Events from the journal, so the entries must be stored before the reply.
 	flushErr := c.journal.Flush(ctx)
 	return &api.AwaitJobsResponse{}, errors.Join(awaitErr, flushErr)

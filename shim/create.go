@@ -18,6 +18,7 @@ import (
 	"github.com/gpuguard/gpuguard/hooks/checkpoint"
 	"github.com/gpuguard/gpuguard/internal/cgroup"
 	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/nvidia"
@@ -98,24 +99,8 @@ func (s *service) prepareSpec(ctx context.Context, r *taskapi.CreateTaskRequest,
 	ctx = log.WithLogger(ctx, logger)
 
 	cfg := s.config.Current(ctx)
-	defaults, err := cfg.Checkpoint.Annotations()
+	annotations, err := s.readAnnotations(ctx, cfg, identity, spec.Annotations)
 	if err != nil {
-		return nil, err
-	}
-	annotations, err := config.ParseAnnotations(spec.Annotations, defaults, identity.Role != workload.Standalone)
-	if err != nil {
-		return nil, err
-	}
-
-	checkpointOptions := checkpoint.CreateOptions{
-		Container: identity,
-		Policy:    annotations.Checkpoint,
-		Spec:      spec,
-		Bundle:    r.GetBundle(),
-		// A container with a terminal has no separate stderr.
-		LogPath: cmp.Or(r.GetStderr(), r.GetStdout()),
-	}
-	if err := s.supervisor.Admit(checkpointOptions); err != nil {
 		return nil, err
 	}
 
@@ -135,11 +120,43 @@ func (s *service) prepareSpec(ctx context.Context, r *taskapi.CreateTaskRequest,
 		return nil, err
 	}
 
-	s.supervisor.Add(ctx, checkpointOptions)
-	if identity.Role != workload.Sandbox {
-		s.control.serve()
-	}
+	s.supervisor.Add(ctx, checkpoint.CreateOptions{
+		Container: identity,
+		Policy:    annotations.Checkpoint,
+		HasGPUs:   fenced.HasGPUs(spec),
+		Spec:      spec,
+		Bundle:    r.GetBundle(),
+		// A container with a terminal has no separate stderr.
+		LogPath: cmp.Or(r.GetStderr(), r.GetStdout()),
+	})
+	s.control.serve()
 	return &container{bundle: r.GetBundle(), fence: fenced}, nil
+}
+
+// readAnnotations parses a container's annotations. An invalid annotation is an error only if its feature is in enforce mode.
+func (s *service) readAnnotations(
+	ctx context.Context, cfg config.Config, identity workload.Container, annotations map[string]string,
+) (config.Annotations, error) {
+	defaults, err := cfg.Checkpoint.Annotations()
+	if err != nil {
+		return config.Annotations{}, err
+	}
+	parsed, invalid := config.ParseAnnotations(annotations, defaults, identity.Role != workload.Standalone)
+	for _, annotation := range invalid {
+		mode := cfg.Checkpoint.Mode
+		if annotation.ForFence {
+			mode = cfg.Fence.Mode
+		}
+		if mode == config.Enforce {
+			return config.Annotations{}, annotation.Err
+		}
+		log.G(ctx).WithError(annotation.Err).Warn("ignoring an invalid annotation")
+		// Every container of a pod has the pod's annotations, so they are recorded only for the sandbox.
+		if mode == config.Audit && identity.Role != workload.Member {
+			s.record(journal.Entry{Kind: journal.KindAudit, Pod: identity.Pod, Message: "audit: would refuse the pod: " + annotation.Err.Error()})
+		}
+	}
+	return parsed, nil
 }
 
 // fenceFor returns the fence for a container. The containers of a pod share one fence, which is

@@ -64,6 +64,7 @@ func newService(ctx context.Context, shutdownService shutdown.Service) *service 
 	s.supervisor = checkpoint.NewSupervisor(ctx, checkpoint.Env{
 		Config:     func() config.Checkpoint { return s.config.Current(ctx).Checkpoint },
 		NodeConfig: func() eviction.NodeConfig { return eviction.LoadNodeConfig(paths.NodeConfig) },
+		Observe:    eviction.Observe,
 		Notices:    paths.Notices,
 		Record:     s.record,
 		Kill:       s.killNow,

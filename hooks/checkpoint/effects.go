@@ -1,7 +1,6 @@
 package checkpoint
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -9,170 +8,164 @@ import (
 	"time"
 
 	"github.com/containerd/errdefs"
-	"github.com/containerd/log"
 
-	"github.com/gpuguard/gpuguard/internal/config"
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/saver"
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
+// This file performs the machine's actions. The caller holds mu, except where a comment says otherwise.
+
 const (
-	// watchPeriod is how often the savers and the node are looked at during a save or a hold.
-	watchPeriod = 250 * time.Millisecond
-	// killRetry paces a signal that runc failed to send. containerd has been
-	// told that it was sent, so nobody else would try again.
-	killRetry    = time.Second
-	killAttempts = 5
+	// saverPollInterval is how often the supervisor checks whether the signalled processes have exited.
+	saverPollInterval = 250 * time.Millisecond
+	// holdPollInterval is how often the node's memory and disks are measured while SIGKILL may be held.
+	holdPollInterval = 100 * time.Millisecond
+	// killRetryInterval is the pause after runc has failed to send a signal. containerd
+	// has been told that the signal was sent, so nobody else would try again.
+	killRetryInterval = time.Second
+	killAttempts      = 5
 )
 
-// run carries out all that is due, and returns how many containers got the
-// checkpoint signal. The caller holds mu, as for everything in this file.
+// run performs all actions that are due, and returns how many containers got the checkpoint signal.
 func (s *Supervisor) run() (signalled int) {
-	return s.drain(func(action) bool { return false })
+	return s.runFiltered(func(sequence.Action) bool { return false })
 }
 
-// runFor is run, except that it leaves one kind of signal for one workload to the
-// caller, and reports whether that is due. A pod that takes no checkpoints thus
-// gets its signals within containerd's own calls, errors included.
-func (s *Supervisor) runFor(j *containerState, kind actionKind) (due bool) {
-	s.drain(func(a action) bool {
-		callers := a.container == j && a.kind == kind
-		due = due || callers
-		return callers
+// runExcept is like run, but leaves one kind of signal for one container to the caller, and reports whether that signal
+// is due. A pod that takes no checkpoints thus gets its signals within containerd's own calls, which return the errors.
+func (s *Supervisor) runExcept(c *container, kind sequence.ActionKind) (due bool) {
+	s.runFiltered(func(a sequence.Action) bool {
+		leftToCaller := a.Container == c.state && a.Kind == kind
+		due = due || leftToCaller
+		return leftToCaller
 	})
 	return due
 }
 
-func (s *Supervisor) drain(leftToCaller func(action) bool) (signalled int) {
-	for {
-		actions := s.machine.advance(time.Now())
-		if len(actions) == 0 {
-			s.schedule()
-			s.releaseShutdown()
-			return signalled
-		}
+func (s *Supervisor) runFiltered(leftToCaller func(sequence.Action) bool) (signalled int) {
+	for actions := s.machine.Advance(time.Now()); len(actions) > 0; actions = s.machine.Advance(time.Now()) {
 		for _, a := range actions {
-			if s.perform(s.containers[a.container.id], a, leftToCaller(a)) {
+			c := s.containers[a.Container.ID()]
+			if a.Kind != sequence.SendCheckpointSignal {
+				s.perform(c, a, leftToCaller(a))
+			} else if s.sendCheckpointSignal(c, a) {
 				signalled++
 			}
 		}
 	}
+	s.schedule()
+	s.waiters = slices.DeleteFunc(s.waiters, func(done func() bool) bool { return done() })
+	return signalled
 }
 
-// schedule sets the one timer. An idle shim has none.
+// schedule sets the supervisor's timer. An idle shim has no timer.
 func (s *Supervisor) schedule() {
 	if s.timer != nil {
 		s.timer.Stop()
 	}
-	wake := s.machine.wake
-	if next := time.Now().Add(watchPeriod); s.machine.holding() || slices.ContainsFunc(s.machine.containers, (*containerState).waitsForSavers) {
-		wake = earlier(cmp.Or(wake, next), next)
+	var delays []time.Duration
+	if wake := s.machine.Wake(); !wake.IsZero() {
+		delays = append(delays, time.Until(wake))
 	}
-	if wake.IsZero() {
-		return
+	if slices.ContainsFunc(s.machine.Containers(), (*sequence.Container).WaitsForSavers) {
+		delays = append(delays, saverPollInterval)
 	}
-	s.timer = time.AfterFunc(time.Until(wake), func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.config = s.env.Config()
-		if s.machine.holding() {
-			s.watchHold()
-		}
-		s.watchSavers()
-		s.run()
-	})
+	if s.machine.MayHold() {
+		delays = append(delays, holdPollInterval)
+	} else {
+		s.holdWatch = nil
+	}
+	if len(delays) > 0 {
+		s.timer = time.AfterFunc(slices.Min(delays), s.onTimer)
+	}
+}
+
+// onTimer takes mu.
+func (s *Supervisor) onTimer() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.loadConfig()
+	if s.machine.MayHold() {
+		s.watchHold()
+	}
+	s.watchSavers()
+	s.run()
 }
 
 // watchSavers ends the save of a workload that is not its container's main process.
 func (s *Supervisor) watchSavers() {
-	for _, j := range s.machine.containers {
-		c := s.containers[j.id]
-		if !j.waitsForSavers() || slices.ContainsFunc(c.savers, isAlive) {
+	alive := func(p saver.Process) bool { return saver.Alive(p.PID) }
+	for _, c := range s.running() {
+		if !c.state.WaitsForSavers() || slices.ContainsFunc(c.savers, alive) {
 			continue
 		}
-		// A last word from the workload, or the container's own exit, tells more than this.
-		if !s.readMailbox(c) && isAlive(process{pid: c.pid}) {
-			if j.phase == saving {
-				s.record(c, saversExitedEntry(j, time.Now()))
-			}
-			s.machine.saversExited(j)
+		// An answer from the workload, or the container's own exit, says more.
+		if s.readMailbox(c) || !saver.Alive(c.pid) {
+			continue
 		}
+		if c.state.Phase() == sequence.Saving {
+			s.record(c, saversExitedEntry(c.state, time.Now()))
+		}
+		s.machine.SaversExited(time.Now(), c.state)
 	}
 }
 
-// watchHold shortens a hold that has begun to endanger the node.
-func (s *Supervisor) watchHold() {
-	switch p := gatherEvidence(s.env.NodeConfig()); {
-	case p.diskFull:
-		for _, j := range s.machine.containers {
-			if j.held() {
-				s.record(s.containers[j.id], journal.Entry{Kind: journal.KindHold, Message: "ending the hold early: the disk is about to fill"})
-			}
-		}
-		s.machine.limitHold(0)
-	case p.memory:
-		s.machine.limitHold(s.config.MaxHoldMemory.Duration)
-	}
-}
-
-// perform reports whether the action sent a checkpoint signal.
-func (s *Supervisor) perform(c *container, a action, leftToCaller bool) bool {
-	now, recording := time.Now(), s.config.Mode != config.Off
-	switch a.kind {
-	case actSignal:
-		return s.signal(c, a)
-	case actAnnounce:
-		s.post(c, a)
-	case actRearm:
-		if c.mailbox != nil {
-			s.logError(c, c.mailbox.clear())
-		}
+func (s *Supervisor) perform(c *container, a sequence.Action, leftToCaller bool) {
+	now := time.Now()
+	stop, _ := c.state.Stop()
+	switch a.Kind {
+	case sequence.UpdateDeadline:
+		s.post(c, a.Notice, a.Deadline)
+	case sequence.ReportNotice:
+		s.recordNotice(c, *a.Notice)
+		s.writeLogLine(c, noticeLine(*a.Notice, now))
+	case sequence.ReportNoticeEnd:
+		s.clearMessage(c)
 		c.notice = nil
-		if recording {
-			s.record(c, journal.Entry{Kind: journal.KindNoticeEnded, Message: "the notice was withdrawn or has lapsed"})
-		}
-	case actTell:
-		if recording {
-			s.noteNotice(c, *a.notice)
-			s.say(c, noticeLine(*a.notice, now))
-		}
-	case actShutdown:
+		s.record(c, journal.Entry{Kind: journal.KindNoticeEnded, Message: "the notice was withdrawn or has lapsed"})
+	case sequence.ReportNoStop:
+		s.clearMessage(c)
+	case sequence.BeginShutdownStop:
 		s.resume(c)
-		main, _ := readProcess(c.pid)
-		a.container.stop.hasStopHandler = main.reactsTo(a.container.stop.signal)
-		s.record(c, shutdownEntry(a.container))
-	case actTimeout:
-		s.record(c, timeoutEntry(a.container, now))
-	case actHold:
-		s.record(c, holdEntry(a, now))
-	case actForward:
+		s.machine.SetStopHandler(c.state, saver.ReactsTo(c.pid, stop.Signal))
+		s.record(c, shutdownEntry(stop, c.Grace))
+	case sequence.ReportTimeout:
+		s.record(c, timeoutEntry(c.state, now))
+	case sequence.ReportHold:
+		preferForOOMKill(c.group)
+		s.record(c, holdEntry(stop, a.Deadline, now))
+	case sequence.SendStopSignal:
 		if !leftToCaller {
-			go s.kill(c, a.container.stop.signal)
+			go s.kill(c, stop.Signal)
 		}
-	case actKill:
-		if recording {
-			s.record(c, killEntry(a.container, now))
-		}
+	case sequence.SendKill:
+		s.record(c, killEntry(stop, now))
 		if !leftToCaller {
 			go s.kill(c, syscall.SIGKILL)
 		}
+	case sequence.SendCheckpointSignal:
+		// runFiltered performs this action, because it needs the result.
 	}
-	return false
 }
 
-// kill runs without mu: containerd's task service waits for runc.
+// kill runs without mu, because containerd's task service waits for runc.
 func (s *Supervisor) kill(c *container, signal syscall.Signal) {
 	var err error
 	for range killAttempts {
-		if err = s.env.Kill(s.ctx, c.ID, signal); err == nil || errors.Is(err, errdefs.ErrNotFound) {
+		err = s.env.Kill(s.ctx, c.ID, signal)
+		if err == nil || errors.Is(err, errdefs.ErrNotFound) {
 			return
 		}
-		time.Sleep(killRetry)
+		time.Sleep(killRetryInterval)
 	}
 	s.logError(c, fmt.Errorf("send %s: %w", signalName(signal), err))
 }
 
-func (s *Supervisor) logError(c *container, err error) {
-	if err != nil {
-		log.G(s.ctx).WithError(err).WithField("id", c.ID).Error("error in the stop sequence")
+// resume thaws a paused container. Otherwise a signal would stay pending until the container is killed.
+func (s *Supervisor) resume(c *container) {
+	if c.paused {
+		c.paused = false
+		go func() { s.logError(c, s.env.Resume(s.ctx, c.ID)) }()
 	}
 }

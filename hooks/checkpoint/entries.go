@@ -8,39 +8,42 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/saver"
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/hooks/notice"
+	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
 
-// This file words the journal's entries. They state what was seen: a workload has
-// "saved" only if it said so.
+// This file has the texts of the journal's entries. They state only what was observed:
+// a workload has "saved" only if it said so.
 
-// maxListed bounds the processes that one entry names.
+// maxListed is the most processes that one entry names.
 const maxListed = 16
 
-func stopEntry(j *containerState, p evidence) journal.Entry {
-	cause, detail := p.cause()
-	text := fmt.Sprintf("asked to stop with %s and %s of grace", signalName(j.stop.signal), units.Seconds(j.stop.grace))
-	if j.stop.grace != j.podGrace {
-		text += fmt.Sprintf(" (the pod asks for %s)", units.Seconds(j.podGrace))
+func stopEntry(stop sequence.StopRequest, podGrace time.Duration, pressure evidence) journal.Entry {
+	cause, detail := pressure.cause()
+	text := fmt.Sprintf("asked to stop with %s and %s of grace", signalName(stop.Signal), units.Seconds(stop.Grace))
+	if stop.Grace != podGrace {
+		text += fmt.Sprintf(" (the pod asks for %s)", units.Seconds(podGrace))
 	}
 	return journal.Entry{
 		Kind:         journal.KindStop,
 		Cause:        cause,
 		Detail:       detail,
-		Message:      strings.Join(append([]string{text}, p.readings...), "; "),
-		AskedSeconds: j.podGrace.Seconds(),
-		GivenSeconds: j.stop.grace.Seconds(),
+		Message:      strings.Join(append([]string{text}, pressure.readings...), "; "),
+		AskedSeconds: podGrace.Seconds(),
+		GivenSeconds: stop.Grace.Seconds(),
 	}
 }
 
-func shutdownEntry(j *containerState) journal.Entry {
+func shutdownEntry(stop sequence.StopRequest, podGrace time.Duration) journal.Entry {
 	return journal.Entry{
 		Kind:         journal.KindStop,
-		Message:      fmt.Sprintf("stopping ahead of the node's shutdown, with %s to do so", units.Seconds(j.stop.grace)),
-		AskedSeconds: j.podGrace.Seconds(),
-		GivenSeconds: j.stop.grace.Round(time.Millisecond).Seconds(),
+		Message:      fmt.Sprintf("stopping ahead of the node's shutdown, with %s to do so", units.Seconds(stop.Grace)),
+		AskedSeconds: podGrace.Seconds(),
+		GivenSeconds: seconds(stop.Grace),
 	}
 }
 
@@ -57,93 +60,105 @@ func noticeEntry(n notice.Notice) journal.Entry {
 	}
 }
 
-func signalEntry(a action, reached []process, now time.Time) journal.Entry {
-	signal := signalName(a.container.policy.Signal)
-	entry := journal.Entry{Kind: journal.KindSignal, AskedSeconds: a.container.timeout().Seconds()}
-	if len(reached) == 0 {
-		entry.Message = "no process catches " + signal + ", so none was signalled"
+// signalEntry describes a checkpoint signal. The deadline is zero for a warning.
+func signalEntry(signal syscall.Signal, timeout time.Duration, deadline time.Time, choice saver.Choice, reached []saver.Process) journal.Entry {
+	entry := journal.Entry{Kind: journal.KindSignal, AskedSeconds: timeout.Seconds()}
+	switch {
+	case len(choice.Savers) == 0:
+		entry.Message = noSaverText(signal, choice) + ", so none was signalled"
+		return entry
+	case len(reached) == 0:
+		entry.Message = "could not send " + signalName(signal) + " to " + describe(choice.Savers)
 		return entry
 	}
-	entry.Message = "sent " + signal + " to " + describe(reached)
-	if !a.deadline.IsZero() {
-		entry.GivenSeconds = max(a.deadline.Sub(now), 0).Round(time.Millisecond).Seconds()
+	entry.Message = "sent " + signalName(signal) + " to " + describe(reached)
+	if !deadline.IsZero() {
+		entry.GivenSeconds = seconds(max(time.Until(deadline), 0))
 	}
 	for _, p := range reached[:min(len(reached), maxListed)] {
-		entry.Signalled = append(entry.Signalled, journal.Process{PID: p.pid, Name: p.name})
+		entry.Signalled = append(entry.Signalled, journal.Process{PID: p.PID, Name: p.Name})
 	}
 	return entry
 }
 
-func auditEntry(j *containerState, chosen []process) journal.Entry {
-	return journal.Entry{Kind: journal.KindAudit, Message: fmt.Sprintf("audit: would send %s to %s", signalName(j.policy.Signal), describe(chosen))}
+// noSaverText says why a choice has no saver.
+func noSaverText(signal syscall.Signal, choice saver.Choice) string {
+	if len(choice.PassedOver) == 0 {
+		return "no process catches " + signalName(signal)
+	}
+	first := choice.PassedOver[0]
+	return fmt.Sprintf("%s is caught by %s, but by no process that would save (%q: %s)",
+		signalName(signal), describe(choice.PassedOver), first.Name, first.Reason)
 }
 
-func doneEntry(j *containerState, now time.Time) journal.Entry {
-	return journal.Entry{Kind: journal.KindDone, Message: fmt.Sprintf("the job said that it had saved, %s after the signal", units.Seconds(now.Sub(j.signalledAt)))}
+func auditEntry(signal syscall.Signal, choice saver.Choice) journal.Entry {
+	return journal.Entry{Kind: journal.KindAudit, Message: fmt.Sprintf("audit: would send %s to %s", signalName(signal), describe(choice.Savers))}
 }
 
-func saversExitedEntry(j *containerState, now time.Time) journal.Entry {
-	return journal.Entry{Kind: journal.KindDone, Message: fmt.Sprintf("the signalled processes had exited %s after the signal", units.Seconds(now.Sub(j.signalledAt)))}
+func doneEntry(c *sequence.Container, now time.Time) journal.Entry {
+	took := now.Sub(c.SignalledAt())
+	return journal.Entry{
+		Kind:    journal.KindDone,
+		Message: fmt.Sprintf("the job said that it had saved, %s after the signal", units.Seconds(took)),
+		Save:    &journal.Save{Outcome: journal.SaveAcknowledged, Seconds: seconds(took)},
+	}
 }
 
-func timeoutEntry(j *containerState, now time.Time) journal.Entry {
-	given := now.Sub(j.signalledAt).Round(time.Millisecond)
+func saversExitedEntry(c *sequence.Container, now time.Time) journal.Entry {
+	took := now.Sub(c.SignalledAt())
+	return journal.Entry{
+		Kind:    journal.KindDone,
+		Message: fmt.Sprintf("the signalled processes had exited %s after the signal", units.Seconds(took)),
+		Save:    &journal.Save{Outcome: journal.SaveExited, Seconds: seconds(took)},
+	}
+}
+
+func timeoutEntry(c *sequence.Container, now time.Time) journal.Entry {
+	given := now.Sub(c.SignalledAt()).Round(time.Millisecond)
 	return journal.Entry{
 		Kind:         journal.KindTimeout,
-		Message:      fmt.Sprintf("the time to save ran out after %s; the job asks for %s", units.Seconds(given), units.Seconds(j.timeout())),
-		AskedSeconds: j.timeout().Seconds(),
+		Message:      fmt.Sprintf("the time to save ran out after %s; the job asks for %s", units.Seconds(given), units.Seconds(c.Timeout())),
+		AskedSeconds: c.Timeout().Seconds(),
 		GivenSeconds: given.Seconds(),
+		Save:         &journal.Save{Outcome: journal.SaveTimedOut, Seconds: given.Seconds()},
 	}
 }
 
-func holdEntry(a action, now time.Time) journal.Entry {
+func holdEntry(stop sequence.StopRequest, until, now time.Time) journal.Entry {
 	return journal.Entry{
 		Kind:         journal.KindHold,
-		Message:      fmt.Sprintf("holding SIGKILL back for up to %s more", units.Seconds(a.deadline.Sub(now))),
-		GivenSeconds: a.deadline.Sub(a.container.stop.at).Round(time.Millisecond).Seconds(),
+		Message:      fmt.Sprintf("holding SIGKILL back for up to %s more", units.Seconds(until.Sub(now))),
+		GivenSeconds: seconds(until.Sub(stop.At)),
 	}
 }
 
-func killEntry(j *containerState, now time.Time) journal.Entry {
-	if j.stop.signal == syscall.SIGKILL {
+// holdEndEntry describes the early end of a hold. scarce is the resource that other pods need.
+func holdEndEntry(scarce eviction.Observation) journal.Entry {
+	reason := "the disk is about to fill"
+	if scarce.Resource == eviction.ResourceMemory {
+		reason = "the memory is about to run out"
+	}
+	return journal.Entry{Kind: journal.KindHold, Message: "ending the hold early: " + reason + "; " + scarce.String()}
+}
+
+func killEntry(stop sequence.StopRequest, now time.Time) journal.Entry {
+	if stop.Signal == syscall.SIGKILL {
 		return journal.Entry{Kind: journal.KindKill, Cause: journal.CauseUnknown, Message: "sent SIGKILL, with no grace period"}
 	}
-	return journal.Entry{Kind: journal.KindKill, Message: fmt.Sprintf("sent SIGKILL %s after the stop began", units.Seconds(now.Sub(j.stop.at)))}
+	return journal.Entry{Kind: journal.KindKill, Message: fmt.Sprintf("sent SIGKILL %s after the stop began", units.Seconds(now.Sub(stop.At)))}
 }
 
 func oomEntry() journal.Entry {
 	return journal.Entry{Kind: journal.KindOOM, Cause: journal.CauseOOM, Message: "the kernel's OOM killer ended a process of the container"}
 }
 
-func exitEntry(j *containerState, now time.Time, code, reported uint32, shuttingDown bool) journal.Entry {
-	entry := journal.Entry{Kind: journal.KindExit, Message: fmt.Sprintf("exited with code %d", code), ExitCode: &code, ReportedExitCode: &reported}
-	switch {
-	case j.phase != armed:
-		entry.Message += ", " + units.Seconds(now.Sub(j.signalledAt)) + " after the signal"
-	case j.stop != nil:
-		entry.Message += ", " + units.Seconds(now.Sub(j.stop.at)) + " after the stop began"
-	case shuttingDown:
-		// systemd signals a container's processes without a word to the shim.
-		entry.Message += ", during the node's shutdown"
-	case code > 128:
-		// That is how a death by a signal from elsewhere is reported.
-		entry.Cause = journal.CauseUnknown
-	default:
-		entry.Cause = journal.CauseOwnExit
-	}
-	if reported != code {
-		entry.Message += fmt.Sprintf("; reported as %d because the job was interrupted", reported)
-	}
-	return entry
-}
-
-func describe(processes []process) string {
+func describe(processes []saver.Process) string {
 	if len(processes) == 0 {
 		return "no process"
 	}
 	var names []string
 	for _, p := range processes[:min(len(processes), maxListed)] {
-		names = append(names, fmt.Sprintf("%q (PID %d)", p.name, p.pid))
+		names = append(names, fmt.Sprintf("%q (PID %d)", p.Name, p.PID))
 	}
 	if more := len(processes) - len(names); more > 0 {
 		names = append(names, fmt.Sprintf("%d more", more))

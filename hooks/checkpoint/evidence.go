@@ -1,40 +1,35 @@
 package checkpoint
 
 import (
-	"slices"
+	"time"
 
+	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
-// maxFullMargin caps the 1% of a disk at which it counts as about to fill.
-const maxFullMargin = 1 << 30
-
-// evidence is the node's own sign of an eviction. Kubelet publishes its reason
-// only after the kill.
+// evidence is the node's own sign of an eviction. Kubelet publishes its reason only after it has killed the pod.
 type evidence struct {
 	disk, memory bool
-	// inodes is set where the disk lacks those, and not bytes.
-	inodes bool
-	// diskFull means that a longer hold would harm every pod.
-	diskFull bool
+	// inodes is true if the disk lacks inodes, and not bytes.
+	inodes   bool
 	readings []string
-}
-
-func gatherEvidence(nodeConfig eviction.NodeConfig) evidence {
-	return weigh(slices.Concat(eviction.ObserveMemory(nodeConfig), eviction.ObserveDisks(nodeConfig)))
 }
 
 // weigh cites the first memory observation and the first disk observation that are below their thresholds.
 func weigh(observations []eviction.Observation) evidence {
 	var e evidence
-	for _, g := range observations {
-		e.diskFull = e.diskFull || g.Resource == eviction.ResourceBytes && g.Available < min(g.Capacity/100, maxFullMargin)
+	for _, o := range observations {
+		isMemory := o.Resource == eviction.ResourceMemory
 		switch {
-		case g.BelowThreshold() && g.Resource == eviction.ResourceMemory && !e.memory:
-			e.memory, e.readings = true, append(e.readings, g.String())
-		case g.BelowThreshold() && g.Resource != eviction.ResourceMemory && !e.disk:
-			e.disk, e.inodes, e.readings = true, g.Resource == eviction.ResourceInodes, append(e.readings, g.String())
+		case !o.BelowThreshold():
+		case isMemory && !e.memory:
+			e.memory = true
+			e.readings = append(e.readings, o.String())
+		case !isMemory && !e.disk:
+			e.disk = true
+			e.inodes = o.Resource == eviction.ResourceInodes
+			e.readings = append(e.readings, o.String())
 		}
 	}
 	return e
@@ -51,4 +46,18 @@ func (e evidence) cause() (journal.Cause, journal.Detail) {
 	default:
 		return journal.CauseUnknown, ""
 	}
+}
+
+// recentPressure returns the cause that a standing warning about the node's memory or disk suggests, or "".
+func recentPressure(notices []notice.Notice, now time.Time) (cause journal.Cause) {
+	for _, n := range notices {
+		switch {
+		case !now.Before(n.ExpiresAt()):
+		case n.Source == notice.SourceMemory:
+			return journal.CauseMemoryPressure
+		case n.Source == notice.SourceDisk:
+			cause = journal.CauseDiskPressure
+		}
+	}
+	return cause
 }

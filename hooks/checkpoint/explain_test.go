@@ -14,35 +14,30 @@ import (
 )
 
 func TestExplain(t *testing.T) {
-	const second = time.Second
-	disk, memory := evidence{disk: true, readings: []string{"low"}}, evidence{memory: true, readings: []string{"low"}}
-	for want, stopCtx := range map[string]stopContext{
-		"evicted: the node ran low on disk; low; the pod had written 5 GB": {
-			holdInputs: holdInputs{grace: 2 * second, pressure: disk, deletion: DeletionNotRequested}, usage: PodUsage{Bytes: 5e9},
-		},
-		"probably evicted: the node ran low on memory; low; the pod was using 1 GB of memory": {
-			holdInputs: holdInputs{grace: 2 * second, pressure: memory}, usage: PodUsage{Bytes: 1e9},
-		},
-		"stopped by kubelet with 2 s of grace, as on an eviction; a limit; the pod had written at least 2 MB": {
-			holdInputs: holdInputs{grace: 2 * second, deletion: DeletionNotRequested}, stopInfo: PodStopInfo{StorageLimits: []string{"a limit"}}, usage: PodUsage{2e6, true},
-		},
-		"stopped: the pod was evicted through the API, as by a drain; forged line": {
-			holdInputs: holdInputs{deletion: DeletionRequested}, stopInfo: PodStopInfo{Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"},
-		},
+	for want, facts := range map[string]stopFacts{
+		"evicted: the node ran low on disk; low; the pod had written 5 GB":                    stopWith(byKubelet, diskLow, measured(5e9, "")),
+		"probably evicted: the node ran low on memory; low; the pod was using 1 GB of memory": stopWith(memoryLow),
+		"probably evicted: the node ran low on disk shortly before":                           stopWith(byKubelet, diskWasLow),
+		"evicted: the pod went over its ephemeral-storage limit; over; the pod had written 2 MB": stopWith(
+			byKubelet, withLimit, measured(2e6, "over")),
+		"stopped by kubelet with 2 s of grace, as on an eviction; a limit; the pod had written at least 2 MB": stopWith(
+			byKubelet, withLimit, func(f *stopFacts) { f.diskUsage.Bytes = 2e6 }),
+		"stopped: the pod was evicted through the API, as by a drain; forged line": stopWith(func(f *stopFacts) {
+			f.info = PodStopInfo{Deletion: DeletionRequested, Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"}
+		}),
 	} {
-		stopCtx.podGrace = 30 * second
-		entry, worthIt := stopCtx.explain()
-		assert.True(t, worthIt, want)
+		entry, explained := facts.explain()
+		assert.True(t, explained, want)
 		assert.Equal(t, want, entry.Message)
 	}
-	for name, stopCtx := range map[string]stopContext{
-		"deleted under pressure":       {holdInputs: holdInputs{grace: 2 * second, pressure: disk, deletion: DeletionRequested}, podGrace: 30 * second},
-		"a failed probe":               {holdInputs: holdInputs{grace: 30 * second, deletion: DeletionNotRequested}, podGrace: 30 * second},
-		"a pod that asks for only 2 s": {holdInputs: holdInputs{grace: 2 * second, deletion: DeletionNotRequested}, podGrace: 2 * second},
-		"no evidence and no agent":     {holdInputs: holdInputs{grace: 2 * second}, podGrace: 30 * second},
+	for name, facts := range map[string]stopFacts{
+		"deleted under pressure":   stopWith(deleted, diskLow),
+		"a failed probe":           stopWith(byKubelet, probed, fullGrace),
+		"a short grace alone":      stopWith(byKubelet),
+		"no evidence and no agent": stopWith(),
 	} {
-		_, worthIt := stopCtx.explain()
-		assert.False(t, worthIt, name)
+		_, explained := facts.explain()
+		assert.False(t, explained, name)
 	}
 }
 

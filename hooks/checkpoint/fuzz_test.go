@@ -14,37 +14,13 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/saver"
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/hooks/notice"
 )
 
-// A workload chooses its own name, which is the first line of its status.
-func FuzzANameForgesNoStatus(f *testing.F) {
-	before, err := readProcess(os.Getpid())
-	require.NoError(f, err)
-	rename := func(name string) error { return os.WriteFile("/proc/self/comm", []byte(name), 0) }
-	if err := rename(before.name); err != nil {
-		f.Skip(err)
-	}
-	f.Cleanup(func() { assert.NoError(f, rename(before.name)) })
-	for _, name := range []string{"pt_data_worker", "tmux: server", "a\nState:\tZ", "\nPPid:\t1"} {
-		f.Add(name)
-	}
-	f.Fuzz(func(t *testing.T, name string) {
-		require.NoError(t, rename(name))
-		got, err := readProcess(os.Getpid())
-		require.NoError(t, err)
-		// The kernel ends a name at the first of these, and escapes the others.
-		if name != "" && !strings.ContainsAny(name, "\x00\n\\") {
-			assert.Equal(t, strings.TrimSpace(name[:min(len(name), 15)]), got.name)
-		}
-		assert.Equal(t, os.Getppid(), got.parent)
-		assert.True(t, got.catches(syscall.SIGSEGV), "Go's runtime does")
-		assert.False(t, got.zombie)
-	})
-}
-
 func FuzzTheJobsAnswer(f *testing.F) {
-	word := regexp.MustCompile(`(^|[\s\v\x85\pZ])finished($|[\s\v\x85\pZ])`)
+	word := regexp.MustCompile(`(^|[\s\v\x85\pZ])(finished|interrupted)($|[\s\v\x85\pZ])`)
 	box, err := openMailbox(f.TempDir())
 	require.NoError(f, err)
 	f.Cleanup(func() { assert.NoError(f, box.fifo.Close()) })
@@ -55,9 +31,9 @@ func FuzzTheJobsAnswer(f *testing.F) {
 		// More might not fit, and the write would block.
 		answer = answer[:min(len(answer), maxLineSize)]
 		require.NoError(t, os.WriteFile(filepath.Join(box.dir, doneName), answer, 0))
-		wrote, finished := box.take()
+		wrote, last := box.take()
 		assert.Equal(t, len(answer) > 0, wrote)
-		assert.Equal(t, word.Match(answer), finished)
+		assert.Equal(t, word.Match(answer), last != sequence.NoWord)
 		wrote, _ = box.take()
 		assert.False(t, wrote, "nothing is left to pass for the next answer")
 	})
@@ -75,7 +51,10 @@ func FuzzAReasonForgesNoLogLine(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, reason string) {
 		now, buffer := time.Now(), make([]byte, 2*maxLineSize)
-		for _, line := range []string{signalLine(message{Kind: "notice", Reason: reason}, syscall.SIGUSR1, true, now), noticeLine(notice.Notice{Reason: reason}, now)} {
+		for _, line := range []string{
+			signalLine(message{Kind: "notice", Reason: reason}, syscall.SIGUSR1, saver.Choice{}, now),
+			noticeLine(notice.Notice{Reason: reason}, now),
+		} {
 			pipe.write(line)
 			n, err := reader.Read(buffer)
 			require.NoError(t, err)

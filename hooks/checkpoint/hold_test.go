@@ -11,23 +11,58 @@ import (
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
+type factEdit func(*stopFacts)
+
+// stopWith returns the facts of a stop with 2 s of grace, for a pod that asks for 30 s.
+func stopWith(edits ...factEdit) stopFacts {
+	facts := stopFacts{config: config.Default().Checkpoint, grace: 2 * time.Second, podGrace: 30 * time.Second}
+	for _, edit := range edits {
+		edit(&facts)
+	}
+	return facts
+}
+
+func byKubelet(f *stopFacts)  { f.info.Deletion = DeletionNotRequested }
+func deleted(f *stopFacts)    { f.info.Deletion = DeletionRequested }
+func restarting(f *stopFacts) { f.info.Restarting = true }
+func withLimit(f *stopFacts)  { f.info.StorageLimits = []string{"a limit"} }
+func probed(f *stopFacts)     { f.probed = true }
+func fullGrace(f *stopFacts)  { f.grace = f.podGrace }
+func diskLow(f *stopFacts)    { f.pressure = evidence{disk: true, readings: []string{"low"}} }
+func diskWasLow(f *stopFacts) { f.recentPressure = journal.CauseDiskPressure }
+
+func memoryLow(f *stopFacts) {
+	f.pressure = evidence{memory: true, readings: []string{"low"}}
+	f.memoryUsed = 1e9
+}
+
+func measured(bytes int64, exceeded string) factEdit {
+	return func(f *stopFacts) { f.diskUsage = PodUsage{Bytes: bytes, Complete: true, ExceededLimit: exceeded} }
+}
+
 func TestHoldLimit(t *testing.T) {
-	const second = time.Second
-	for name, c := range map[string]struct {
-		inputs holdInputs
-		want   time.Duration
+	for name, tc := range map[string]struct {
+		facts       stopFacts
+		wantSeconds float64
 	}{
-		"disk pressure":          {holdInputs{grace: 2 * second, pressure: evidence{disk: true}}, 90 * second},
-		"a soft eviction":        {holdInputs{grace: 30 * second, pressure: evidence{disk: true}}, 90 * second},
-		"memory pressure":        {holdInputs{grace: 2 * second, pressure: evidence{disk: true, memory: true}}, 15 * second},
-		"a storage limit":        {holdInputs{grace: 2 * second, deletion: DeletionNotRequested}, 90 * second},
-		"a failed probe":         {holdInputs{grace: 30 * second, deletion: DeletionNotRequested}, 0},
-		"no evidence, no agent":  {holdInputs{grace: 2 * second}, 0},
-		"deleted under pressure": {holdInputs{grace: 2 * second, pressure: evidence{disk: true}, deletion: DeletionRequested}, 0},
-		"an impatient kubelet":   {holdInputs{grace: 2 * second, pressure: evidence{disk: true}, callTime: 32 * second}, 27 * second},
+		"disk pressure":                  {stopWith(diskLow), 90},
+		"a soft eviction":                {stopWith(diskLow, fullGrace), 90},
+		"an eviction of a probed pod":    {stopWith(byKubelet, diskLow, probed), 90},
+		"pressure that has just ended":   {stopWith(byKubelet, diskWasLow), 90},
+		"memory pressure":                {stopWith(memoryLow), 15},
+		"a storage limit":                {stopWith(byKubelet, withLimit, probed, measured(2, "over")), 90},
+		"too many files to measure":      {stopWith(byKubelet, withLimit), 90},
+		"a short request timeout":        {stopWith(diskLow, func(f *stopFacts) { f.callTime = 32 * time.Second }), 27},
+		"a short grace alone":            {stopWith(byKubelet), 0},
+		"a limit that was not passed":    {stopWith(byKubelet, withLimit, measured(2, "")), 0},
+		"a probe with a short grace":     {stopWith(byKubelet, probed, withLimit, diskWasLow), 0},
+		"a failed probe under pressure":  {stopWith(byKubelet, probed, fullGrace, diskLow), 0},
+		"a restart in place":             {stopWith(byKubelet, restarting, diskLow), 0},
+		"a graceful shutdown of kubelet": {stopWith(byKubelet, diskLow, func(f *stopFacts) { f.shuttingDown = true }), 0},
+		"no evidence and no agent":       {stopWith(), 0},
+		"deleted under pressure":         {stopWith(deleted, diskLow), 0},
 	} {
-		c.inputs.config = config.Default().Checkpoint
-		assert.Equal(t, c.want, c.inputs.limit(), name)
+		assert.InDelta(t, tc.wantSeconds, tc.facts.holdLimit().Seconds(), 0, name)
 	}
 }
 
@@ -42,26 +77,24 @@ func TestWeigh(t *testing.T) {
 	disk := func(left int64) eviction.Observation {
 		return eviction.Observation{Resource: eviction.ResourceBytes, Available: left, Capacity: 100e9, Level: 15e9}
 	}
-	inodes, memory := eviction.Observation{Resource: eviction.ResourceInodes, Available: 1, Capacity: 1000, Level: 50}, eviction.Observation{Resource: eviction.ResourceMemory, Available: 1, Capacity: 1000, Level: 50}
-	for name, c := range map[string]struct {
+	inodes := eviction.Observation{Resource: eviction.ResourceInodes, Available: 1, Capacity: 1000, Level: 50}
+	memory := eviction.Observation{Resource: eviction.ResourceMemory, Available: 1, Capacity: 1000, Level: 50}
+	for name, tc := range map[string]struct {
 		observations []eviction.Observation
 		cause        journal.Cause
 		detail       journal.Detail
 		readings     int
-		full         bool
 	}{
-		"nothing measured":       {nil, journal.CauseUnknown, "", 0, false},
-		"enough":                 {[]eviction.Observation{disk(16e9)}, journal.CauseUnknown, "", 0, false},
-		"one disk under 2 names": {[]eviction.Observation{disk(12e9), disk(12e9)}, journal.CauseDiskPressure, "", 1, false},
-		"inodes":                 {[]eviction.Observation{disk(50e9), inodes}, journal.CauseDiskPressure, journal.DetailInodes, 1, false},
-		"about to fill":          {[]eviction.Observation{disk(5e8)}, journal.CauseDiskPressure, "", 1, true},
-		"memory comes first":     {[]eviction.Observation{memory, disk(12e9)}, journal.CauseMemoryPressure, "", 2, false},
+		"nothing measured":       {nil, journal.CauseUnknown, "", 0},
+		"enough":                 {[]eviction.Observation{disk(16e9)}, journal.CauseUnknown, "", 0},
+		"one disk under 2 names": {[]eviction.Observation{disk(12e9), disk(12e9)}, journal.CauseDiskPressure, "", 1},
+		"inodes":                 {[]eviction.Observation{disk(50e9), inodes}, journal.CauseDiskPressure, journal.DetailInodes, 1},
+		"memory comes first":     {[]eviction.Observation{memory, disk(12e9)}, journal.CauseMemoryPressure, "", 2},
 	} {
-		e := weigh(c.observations)
+		e := weigh(tc.observations)
 		cause, detail := e.cause()
-		assert.Equal(t, c.cause, cause, name)
-		assert.Equal(t, c.detail, detail, name)
-		assert.Len(t, e.readings, c.readings, name)
-		assert.Equal(t, c.full, e.diskFull, name)
+		assert.Equal(t, tc.cause, cause, name)
+		assert.Equal(t, tc.detail, detail, name)
+		assert.Len(t, e.readings, tc.readings, name)
 	}
 }

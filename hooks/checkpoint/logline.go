@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/saver"
 	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
@@ -49,11 +50,11 @@ func (p logPipe) close() {
 }
 
 // signalLine quotes the reason, which anyone may have written.
-func signalLine(msg message, signal syscall.Signal, caught bool, now time.Time) string {
+func signalLine(msg message, signal syscall.Signal, choice saver.Choice, now time.Time) string {
 	line := fmt.Sprintf("%s: %q", msg.Kind, msg.Reason)
 	switch {
-	case !caught:
-		return line + "; no process catches " + signalName(signal)
+	case len(choice.Savers) == 0:
+		return line + "; " + noSaverText(signal, choice)
 	case msg.Deadline.IsZero():
 		return line + "; sending " + signalName(signal)
 	default:

@@ -15,6 +15,7 @@ import (
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/statefile"
 )
@@ -26,6 +27,8 @@ const (
 	doneName     = "done"
 
 	messageVersion = 1
+	// spareMessages is enough for a message and one update of it.
+	spareMessages = 2
 	// pipeCapacity is Linux's default, so that one read empties the FIFO.
 	pipeCapacity = 64 << 10
 )
@@ -50,6 +53,8 @@ type mailbox struct {
 	dir  string
 	fifo *os.File
 	conn syscall.RawConn
+	// spares lets notice.json be written when /run is full.
+	spares statefile.Spares
 }
 
 func openMailbox(bundle string) (*mailbox, error) {
@@ -58,6 +63,10 @@ func openMailbox(bundle string) (*mailbox, error) {
 	// The workload may run as any user, whatever the shim's umask.
 	err := errors.Join(os.Mkdir(dir, 0o700), os.Chmod(dir, 0o755), unix.Mkfifo(fifoPath, 0o600), os.Chmod(fifoPath, 0o622))
 	if err != nil {
+		return nil, err
+	}
+	spares := statefile.Spares(filepath.Join(bundle, "gpuguard-spares"))
+	if err := spares.Fill(spareMessages); err != nil {
 		return nil, err
 	}
 	// Being a writer too, the shim never reads end-of-file.
@@ -69,7 +78,7 @@ func openMailbox(bundle string) (*mailbox, error) {
 	if err != nil {
 		return nil, errors.Join(err, fifo.Close())
 	}
-	return &mailbox{dir: dir, fifo: fifo, conn: conn}, nil
+	return &mailbox{dir: dir, fifo: fifo, conn: conn, spares: spares}, nil
 }
 
 // canMountMailbox refuses where a volume is in the way: runc cannot make a
@@ -103,7 +112,7 @@ func (m *mailbox) post(msg message) error {
 	if err := encoder.Encode(msg); err != nil {
 		return err
 	}
-	return statefile.Replace(filepath.Join(m.dir, messageName), data.Bytes(), 0o644)
+	return m.spares.Replace(filepath.Join(m.dir, messageName), data.Bytes(), 0o644)
 }
 
 func (m *mailbox) clear() error {
@@ -125,16 +134,21 @@ func pending(fd uintptr) int {
 	return size
 }
 
-// take empties the FIFO without blocking.
-func (m *mailbox) take() (wrote, finished bool) {
+// words has the words with which a workload describes its own work.
+var words = map[string]sequence.Word{"finished": sequence.Finished, "interrupted": sequence.Unfinished}
+
+// take empties the FIFO without blocking, and returns the last of the words in it.
+func (m *mailbox) take() (wrote bool, last sequence.Word) {
 	var buffer []byte
 	n := 0
 	_ = m.conn.Control(func(fd uintptr) {
 		buffer = make([]byte, min(pending(fd), pipeCapacity))
 		n, _ = unix.Read(int(fd), buffer)
 	})
-	if n <= 0 {
-		return false, false
+	for _, field := range bytes.Fields(buffer[:max(n, 0)]) {
+		if word, known := words[string(field)]; known {
+			last = word
+		}
 	}
-	return true, slices.ContainsFunc(bytes.Fields(buffer[:n]), func(word []byte) bool { return string(word) == "finished" })
+	return n > 0, last
 }

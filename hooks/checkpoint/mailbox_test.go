@@ -9,17 +9,26 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 )
 
 func TestMailboxTakeReadsWhatTheWorkloadWrote(t *testing.T) {
 	box, err := openMailbox(t.TempDir())
 	require.NoError(t, err)
-	for answer, want := range map[string]bool{"\n": false, "ok": false, "unfinished\n": false, "finished\r\n": true, "ok\nfinished": true} {
+	for answer, want := range map[string]sequence.Word{
+		"\n":                        sequence.NoWord,
+		"ok":                        sequence.NoWord,
+		"unfinished\n":              sequence.NoWord,
+		"finished\r\n":              sequence.Finished,
+		"ok\nfinished":              sequence.Finished,
+		"finished\ninterrupted\nok": sequence.Unfinished,
+	} {
 		require.NoError(t, os.WriteFile(filepath.Join(box.dir, doneName), []byte(answer), 0))
 		require.True(t, box.await())
-		wrote, finished := box.take()
+		wrote, word := box.take()
 		assert.True(t, wrote)
-		assert.Equal(t, want, finished, answer)
+		assert.Equal(t, want, word, answer)
 	}
 	wrote, _ := box.take()
 	assert.False(t, wrote)

@@ -9,6 +9,7 @@ import (
 
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/internal/paths"
 )
 
@@ -26,7 +27,8 @@ func outliveAgent(spec *specs.Spec) {
 	if spec.Annotations == nil {
 		spec.Annotations = map[string]string{}
 	}
-	for name, units := range map[string]string{"Before": "['" + paths.AgentUnit + "']", "After": "['containerd.service', 'network.target']"} {
+	order := map[string]string{"Before": "['" + paths.AgentUnit + "']", "After": "['containerd.service', 'network.target']"}
+	for name, units := range order {
 		if _, set := spec.Annotations[unitProperty+name]; !set {
 			spec.Annotations[unitProperty+name] = units
 		}
@@ -38,6 +40,6 @@ func outliveAgent(spec *specs.Spec) {
 func giveLaunchersTime(spec *specs.Spec, budget time.Duration) {
 	const prefix = torchrunTimeout + "="
 	if spec.Process != nil && !slices.ContainsFunc(spec.Process.Env, func(v string) bool { return strings.HasPrefix(v, prefix) }) {
-		spec.Process.Env = append(spec.Process.Env, fmt.Sprintf("%s%.0f", prefix, math.Ceil(max(budget, evictionGrace).Seconds())))
+		spec.Process.Env = append(spec.Process.Env, fmt.Sprintf("%s%.0f", prefix, math.Ceil(max(budget, sequence.EvictionGrace).Seconds())))
 	}
 }

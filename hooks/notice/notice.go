@@ -35,6 +35,12 @@ const (
 	spareFiles = 16
 )
 
+// The sources of the warnings about the node's own resources.
+const (
+	SourceDisk   = "disk"
+	SourceMemory = "memory"
+)
+
 // Notice announces that the node will go away. A notice without a deadline is
 // a warning: it says only that the node may go away.
 type Notice struct {

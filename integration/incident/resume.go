@@ -62,9 +62,8 @@ func PreemptAndResume(
 
 	node.Notify(t, "--reason", "spot reclaim", "--in", "2m")
 	require.NoError(t, n.WaitEnded(t.Context(), preempted))
-	const exitCodeSIGTERM = 143
-	assert.EqualValues(t, exitCodeSIGTERM, preempted.Status.ContainerStatuses[0].State.Terminated.ExitCode, readLog())
-	assert.NotContains(t, readLog(), "Traceback")
+	assert.Equal(t, corev1.PodFailed, preempted.Status.Phase, readLog())
+	assert.Contains(t, Kinds(Why(t, preempted, journal.KindExit)), journal.KindDone, "the recipe must write to the FIFO")
 	_, preemptedAt := stepRange(readLog())
 
 	node.Notify(t, "--cancel")
@@ -78,5 +77,11 @@ func PreemptAndResume(
 	first, last := stepRange(output)
 	assert.Equal(t, [2]int{preemptedAt + 1, preemptedAt + 10}, [2]int{first, last}, "no step is lost or repeated")
 	t.Logf("preempted after step %d, and resumed with step %d", preemptedAt, first)
-	return Why(t, preempted, journal.KindExit)
+	report := Why(t, preempted, journal.KindExit)
+	for _, entry := range report.Timeline {
+		if entry.Kind == journal.KindExit {
+			assert.NotZero(t, *entry.ExitCode, "the recipe itself must exit with a failure")
+		}
+	}
+	return report
 }

@@ -183,7 +183,7 @@ torch() {
 		say "PyTorch comes from conda-forge, and this machine has no micromamba"
 		return 1
 	fi
-	conda torch python=3.12 pytorch-cpu lightning transformers accelerate
+	conda torch python=3.12 pytorch-cpu lightning transformers accelerate openmpi ray-core
 }
 
 debian_libraries() { echo "$(printf '%s:' "$cache"/debian/{usr/,}lib/*-linux-gnu)/usr/lib"; }

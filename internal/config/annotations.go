@@ -51,23 +51,34 @@ func DefaultAnnotations() Annotations {
 	}}
 }
 
-// ParseAnnotations parses a workload's annotations. An annotation that the workload does not set
-// keeps its value from defaults. Keys without [AnnotationPrefix] are ignored.
-func ParseAnnotations(annotations map[string]string, defaults Annotations, isPod bool) (Annotations, error) {
-	parsed := defaults
+// InvalidAnnotation is an annotation with an unknown name or a bad value.
+type InvalidAnnotation struct {
+	Err error
+	// ForFence is true for an annotation of Fence. An annotation with an unknown name counts as an annotation of Checkpoint.
+	ForFence bool
+}
+
+// ParseAnnotations parses a workload's annotations. An annotation that the workload does not set, or that
+// is invalid, keeps its value from defaults. Keys without [AnnotationPrefix] are ignored.
+func ParseAnnotations(annotations map[string]string, defaults Annotations, isPod bool) (parsed Annotations, invalid []InvalidAnnotation) {
+	parsed = defaults
 	for _, key := range slices.Sorted(maps.Keys(annotations)) {
 		name, hasPrefix := strings.CutPrefix(key, AnnotationPrefix)
 		if !hasPrefix {
 			continue
 		}
+		edited := parsed
+		err := edited.Apply(name, annotations[key])
 		if name == "gpus" && isPod {
-			return Annotations{}, fmt.Errorf("annotation %s: %w", key, errGPUsOnPod)
+			err = errGPUsOnPod
 		}
-		if err := parsed.Apply(name, annotations[key]); err != nil {
-			return Annotations{}, fmt.Errorf("annotation %s: %w", key, err)
+		if err == nil {
+			parsed = edited
+			continue
 		}
+		invalid = append(invalid, InvalidAnnotation{Err: fmt.Errorf("annotation %s: %w", key, err), ForFence: name == "gpus" || name == "nested"})
 	}
-	return parsed, nil
+	return parsed, invalid
 }
 
 // Apply parses and sets one annotation. The name does not include [AnnotationPrefix].

@@ -24,10 +24,10 @@ func FuzzParseAnnotations(f *testing.F) {
 		f.Add(name, value)
 	}
 	f.Fuzz(func(t *testing.T, name, value string) {
-		parsed, err := ParseAnnotations(map[string]string{AnnotationPrefix + name: value}, DefaultAnnotations(), true)
-		if err != nil {
-			assert.ErrorContains(t, err, "annotation "+AnnotationPrefix+name+": ")
-			assert.Zero(t, parsed)
+		parsed, invalid := ParseAnnotations(map[string]string{AnnotationPrefix + name: value}, DefaultAnnotations(), true)
+		if len(invalid) > 0 {
+			assert.ErrorContains(t, invalid[0].Err, "annotation "+AnnotationPrefix+name+": ")
+			assert.Equal(t, DefaultAnnotations(), parsed)
 			return
 		}
 		assert.Empty(t, parsed.GPUs, "a pod cannot grant itself GPUs")
@@ -40,7 +40,7 @@ func FuzzParseAnnotations(f *testing.F) {
 		assert.LessOrEqual(t, policy.InterruptedExitCode, uint32(255))
 		assert.NotContains(t, policy.Containers, "")
 		// When the container stops, an invalid pattern would match no process and report no error.
-		_, err = path.Match(policy.Target.Pattern, "train1.py")
+		_, err := path.Match(policy.Target.Pattern, "train1.py")
 		require.NoError(t, err)
 	})
 }

@@ -11,7 +11,7 @@ import (
 )
 
 func TestParseAnnotations(t *testing.T) {
-	parsed, err := ParseAnnotations(map[string]string{
+	parsed, invalid := ParseAnnotations(map[string]string{
 		"example.com/other":                        "anything",
 		AnnotationPrefix + "checkpoint-signal":     "usr2\n",
 		AnnotationPrefix + "checkpoint-timeout":    "90",
@@ -21,7 +21,7 @@ func TestParseAnnotations(t *testing.T) {
 		AnnotationPrefix + "interrupted-exit-code": "keep",
 		AnnotationPrefix + "nested":                "off",
 	}, DefaultAnnotations(), true)
-	require.NoError(t, err)
+	require.Empty(t, invalid)
 	assert.Equal(t, CheckpointPolicy{
 		Signal:     syscall.SIGUSR2,
 		Timeout:    90 * time.Second,
@@ -46,8 +46,8 @@ func TestApplyAcceptsSignalNamesAndNumbers(t *testing.T) {
 func TestParseAnnotationsLetsAPodOptOutOfTheDefaultSignal(t *testing.T) {
 	defaults := DefaultAnnotations()
 	defaults.Checkpoint.Signal = syscall.SIGUSR1
-	parsed, err := ParseAnnotations(map[string]string{AnnotationPrefix + "checkpoint-signal": "none"}, defaults, true)
-	require.NoError(t, err)
+	parsed, invalid := ParseAnnotations(map[string]string{AnnotationPrefix + "checkpoint-signal": "none"}, defaults, true)
+	require.Empty(t, invalid)
 	assert.False(t, parsed.Checkpoint.Covers("main"))
 }
 
@@ -64,7 +64,11 @@ func TestParseAnnotationsErrorNamesTheInvalidAnnotation(t *testing.T) {
 		"unheard-of":            {"x"},
 	} {
 		for _, value := range values {
-			_, err := ParseAnnotations(map[string]string{AnnotationPrefix + name: value}, DefaultAnnotations(), true)
+			parsed, invalid := ParseAnnotations(map[string]string{AnnotationPrefix + name: value}, DefaultAnnotations(), true)
+			require.Len(t, invalid, 1)
+			assert.Equal(t, DefaultAnnotations(), parsed)
+			assert.Equal(t, name == "nested" || name == "gpus", invalid[0].ForFence)
+			err := invalid[0].Err
 			require.ErrorContains(t, err, "annotation "+AnnotationPrefix+name+": ", "%.20q", value)
 			assert.Less(t, len(err.Error()), 300)
 		}
@@ -73,7 +77,7 @@ func TestParseAnnotationsErrorNamesTheInvalidAnnotation(t *testing.T) {
 
 func TestParseAnnotationsAcceptsGPUsForAStandaloneContainer(t *testing.T) {
 	annotations := map[string]string{AnnotationPrefix + "gpus": "GPU-a,GPU-b"}
-	parsed, err := ParseAnnotations(annotations, DefaultAnnotations(), false)
-	require.NoError(t, err)
+	parsed, invalid := ParseAnnotations(annotations, DefaultAnnotations(), false)
+	require.Empty(t, invalid)
 	assert.Equal(t, []string{"GPU-a", "GPU-b"}, parsed.GPUs)
 }

@@ -21,15 +21,26 @@ const (
 	CloudAzure Cloud = "azure"
 )
 
+// Drain selects the pods that the agent evicts for a notice.
+type Drain string
+
+// The values of notices.drain.
+const (
+	DrainAll     Drain = "all"
+	DrainOptedIn Drain = "opted-in"
+	DrainOff     Drain = "off"
+)
+
 const maxNoticeTime = 48 * time.Hour
 
-// Notices configures the agent's sources of notices.
+// Notices configures the agent's sources of notices, and its drain.
 type Notices struct {
 	Cloud Cloud `toml:"cloud" json:"cloud"`
 	// Endpoint replaces the address of the cloud's metadata service.
 	Endpoint string `toml:"endpoint" json:"endpoint"`
 	Shutdown bool   `toml:"shutdown" json:"shutdown"`
 	Pressure bool   `toml:"pressure" json:"pressure"`
+	Drain    Drain  `toml:"drain" json:"drain"`
 
 	// Some notices do not state a deadline. These settings give the time from such a notice to its deadline.
 	ShutdownTime       units.Duration `toml:"shutdown_time"        json:"shutdown_time"`
@@ -43,6 +54,7 @@ func defaultNotices() Notices {
 		Cloud:              CloudAuto,
 		Shutdown:           true,
 		Pressure:           true,
+		Drain:              DrainAll,
 		ShutdownTime:       units.Duration{Duration: 90 * time.Second},
 		GCPPreemptionTime:  units.Duration{Duration: 30 * time.Second},
 		GCPMaintenanceTime: units.Duration{Duration: time.Hour},
@@ -53,6 +65,7 @@ func defaultNotices() Notices {
 func (n Notices) validate() error {
 	return firstError(
 		checkOneOf("notices.cloud", n.Cloud, []Cloud{CloudAuto, CloudNone, CloudGCP, CloudAWS, CloudAzure}),
+		checkOneOf("notices.drain", n.Drain, []Drain{DrainAll, DrainOptedIn, DrainOff}),
 		checkEndpoint(n.Endpoint),
 		checkNoticeTime("notices.shutdown_time", n.ShutdownTime),
 		checkNoticeTime("notices.gcp_preemption_time", n.GCPPreemptionTime),

@@ -17,6 +17,8 @@ type Pod struct {
 	Ready bool
 	// Containers has the IDs of the containers in all of the pod's sandboxes.
 	Containers []string
+	// ContainerNames has the name in the pod's spec for each of those IDs.
+	ContainerNames map[string]string
 }
 
 // ListPods returns the node's pods, ready or not, keyed by UID.
@@ -33,12 +35,16 @@ func ListPods(ctx context.Context, conn *grpc.ClientConn) (map[string]Pod, error
 
 	pods := map[string]Pod{}
 	for _, sandbox := range sandboxes {
-		pod := pods[sandbox.UID]
+		pod, known := pods[sandbox.UID]
+		if !known {
+			pod.ContainerNames = map[string]string{}
+		}
 		pod.Pod = sandbox.Pod
 		pod.Ready = pod.Ready || sandbox.ready
 		for _, container := range containers.GetContainers() {
 			if container.GetPodSandboxId() == sandbox.SandboxID {
 				pod.Containers = append(pod.Containers, container.GetId())
+				pod.ContainerNames[container.GetId()] = container.GetMetadata().GetName()
 			}
 		}
 		pods[pod.UID] = pod

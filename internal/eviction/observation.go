@@ -70,6 +70,11 @@ func dropUnmeasured(observations ...Observation) []Observation {
 	return slices.DeleteFunc(observations, func(o Observation) bool { return o.Capacity == 0 })
 }
 
+// Observe measures the node's memory and disks.
+func Observe(nodeConfig NodeConfig) []Observation {
+	return slices.Concat(ObserveMemory(nodeConfig), ObserveDisks(nodeConfig))
+}
+
 // ObserveDisks measures the free bytes and inodes of imagefs and nodefs. It omits what it cannot measure.
 func ObserveDisks(nodeConfig NodeConfig) []Observation {
 	imageFS, _ := MeasureFilesystem(nodeConfig.ImageRoot)

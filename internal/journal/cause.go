@@ -17,6 +17,7 @@ const (
 	CauseProbeFailure   Cause = "probe-failure"
 	CauseOOM            Cause = "oom"
 	CauseOwnExit        Cause = "own-exit"
+	CauseInterrupted    Cause = "interrupted"
 	CauseImageTooLarge  Cause = "image-too-large"
 	CausePullStalled    Cause = "pull-stalled"
 	CauseStartRefused   Cause = "start-refused"
@@ -33,6 +34,7 @@ var causeSentences = map[Cause]string{
 	CauseProbeFailure:   "a liveness or startup probe failed",
 	CauseOOM:            "the kernel killed a process for lack of memory",
 	CauseOwnExit:        "the job ended by itself",
+	CauseInterrupted:    "the job said that it was interrupted",
 	CauseImageTooLarge:  "its image did not fit on the node",
 	CausePullStalled:    "the pull of its image stalled",
 	CauseStartRefused:   "gpuguard did not let it start",
@@ -63,6 +65,8 @@ const (
 	DetailCloudPreemption  Detail = "cloud-preemption"
 	DetailCloudMaintenance Detail = "cloud-maintenance"
 	DetailCloudScaleIn     Detail = "cloud-scale-in"
+	DetailWarning          Detail = "warning"
+	DetailRehearsal        Detail = "rehearsal"
 	// DetailNodeShutdown is a detail of [CauseNotice], or of [CauseDisruption] if kubelet
 	// stopped the pod because of the shutdown.
 	DetailNodeShutdown Detail = "node-shutdown"
@@ -79,6 +83,8 @@ var detailSentences = map[Detail]string{
 	DetailCloudPreemption:     "the cloud preempted the node",
 	DetailCloudMaintenance:    "the cloud took the node down for maintenance",
 	DetailCloudScaleIn:        "the cloud scaled the node away",
+	DetailWarning:             "the job exited after a warning",
+	DetailRehearsal:           "an operator rehearsed the pod's checkpoint",
 	DetailNodeShutdown:        "the node shut down",
 }
 

@@ -39,6 +39,14 @@ const (
 	KindOOM Kind = "oom"
 	// KindExit records that the container's main process exited.
 	KindExit Kind = "exit"
+	// KindPodRunning records that the pod goes on after a container's successful exit, as it does after an init container.
+	KindPodRunning Kind = "pod-running"
+	// KindPodEnded records that a pod has ended without another container after a [KindPodRunning] entry.
+	KindPodEnded Kind = "pod-ended"
+	// KindDrained records that the agent has evicted the pod because of a notice.
+	KindDrained Kind = "drained"
+	// KindDrainBlocked records that such an eviction was refused, and that the agent keeps trying.
+	KindDrainBlocked Kind = "drain-blocked"
 	// KindStartRefused records that the shim refused to start a sandbox or a container.
 	KindStartRefused Kind = "start-refused"
 	// KindPullRefused records that the gate refused a pull.
@@ -57,6 +65,27 @@ type Process struct {
 	Name string `json:"name"`
 }
 
+// SaveOutcome is the way in which a save has ended.
+type SaveOutcome string
+
+const (
+	// SaveAcknowledged means that the workload wrote to its FIFO.
+	SaveAcknowledged SaveOutcome = "acknowledged"
+	// SaveExited means that the signalled processes exited, or that the container exited with the code 0 or 143.
+	SaveExited SaveOutcome = "exited"
+	// SaveFailed means that the container exited with any other code.
+	SaveFailed SaveOutcome = "failed"
+	// SaveTimedOut means that the time to save ran out.
+	SaveTimedOut SaveOutcome = "timeout"
+)
+
+// Save describes the end of a save.
+type Save struct {
+	Outcome SaveOutcome `json:"outcome"`
+	// Seconds is the time since the checkpoint signal.
+	Seconds float64 `json:"seconds"`
+}
+
 // Entry is one line of the journal.
 type Entry struct {
 	Version   int          `json:"version"`
@@ -73,6 +102,8 @@ type Entry struct {
 	AskedSeconds float64   `json:"askedSeconds,omitempty"`
 	GivenSeconds float64   `json:"givenSeconds,omitempty"`
 	Signalled    []Process `json:"signalled,omitempty"`
+	// Save is set in the entry that ends a save.
+	Save *Save `json:"save,omitempty"`
 	// Deadline is the deadline of the notice that the entry records.
 	Deadline time.Time `json:"deadline,omitzero"`
 	// UsedBytes is the pod's usage of the resource that ran low: disk space or memory.

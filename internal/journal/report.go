@@ -16,7 +16,9 @@ type Report struct {
 	Detail Detail    `json:"detail,omitempty"`
 	// Inferred is true if Kubernetes did not report the cause, and gpuguard derived
 	// it from the state of the node or the pod at the time of the stop.
-	Inferred bool    `json:"inferred"`
+	Inferred bool `json:"inferred"`
+	// Running is true if the pod went on after its last exit, and nothing else has happened to it.
+	Running  bool    `json:"running,omitempty"`
 	Timeline []Entry `json:"timeline"`
 }
 
@@ -42,6 +44,7 @@ func Reports(entries []Entry) []Report {
 			Cause:    decisive.Cause,
 			Detail:   decisive.Detail,
 			Inferred: hasInferredCause(decisive),
+			Running:  decisive.Kind == KindPodRunning,
 			Timeline: timeline,
 		})
 	}
@@ -54,7 +57,7 @@ func hasInferredCause(entry Entry) bool {
 	if entry.Cause == CauseProbeFailure {
 		return true
 	}
-	return entry.Kind == KindStop && entry.Cause != CauseUnknown
+	return (entry.Kind == KindStop || entry.Kind == KindExplained) && entry.Cause != CauseUnknown
 }
 
 // decisiveEntry returns the entry that best explains the pod's latest stop or failure.
@@ -69,6 +72,10 @@ func decisiveEntry(timeline []Entry) Entry {
 	noticeCausedExit := false
 
 	for _, entry := range timeline {
+		if entry.Kind == KindPodRunning {
+			decisive = withoutOwnExit(decisive)
+			withoutNotices = withoutOwnExit(withoutNotices)
+		}
 		noticeIsDecisive := decisive.Kind == KindNotice
 		isSignalOrStop := len(entry.Signalled) > 0 || entry.Kind == KindStop
 		switch {
@@ -102,6 +109,14 @@ func decisiveEntry(timeline []Entry) Entry {
 	return decisive
 }
 
+// withoutOwnExit replaces a container's own exit, which has turned out not to be the end of the pod.
+func withoutOwnExit(entry Entry) Entry {
+	if entry.Cause == CauseOwnExit {
+		return Entry{Kind: KindPodRunning, Cause: CauseUnknown}
+	}
+	return entry
+}
+
 // outranks reports whether the later entry replaces the earlier entry as the explanation. It does if its weight is
 // at least as high, or if the earlier entry is too old to belong to the same stop. For a notice, the age counts
 // from its deadline.
@@ -128,16 +143,16 @@ const (
 	weightCloudNotice
 )
 
-var weakCauses = []Cause{CauseUnknown, CauseOwnExit, CauseImageTooLarge, CausePullStalled, CauseStartRefused}
+var weakCauses = []Cause{CauseUnknown, CauseOwnExit, CauseInterrupted, CauseImageTooLarge, CausePullStalled, CauseStartRefused}
 
 // weight returns how well an entry explains a stop.
 func weight(entry Entry) int {
 	switch {
-	case entry.Kind == "":
+	case entry.Kind == "", entry.Kind == KindPodRunning:
 		return weightNone
 	case slices.Contains(weakCauses, entry.Cause):
 		return weightWeak
-	case entry.Kind == KindStop, entry.Cause == CauseProbeFailure:
+	case hasInferredCause(entry):
 		return weightInferred
 	case entry.Cause == CauseDeletion:
 		return weightDeletion

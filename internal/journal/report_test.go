@@ -105,3 +105,26 @@ func TestReportsSeparatesARecreatedPod(t *testing.T) {
 	require.Len(t, reports, 2)
 	assert.Equal(t, "new", reports[1].Pod.UID)
 }
+
+func TestReportsOfAPodThatOutlivesAContainer(t *testing.T) {
+	initExit := Entry{Kind: KindExit, Cause: CauseOwnExit}
+	running := Entry{Kind: KindPodRunning}
+
+	report := Reports([]Entry{initExit, running})[0]
+	assert.True(t, report.Running)
+	assert.Equal(t, CauseUnknown, report.Cause)
+
+	for _, end := range []Entry{initExit, {Kind: KindPodEnded, Cause: CauseOwnExit}, {Kind: KindStop, Cause: CauseUnknown}} {
+		report = Reports([]Entry{initExit, running, end})[0]
+		assert.False(t, report.Running, end.Kind)
+		assert.Equal(t, end.Cause, report.Cause, end.Kind)
+	}
+}
+
+func TestReportsNamesACauseThatOnlyTheNodeMeasured(t *testing.T) {
+	report := Reports([]Entry{
+		{Kind: KindStop, Cause: CauseUnknown}, {Kind: KindExplained, Cause: CauseStorageLimit}, {Kind: KindStop, Cause: CauseUnknown},
+	})[0]
+	assert.Equal(t, CauseStorageLimit, report.Cause)
+	assert.True(t, report.Inferred)
+}

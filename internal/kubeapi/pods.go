@@ -41,6 +41,7 @@ func (c *Client) NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod
 }
 
 // Evict evicts a pod through the Eviction API. The API server marks the pod as disrupted and deletes it.
+// If a disruption budget does not allow that, Evict returns TooManyRequests at once.
 func (c *Client) Evict(ctx context.Context, pod workload.Pod) error {
 	eviction, err := json.Marshal(map[string]any{
 		"apiVersion":    "policy/v1",
@@ -52,7 +53,7 @@ func (c *Client) Evict(ctx context.Context, pod workload.Pod) error {
 		return err
 	}
 	return c.rest.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
-		SetHeader("Content-Type", "application/json").Body(eviction).Do(ctx).Error()
+		SetHeader("Content-Type", "application/json").Body(eviction).MaxRetries(0).Do(ctx).Error()
 }
 
 // DisruptionReason is the reason in the DisruptionTarget condition that [Client.MarkDisrupted] sets.

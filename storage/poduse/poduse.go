@@ -4,6 +4,7 @@ package poduse
 import (
 	"cmp"
 	"context"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -59,7 +60,8 @@ func (m Meter) Measure(ctx context.Context, pods []containerd.Pod) []Usage {
 	group.SetLimit(parallelPods)
 	for i, pod := range pods {
 		group.Go(func() error {
-			usages[i] = m.measurePod(ctx, pod)
+			parts := m.MeasurePod(ctx, pod)
+			usages[i] = Usage{Pod: pod.Pod, Written: parts.Total(), Partial: parts.Partial}
 			return nil
 		})
 	}
@@ -74,20 +76,39 @@ func (m Meter) Measure(ctx context.Context, pods []containerd.Pod) []Usage {
 	return usages
 }
 
-func (m Meter) measurePod(ctx context.Context, pod containerd.Pod) Usage {
-	dirs := []string{filepath.Join(podLogsDir, pod.Namespace+"_"+pod.Name+"_"+pod.UID)}
-	for _, container := range pod.Containers {
-		dirs = append(dirs, m.Store.VolumesDir(container))
-	}
-	dirs = append(dirs, filepath.Join(m.KubeletRoot, "pods", pod.UID, "volumes", "kubernetes.io~empty-dir"))
+// Breakdown is the disk space that one pod uses, divided in the way that kubelet's limits divide it.
+type Breakdown struct {
+	// Containers has the logs and the writable layers of each container, by name.
+	Containers map[string]int64
+	// EmptyDirs has the size of each emptyDir volume, by name.
+	EmptyDirs map[string]int64
+	// ImageVolumes is the size of the volumes that the pod's images declare. No limit applies to them.
+	ImageVolumes int64
+	// Partial has the meaning of [Usage.Partial].
+	Partial bool
+}
 
-	usage := Usage{Pod: pod.Pod}
-	for _, dir := range dirs {
-		usage.Written += treeSize(ctx, dir)
+// Total returns the sum of all parts.
+func (b Breakdown) Total() int64 {
+	total := b.ImageVolumes
+	for _, sizes := range []map[string]int64{b.Containers, b.EmptyDirs} {
+		for _, size := range sizes {
+			total += size
+		}
 	}
-	for _, container := range pod.Containers {
-		written, err := m.Store.WritableLayer(ctx, container)
-		usage.Written += written
+	return total
+}
+
+// MeasurePod measures the files of one pod.
+func (m Meter) MeasurePod(ctx context.Context, pod containerd.Pod) Breakdown {
+	usage := Breakdown{Containers: entrySizes(ctx, filepath.Join(podLogsDir, pod.Namespace+"_"+pod.Name+"_"+pod.UID))}
+	for _, id := range pod.Containers {
+		usage.ImageVolumes += treeSize(ctx, m.Store.VolumesDir(id))
+	}
+	usage.EmptyDirs = entrySizes(ctx, filepath.Join(m.KubeletRoot, "pods", pod.UID, "volumes", "kubernetes.io~empty-dir"))
+	for _, id := range pod.Containers {
+		written, err := m.Store.WritableLayer(ctx, id)
+		usage.Containers[pod.ContainerNames[id]] += written
 		if err != nil {
 			usage.Partial = true
 		}
@@ -96,6 +117,16 @@ func (m Meter) measurePod(ctx context.Context, pod containerd.Pod) Usage {
 		usage.Partial = true
 	}
 	return usage
+}
+
+// entrySizes returns the size of each entry of a directory, by name. A missing directory has no entries.
+func entrySizes(ctx context.Context, dir string) map[string]int64 {
+	sizes := map[string]int64{}
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		sizes[entry.Name()] = treeSize(ctx, filepath.Join(dir, entry.Name()))
+	}
+	return sizes
 }
 
 // Filling returns the pod that has written the most beyond its request. It returns true only if that pod

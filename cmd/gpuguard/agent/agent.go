@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/ttrpc"
 	"golang.org/x/sync/singleflight"
 
+	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent/drain"
 	"github.com/gpuguard/gpuguard/cmd/gpuguard/agent/metrics"
 	"github.com/gpuguard/gpuguard/hooks/notice/source"
 	"github.com/gpuguard/gpuguard/internal/api/v1"
@@ -35,6 +36,7 @@ type agent struct {
 	clients      kubelet.APIClientCache
 	journalQueue *journal.Queue
 	metrics      *metrics.Metrics
+	drainer      *drain.Drainer
 
 	// outbox sends new Events.
 	outbox *outbox
@@ -42,6 +44,7 @@ type agent struct {
 	// separate queue so that old Events do not delay new Events.
 	backlog *outbox
 
+	cordon cordonState
 	stops  stopLog
 	claims claimTable
 	// measurements merges concurrent PodWrites calls. The key is the pod's UID.
@@ -62,6 +65,7 @@ func newAgent(ctx context.Context, configSource *config.Source) *agent {
 		metrics:      metrics.New(configSource),
 		kubelet:      kubelet.Kubelet{NodeConfig: eviction.LoadNodeConfig(paths.NodeConfig)},
 	}
+	a.drainer = a.newDrainer()
 	a.outbox = newOutbox(a.createEvent)
 	a.backlog = newOutbox(a.createEvent)
 	return a
@@ -101,7 +105,7 @@ func Run(stopCtx context.Context, configSource *config.Source) error {
 	refresher := &nodeConfigRefresher{agent: a}
 	refresher.refresh(ctx)
 	for _, task := range []func(context.Context){
-		refresher.run, a.publishEvents, a.outbox.run, a.backlog.run, a.reconcileCordon, a.publishNoticeEvents, a.serveMetrics,
+		refresher.run, a.publishEvents, a.outbox.run, a.backlog.run, a.reconcileCordon, a.runDrainer, a.publishNoticeEvents, a.serveMetrics,
 	} {
 		tasks.Go(func() { task(ctx) })
 	}

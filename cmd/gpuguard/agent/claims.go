@@ -17,6 +17,8 @@ const (
 	taskAwaitCause podTask = iota
 	// taskRecordCause is writing that cause to the journal.
 	taskRecordCause
+	// taskRecordNotice is the same for a notice. A pod can outlive a notice, and stop later for another cause.
+	taskRecordNotice
 )
 
 type claimKey struct {

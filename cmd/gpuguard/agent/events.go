@@ -163,6 +163,12 @@ func eventReason(entry journal.Entry) (reason string, warning bool) {
 		return "CheckpointHold", false
 	case journal.KindDone:
 		return "CheckpointDone", false
+	case journal.KindExit:
+		return exitEventReason(entry)
+	case journal.KindDrained:
+		return "EvictedForNotice", false
+	case journal.KindDrainBlocked:
+		return "EvictionBlocked", true
 	case journal.KindTimeout:
 		return "CheckpointTimeout", true
 	case journal.KindStartRefused:
@@ -177,6 +183,18 @@ func eventReason(entry journal.Entry) (reason string, warning bool) {
 		return "Audit", true
 	default:
 		return "", false
+	}
+}
+
+// exitEventReason gives an Event to an exit that ends a save, so that the owner can tell it from a power cut.
+func exitEventReason(entry journal.Entry) (reason string, warning bool) {
+	switch {
+	case entry.Save == nil:
+		return "", false
+	case entry.Save.Outcome == journal.SaveExited:
+		return "CheckpointDone", false
+	default:
+		return "CheckpointFailed", true
 	}
 }
 

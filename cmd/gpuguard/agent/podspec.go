@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"fmt"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -18,17 +17,12 @@ func containersWithPreStopHook(pod *corev1.Pod) (names []string) {
 	return names
 }
 
-// describeStorageLimits returns a phrase for each ephemeral-storage limit and emptyDir size limit of the pod.
-func describeStorageLimits(pod *corev1.Pod) (limits []string) {
+// containersWithProbe returns the names of the containers that kubelet stops when a probe fails.
+func containersWithProbe(pod *corev1.Pod) (names []string) {
 	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-		if limit, ok := c.Resources.Limits[corev1.ResourceEphemeralStorage]; ok {
-			limits = append(limits, fmt.Sprintf("container %s has an ephemeral-storage limit of %s", c.Name, &limit))
+		if c.LivenessProbe != nil || c.StartupProbe != nil {
+			names = append(names, c.Name)
 		}
 	}
-	for _, v := range pod.Spec.Volumes {
-		if v.EmptyDir != nil && v.EmptyDir.SizeLimit != nil {
-			limits = append(limits, fmt.Sprintf("volume %s has a size limit of %s", v.Name, v.EmptyDir.SizeLimit))
-		}
-	}
-	return limits
+	return names
 }

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
 )
 
 // containersWithFailedProbe returns the containers whose stop only a failed liveness or startup probe
@@ -30,8 +32,8 @@ func containersWithFailedProbe(podAtStop, pod *corev1.Pod, stopTimes map[string]
 		if stopTime.IsZero() || !hasProbe {
 			continue
 		}
-		status := containerStatus(pod, container.Name)
-		if hasOtherStopReason(container, containerStatus(podAtStop, container.Name), status) {
+		status := kubeapi.ContainerStatus(pod, container.Name)
+		if hasOtherStopReason(container, kubeapi.ContainerStatus(podAtStop, container.Name), status) {
 			continue
 		}
 
@@ -64,16 +66,6 @@ func hasOtherStopReason(container corev1.Container, atStop, current corev1.Conta
 	hookMayHaveFailed := hasPostStartHook && atStop.State.Running == nil
 	waitsForOtherReason := current.State.Waiting != nil && current.State.Waiting.Reason != "CrashLoopBackOff"
 	return imageChanged || hookMayHaveFailed || waitsForOtherReason
-}
-
-// containerStatus returns the status of the named container, or the zero value if the pod has no status for it.
-func containerStatus(pod *corev1.Pod, name string) corev1.ContainerStatus {
-	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
-		if status.Name == name {
-			return status
-		}
-	}
-	return corev1.ContainerStatus{}
 }
 
 // terminatedSince reports whether state is a termination at or after since. It compares whole

@@ -38,8 +38,7 @@ func (t *reclaimTracker) signals(ctx context.Context, nodeConfig eviction.NodeCo
 	if !nodeConfig.HasMinimumReclaim() {
 		return nil
 	}
-	observations := slices.Concat(eviction.ObserveDisks(nodeConfig), eviction.ObserveMemory(nodeConfig))
-	observations = slices.DeleteFunc(observations, func(o eviction.Observation) bool { return !o.BelowReclaimTarget() })
+	observations := slices.DeleteFunc(eviction.Observe(nodeConfig), func(o eviction.Observation) bool { return !o.BelowReclaimTarget() })
 	if len(observations) > 0 && time.Since(t.lastQuery) >= pressureQueryInterval {
 		conditions, err := query(ctx)
 		t.conditions, t.conditionsKnown, t.lastQuery = conditions, err == nil, time.Now()

@@ -54,21 +54,11 @@ func (a *agent) PodStopping(ctx context.Context, request *api.Pod) (*api.PodStop
 		}
 		if apiPod != nil {
 			reply.Delayed = containersWithPreStopHook(apiPod)
+			reply.Probed = containersWithProbe(apiPod)
+			reply.Restarting = kubeapi.IsRestartingAllContainers(apiPod)
 			reply.StorageLimits = describeStorageLimits(apiPod)
 		}
 		return reply, err
-	})
-}
-
-// PodInterrupted sets the pod's DisruptionTarget condition, which a Job's podFailurePolicy can match.
-func (a *agent) PodInterrupted(ctx context.Context, request *api.PodInterruptedRequest) (*api.PodInterruptedResponse, error) {
-	return kubeapi.CallWithContext(ctx, func() (*api.PodInterruptedResponse, error) {
-		client, err := a.kubeClient()
-		if err != nil {
-			return &api.PodInterruptedResponse{}, err
-		}
-		err = client.MarkDisrupted(a.ctx, request.GetPod().Workload(), request.GetMessage())
-		return &api.PodInterruptedResponse{}, err
 	})
 }
 
@@ -86,7 +76,7 @@ func (a *agent) readStopStatus(ctx context.Context, pod workload.Pod) (*corev1.P
 	if err != nil {
 		return nil, stopStatus{}, err
 	}
-	status := classifyTermination(pod, apiPod)
+	status := a.attributeToNotice(classifyTermination(pod, apiPod))
 	if string(apiPod.UID) != pod.UID {
 		return nil, status, nil
 	}
@@ -122,7 +112,11 @@ func (a *agent) recordStopCause(ctx context.Context, pod workload.Pod, podAtStop
 	if status.cause == "" {
 		return
 	}
-	if !a.claims.tryClaim(claimKey{task: taskRecordCause, podUID: pod.UID}) {
+	task := taskRecordCause
+	if status.cause == journal.CauseNotice {
+		task = taskRecordNotice
+	}
+	if !a.claims.tryClaim(claimKey{task: task, podUID: pod.UID}) {
 		return
 	}
 	a.journalQueue.Add(ctx, journal.Entry{

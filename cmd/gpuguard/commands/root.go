@@ -49,6 +49,7 @@ func newRoot(node nodePaths) *cli.Command {
 			estimateCommand(node),
 			whyCommand(node),
 			notifyCommand(node),
+			checkpointCommand(node),
 			configCommand(node),
 			doctorCommand(node),
 			installCommand(),

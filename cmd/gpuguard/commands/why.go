@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/urfave/cli/v3"
@@ -36,14 +35,12 @@ func whyCommand(node nodePaths) *cli.Command {
 			}
 			reports := journal.Reports(entries)
 			if !command.Args().Present() {
+				reports = slices.DeleteFunc(reports, func(r journal.Report) bool { return r.Running })
 				reports = reports[max(len(reports)-maxRecentPods, 0):]
 				return printResult(command, reports, func(out io.Writer) error { return printRecent(out, reports) })
 			}
 
-			name := command.Args().First()
-			if !strings.Contains(name, "/") {
-				name = "default/" + name
-			}
+			name := qualifiedPodName(command.Args().First())
 			reports = slices.DeleteFunc(reports, func(r journal.Report) bool { return r.Pod.String() != name })
 			if len(reports) == 0 {
 				return fmt.Errorf("this node has no record of %q: "+
@@ -76,18 +73,24 @@ func printTimelines(out io.Writer, reports []journal.Report) error {
 			name += " (UID " + r.Pod.UID + ")"
 		}
 		fmt.Fprintf(table, "%s: %s\n", printable.String(name), summarize(r))
-		for _, entry := range r.Timeline {
-			fmt.Fprintf(table, "  %s\t%s\t%s\n",
-				entry.Time.Format(timelineTimeFormat), printable.String(entry.Container), printable.String(entry.Message))
-		}
+		printEntries(table, r.Timeline)
 	}
 	return table.Flush()
+}
+
+func printEntries(table io.Writer, entries []journal.Entry) {
+	for _, entry := range entries {
+		fmt.Fprintf(table, "  %s\t%s\t%s\n",
+			entry.Time.Format(timelineTimeFormat), printable.String(entry.Container), printable.String(entry.Message))
+	}
 }
 
 // summarize returns the report's cause in one line, with a remark if Kubernetes did not report that cause.
 func summarize(r journal.Report) string {
 	sentence := printable.String(journal.Explain(r.Cause, r.Detail))
 	switch {
+	case r.Running:
+		return "the pod has not stopped"
 	case r.Cause == journal.CauseProbeFailure:
 		return sentence + " (inferred; kubelet's Unhealthy Events have the probe's output)"
 	case r.Inferred:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/gpuguard/gpuguard/hooks/notice"
 	"github.com/gpuguard/gpuguard/internal/eviction"
 	"github.com/gpuguard/gpuguard/internal/units"
 )
@@ -48,8 +49,8 @@ func pressureFeeds(node Node) []feed {
 		return memory.observe(eviction.ObserveMemory(node.Config()), time.Now())
 	}
 	return []feed{
-		{name: "disk", interval: pressurePollInterval, read: readDisk},
-		{name: "memory", interval: pressurePollInterval, read: readMemory},
+		{name: notice.SourceDisk, interval: pressurePollInterval, read: readDisk},
+		{name: notice.SourceMemory, interval: pressurePollInterval, read: readMemory},
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -186,7 +187,8 @@ func TestRPMFromInstallToRemoval(t *testing.T) {
 	}
 
 	node.Must(t, node.InDebian, append(rpm, "--install", packageFile(node.Release))...)
-	licence := node.Must(t, node.InDebian, append(rpm, "--query", "--queryformat=%{LICENSE}", "gpuguard")...)
+	rpmQuery := slices.DeleteFunc(slices.Clone(rpm), func(arg string) bool { return arg == "--nodeps" })
+	licence := node.Must(t, node.InDebian, append(rpmQuery, "--query", "--queryformat=%{LICENSE}", "gpuguard")...)
 	assert.Equal(t, "Apache-2.0", licence)
 	node.Must(t, gpuguard, "install", "--restart", "--set", "reserve.margin=2%")
 	agentPID := installtest.MainPID(t, "gpuguard-agent")

@@ -190,6 +190,10 @@ type PodStoppingResponse struct {
 	Delayed []string `protobuf:"bytes,5,rep,name=delayed,proto3" json:"delayed,omitempty"`
 	// The pod's storage limits, as human-readable text.
 	StorageLimits []string `protobuf:"bytes,6,rep,name=storage_limits,json=storageLimits,proto3" json:"storage_limits,omitempty"`
+	// The containers that have a liveness or startup probe.
+	Probed []string `protobuf:"bytes,7,rep,name=probed,proto3" json:"probed,omitempty"`
+	// Set if kubelet is restarting all of the pod's containers in place.
+	Restarting    bool `protobuf:"varint,8,opt,name=restarting,proto3" json:"restarting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -266,11 +270,27 @@ func (x *PodStoppingResponse) GetStorageLimits() []string {
 	return nil
 }
 
+func (x *PodStoppingResponse) GetProbed() []string {
+	if x != nil {
+		return x.Probed
+	}
+	return nil
+}
+
+func (x *PodStoppingResponse) GetRestarting() bool {
+	if x != nil {
+		return x.Restarting
+	}
+	return false
+}
+
 type PodWritesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Bytes int64                  `protobuf:"varint,1,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// Set if the measurement timed out. Then bytes is a lower bound.
-	Partial       bool `protobuf:"varint,2,opt,name=partial,proto3" json:"partial,omitempty"`
+	Partial bool `protobuf:"varint,2,opt,name=partial,proto3" json:"partial,omitempty"`
+	// A storage limit that the pod has passed, as human-readable text.
+	ExceededLimit string `protobuf:"bytes,3,opt,name=exceeded_limit,json=exceededLimit,proto3" json:"exceeded_limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -319,10 +339,21 @@ func (x *PodWritesResponse) GetPartial() bool {
 	return false
 }
 
+func (x *PodWritesResponse) GetExceededLimit() string {
+	if x != nil {
+		return x.ExceededLimit
+	}
+	return ""
+}
+
 type PodInterruptedRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Pod           *Pod                   `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
-	Message       string                 `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Pod     *Pod                   `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	Message string                 `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// Set if the cause is a warning, a rehearsal or the workload's own statement.
+	WithoutNotice bool `protobuf:"varint,3,opt,name=without_notice,json=withoutNotice,proto3" json:"without_notice,omitempty"`
+	// The notice's detail for the journal.
+	Detail        string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -367,6 +398,20 @@ func (x *PodInterruptedRequest) GetPod() *Pod {
 func (x *PodInterruptedRequest) GetMessage() string {
 	if x != nil {
 		return x.Message
+	}
+	return ""
+}
+
+func (x *PodInterruptedRequest) GetWithoutNotice() bool {
+	if x != nil {
+		return x.WithoutNotice
+	}
+	return false
+}
+
+func (x *PodInterruptedRequest) GetDetail() string {
+	if x != nil {
+		return x.Detail
 	}
 	return ""
 }
@@ -714,6 +759,228 @@ func (*SurveyDevicesResponse) Descriptor() ([]byte, []int) {
 	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{13}
 }
 
+type PodStatusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PodStatusRequest) Reset() {
+	*x = PodStatusRequest{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PodStatusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PodStatusRequest) ProtoMessage() {}
+
+func (x *PodStatusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PodStatusRequest.ProtoReflect.Descriptor instead.
+func (*PodStatusRequest) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{14}
+}
+
+type PodStatusResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The pod has no UID if the shim has no pod, or if the pod's sandbox has exited.
+	Pod           *Pod `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	ActsOnNotices bool `protobuf:"varint,2,opt,name=acts_on_notices,json=actsOnNotices,proto3" json:"acts_on_notices,omitempty"`
+	// The pod's checkpoint-timeout, or 0 if the pod has none.
+	TimeoutNanoseconds int64 `protobuf:"varint,3,opt,name=timeout_nanoseconds,json=timeoutNanoseconds,proto3" json:"timeout_nanoseconds,omitempty"`
+	// The latest instance of each container that has started.
+	Containers    []*PodStatusResponse_Container `protobuf:"bytes,4,rep,name=containers,proto3" json:"containers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PodStatusResponse) Reset() {
+	*x = PodStatusResponse{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PodStatusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PodStatusResponse) ProtoMessage() {}
+
+func (x *PodStatusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PodStatusResponse.ProtoReflect.Descriptor instead.
+func (*PodStatusResponse) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *PodStatusResponse) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *PodStatusResponse) GetActsOnNotices() bool {
+	if x != nil {
+		return x.ActsOnNotices
+	}
+	return false
+}
+
+func (x *PodStatusResponse) GetTimeoutNanoseconds() int64 {
+	if x != nil {
+		return x.TimeoutNanoseconds
+	}
+	return 0
+}
+
+func (x *PodStatusResponse) GetContainers() []*PodStatusResponse_Container {
+	if x != nil {
+		return x.Containers
+	}
+	return nil
+}
+
+type CheckpointRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The pod's UID is ignored.
+	Pod           *Pod `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	DryRun        bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointRequest) Reset() {
+	*x = CheckpointRequest{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointRequest) ProtoMessage() {}
+
+func (x *CheckpointRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointRequest.ProtoReflect.Descriptor instead.
+func (*CheckpointRequest) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *CheckpointRequest) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *CheckpointRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+type CheckpointResponse struct {
+	state      protoimpl.MessageState          `protogen:"open.v1"`
+	Containers []*CheckpointResponse_Container `protobuf:"bytes,1,rep,name=containers,proto3" json:"containers,omitempty"`
+	// The journal entries of the rehearsal, as a JSON array.
+	Timeline []byte `protobuf:"bytes,2,opt,name=timeline,proto3" json:"timeline,omitempty"`
+	// Why the shim did not rehearse the save.
+	Refusal       string `protobuf:"bytes,3,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointResponse) Reset() {
+	*x = CheckpointResponse{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointResponse) ProtoMessage() {}
+
+func (x *CheckpointResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointResponse.ProtoReflect.Descriptor instead.
+func (*CheckpointResponse) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *CheckpointResponse) GetContainers() []*CheckpointResponse_Container {
+	if x != nil {
+		return x.Containers
+	}
+	return nil
+}
+
+func (x *CheckpointResponse) GetTimeline() []byte {
+	if x != nil {
+		return x.Timeline
+	}
+	return nil
+}
+
+func (x *CheckpointResponse) GetRefusal() string {
+	if x != nil {
+		return x.Refusal
+	}
+	return ""
+}
+
 type PodDevicesResponse_Allocation struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
@@ -727,7 +994,7 @@ type PodDevicesResponse_Allocation struct {
 
 func (x *PodDevicesResponse_Allocation) Reset() {
 	*x = PodDevicesResponse_Allocation{}
-	mi := &file_internal_api_v1_control_proto_msgTypes[14]
+	mi := &file_internal_api_v1_control_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -739,7 +1006,7 @@ func (x *PodDevicesResponse_Allocation) String() string {
 func (*PodDevicesResponse_Allocation) ProtoMessage() {}
 
 func (x *PodDevicesResponse_Allocation) ProtoReflect() protoreflect.Message {
-	mi := &file_internal_api_v1_control_proto_msgTypes[14]
+	mi := &file_internal_api_v1_control_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -776,6 +1043,232 @@ func (x *PodDevicesResponse_Allocation) GetIds() []string {
 	return nil
 }
 
+type PodStatusResponse_Container struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Running bool                   `protobuf:"varint,2,opt,name=running,proto3" json:"running,omitempty"`
+	// Set while the pod's stop would wait for the container's save.
+	Saving bool `protobuf:"varint,3,opt,name=saving,proto3" json:"saving,omitempty"`
+	// Set if the container's exit was an interruption, or would be an interruption now.
+	Interrupted bool `protobuf:"varint,4,opt,name=interrupted,proto3" json:"interrupted,omitempty"`
+	// Set if the workload has said that its work is complete.
+	Finished      bool   `protobuf:"varint,5,opt,name=finished,proto3" json:"finished,omitempty"`
+	ExitCode      uint32 `protobuf:"varint,6,opt,name=exit_code,json=exitCode,proto3" json:"exit_code,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PodStatusResponse_Container) Reset() {
+	*x = PodStatusResponse_Container{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PodStatusResponse_Container) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PodStatusResponse_Container) ProtoMessage() {}
+
+func (x *PodStatusResponse_Container) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PodStatusResponse_Container.ProtoReflect.Descriptor instead.
+func (*PodStatusResponse_Container) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{15, 0}
+}
+
+func (x *PodStatusResponse_Container) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *PodStatusResponse_Container) GetRunning() bool {
+	if x != nil {
+		return x.Running
+	}
+	return false
+}
+
+func (x *PodStatusResponse_Container) GetSaving() bool {
+	if x != nil {
+		return x.Saving
+	}
+	return false
+}
+
+func (x *PodStatusResponse_Container) GetInterrupted() bool {
+	if x != nil {
+		return x.Interrupted
+	}
+	return false
+}
+
+func (x *PodStatusResponse_Container) GetFinished() bool {
+	if x != nil {
+		return x.Finished
+	}
+	return false
+}
+
+func (x *PodStatusResponse_Container) GetExitCode() uint32 {
+	if x != nil {
+		return x.ExitCode
+	}
+	return 0
+}
+
+type CheckpointResponse_Process struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Pid           int64                  `protobuf:"varint,1,opt,name=pid,proto3" json:"pid,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Signalled     bool                   `protobuf:"varint,3,opt,name=signalled,proto3" json:"signalled,omitempty"`
+	Reason        string                 `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointResponse_Process) Reset() {
+	*x = CheckpointResponse_Process{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointResponse_Process) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointResponse_Process) ProtoMessage() {}
+
+func (x *CheckpointResponse_Process) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointResponse_Process.ProtoReflect.Descriptor instead.
+func (*CheckpointResponse_Process) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{17, 0}
+}
+
+func (x *CheckpointResponse_Process) GetPid() int64 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *CheckpointResponse_Process) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CheckpointResponse_Process) GetSignalled() bool {
+	if x != nil {
+		return x.Signalled
+	}
+	return false
+}
+
+func (x *CheckpointResponse_Process) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+type CheckpointResponse_Container struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The name of the checkpoint signal. It is empty if the container has not opted in.
+	Signal string `protobuf:"bytes,2,opt,name=signal,proto3" json:"signal,omitempty"`
+	// Set if the pod's stop waits for the container's save.
+	Awaited bool `protobuf:"varint,3,opt,name=awaited,proto3" json:"awaited,omitempty"`
+	// The processes that catch the signal.
+	Processes     []*CheckpointResponse_Process `protobuf:"bytes,4,rep,name=processes,proto3" json:"processes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointResponse_Container) Reset() {
+	*x = CheckpointResponse_Container{}
+	mi := &file_internal_api_v1_control_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointResponse_Container) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointResponse_Container) ProtoMessage() {}
+
+func (x *CheckpointResponse_Container) ProtoReflect() protoreflect.Message {
+	mi := &file_internal_api_v1_control_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointResponse_Container.ProtoReflect.Descriptor instead.
+func (*CheckpointResponse_Container) Descriptor() ([]byte, []int) {
+	return file_internal_api_v1_control_proto_rawDescGZIP(), []int{17, 1}
+}
+
+func (x *CheckpointResponse_Container) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CheckpointResponse_Container) GetSignal() string {
+	if x != nil {
+		return x.Signal
+	}
+	return ""
+}
+
+func (x *CheckpointResponse_Container) GetAwaited() bool {
+	if x != nil {
+		return x.Awaited
+	}
+	return false
+}
+
+func (x *CheckpointResponse_Container) GetProcesses() []*CheckpointResponse_Process {
+	if x != nil {
+		return x.Processes
+	}
+	return nil
+}
+
 var File_internal_api_v1_control_proto protoreflect.FileDescriptor
 
 const file_internal_api_v1_control_proto_rawDesc = "" +
@@ -791,24 +1284,31 @@ const file_internal_api_v1_control_proto_rawDesc = "" +
 	"Allocation\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x1a\n" +
 	"\bresource\x18\x02 \x01(\tR\bresource\x12\x10\n" +
-	"\x03ids\x18\x03 \x03(\tR\x03ids\"\xc7\x02\n" +
+	"\x03ids\x18\x03 \x03(\tR\x03ids\"\xff\x02\n" +
 	"\x13PodStoppingResponse\x12M\n" +
 	"\bdeletion\x18\x01 \x01(\x0e21.gpuguard.control.v1.PodStoppingResponse.DeletionR\bdeletion\x12\x14\n" +
 	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x16\n" +
 	"\x06detail\x18\x03 \x01(\tR\x06detail\x12\x1c\n" +
 	"\tstatement\x18\x04 \x01(\tR\tstatement\x12\x18\n" +
 	"\adelayed\x18\x05 \x03(\tR\adelayed\x12%\n" +
-	"\x0estorage_limits\x18\x06 \x03(\tR\rstorageLimits\"T\n" +
+	"\x0estorage_limits\x18\x06 \x03(\tR\rstorageLimits\x12\x16\n" +
+	"\x06probed\x18\a \x03(\tR\x06probed\x12\x1e\n" +
+	"\n" +
+	"restarting\x18\b \x01(\bR\n" +
+	"restarting\"T\n" +
 	"\bDeletion\x12\x14\n" +
 	"\x10DELETION_UNKNOWN\x10\x00\x12\x16\n" +
 	"\x12DELETION_REQUESTED\x10\x01\x12\x1a\n" +
-	"\x16DELETION_NOT_REQUESTED\x10\x02\"C\n" +
+	"\x16DELETION_NOT_REQUESTED\x10\x02\"j\n" +
 	"\x11PodWritesResponse\x12\x14\n" +
 	"\x05bytes\x18\x01 \x01(\x03R\x05bytes\x12\x18\n" +
-	"\apartial\x18\x02 \x01(\bR\apartial\"]\n" +
+	"\apartial\x18\x02 \x01(\bR\apartial\x12%\n" +
+	"\x0eexceeded_limit\x18\x03 \x01(\tR\rexceededLimit\"\x9c\x01\n" +
 	"\x15PodInterruptedRequest\x12*\n" +
 	"\x03pod\x18\x01 \x01(\v2\x18.gpuguard.control.v1.PodR\x03pod\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x12%\n" +
+	"\x0ewithout_notice\x18\x03 \x01(\bR\rwithoutNotice\x12\x16\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\"\x18\n" +
 	"\x16PodInterruptedResponse\"\x11\n" +
 	"\x0fScanGPUsRequest\"\x12\n" +
 	"\x10ScanGPUsResponse\"*\n" +
@@ -819,18 +1319,55 @@ const file_internal_api_v1_control_proto_rawDesc = "" +
 	"\x10AwaitJobsRequest\"\x13\n" +
 	"\x11AwaitJobsResponse\"\x16\n" +
 	"\x14SurveyDevicesRequest\"\x17\n" +
-	"\x15SurveyDevicesResponse2\xbe\x03\n" +
+	"\x15SurveyDevicesResponse\"\x12\n" +
+	"\x10PodStatusRequest\"\x99\x03\n" +
+	"\x11PodStatusResponse\x12*\n" +
+	"\x03pod\x18\x01 \x01(\v2\x18.gpuguard.control.v1.PodR\x03pod\x12&\n" +
+	"\x0facts_on_notices\x18\x02 \x01(\bR\ractsOnNotices\x12/\n" +
+	"\x13timeout_nanoseconds\x18\x03 \x01(\x03R\x12timeoutNanoseconds\x12P\n" +
+	"\n" +
+	"containers\x18\x04 \x03(\v20.gpuguard.control.v1.PodStatusResponse.ContainerR\n" +
+	"containers\x1a\xac\x01\n" +
+	"\tContainer\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\arunning\x18\x02 \x01(\bR\arunning\x12\x16\n" +
+	"\x06saving\x18\x03 \x01(\bR\x06saving\x12 \n" +
+	"\vinterrupted\x18\x04 \x01(\bR\vinterrupted\x12\x1a\n" +
+	"\bfinished\x18\x05 \x01(\bR\bfinished\x12\x1b\n" +
+	"\texit_code\x18\x06 \x01(\rR\bexitCode\"X\n" +
+	"\x11CheckpointRequest\x12*\n" +
+	"\x03pod\x18\x01 \x01(\v2\x18.gpuguard.control.v1.PodR\x03pod\x12\x17\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"\xa7\x03\n" +
+	"\x12CheckpointResponse\x12Q\n" +
+	"\n" +
+	"containers\x18\x01 \x03(\v21.gpuguard.control.v1.CheckpointResponse.ContainerR\n" +
+	"containers\x12\x1a\n" +
+	"\btimeline\x18\x02 \x01(\fR\btimeline\x12\x18\n" +
+	"\arefusal\x18\x03 \x01(\tR\arefusal\x1ae\n" +
+	"\aProcess\x12\x10\n" +
+	"\x03pid\x18\x01 \x01(\x03R\x03pid\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
+	"\tsignalled\x18\x03 \x01(\bR\tsignalled\x12\x16\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\x1a\xa0\x01\n" +
+	"\tContainer\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
+	"\x06signal\x18\x02 \x01(\tR\x06signal\x12\x18\n" +
+	"\aawaited\x18\x03 \x01(\bR\aawaited\x12M\n" +
+	"\tprocesses\x18\x04 \x03(\v2/.gpuguard.control.v1.CheckpointResponse.ProcessR\tprocesses2\xbe\x03\n" +
 	"\x05Agent\x12O\n" +
 	"\n" +
 	"PodDevices\x12\x18.gpuguard.control.v1.Pod\x1a'.gpuguard.control.v1.PodDevicesResponse\x12Q\n" +
 	"\vPodStopping\x12\x18.gpuguard.control.v1.Pod\x1a(.gpuguard.control.v1.PodStoppingResponse\x12M\n" +
 	"\tPodWrites\x12\x18.gpuguard.control.v1.Pod\x1a&.gpuguard.control.v1.PodWritesResponse\x12i\n" +
 	"\x0ePodInterrupted\x12*.gpuguard.control.v1.PodInterruptedRequest\x1a+.gpuguard.control.v1.PodInterruptedResponse\x12W\n" +
-	"\bScanGPUs\x12$.gpuguard.control.v1.ScanGPUsRequest\x1a%.gpuguard.control.v1.ScanGPUsResponse2\xac\x02\n" +
+	"\bScanGPUs\x12$.gpuguard.control.v1.ScanGPUsRequest\x1a%.gpuguard.control.v1.ScanGPUsResponse2\xe7\x03\n" +
 	"\x04Shim\x12`\n" +
 	"\vReadNotices\x12'.gpuguard.control.v1.ReadNoticesRequest\x1a(.gpuguard.control.v1.ReadNoticesResponse\x12Z\n" +
 	"\tAwaitJobs\x12%.gpuguard.control.v1.AwaitJobsRequest\x1a&.gpuguard.control.v1.AwaitJobsResponse\x12f\n" +
-	"\rSurveyDevices\x12).gpuguard.control.v1.SurveyDevicesRequest\x1a*.gpuguard.control.v1.SurveyDevicesResponseB2Z0github.com/gpuguard/gpuguard/internal/api/v1;apib\x06proto3"
+	"\rSurveyDevices\x12).gpuguard.control.v1.SurveyDevicesRequest\x1a*.gpuguard.control.v1.SurveyDevicesResponse\x12Z\n" +
+	"\tPodStatus\x12%.gpuguard.control.v1.PodStatusRequest\x1a&.gpuguard.control.v1.PodStatusResponse\x12]\n" +
+	"\n" +
+	"Checkpoint\x12&.gpuguard.control.v1.CheckpointRequest\x1a'.gpuguard.control.v1.CheckpointResponseB2Z0github.com/gpuguard/gpuguard/internal/api/v1;apib\x06proto3"
 
 var (
 	file_internal_api_v1_control_proto_rawDescOnce sync.Once
@@ -845,7 +1382,7 @@ func file_internal_api_v1_control_proto_rawDescGZIP() []byte {
 }
 
 var file_internal_api_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_internal_api_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_internal_api_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_internal_api_v1_control_proto_goTypes = []any{
 	(PodStoppingResponse_Deletion)(0),     // 0: gpuguard.control.v1.PodStoppingResponse.Deletion
 	(*Pod)(nil),                           // 1: gpuguard.control.v1.Pod
@@ -862,33 +1399,49 @@ var file_internal_api_v1_control_proto_goTypes = []any{
 	(*AwaitJobsResponse)(nil),             // 12: gpuguard.control.v1.AwaitJobsResponse
 	(*SurveyDevicesRequest)(nil),          // 13: gpuguard.control.v1.SurveyDevicesRequest
 	(*SurveyDevicesResponse)(nil),         // 14: gpuguard.control.v1.SurveyDevicesResponse
-	(*PodDevicesResponse_Allocation)(nil), // 15: gpuguard.control.v1.PodDevicesResponse.Allocation
+	(*PodStatusRequest)(nil),              // 15: gpuguard.control.v1.PodStatusRequest
+	(*PodStatusResponse)(nil),             // 16: gpuguard.control.v1.PodStatusResponse
+	(*CheckpointRequest)(nil),             // 17: gpuguard.control.v1.CheckpointRequest
+	(*CheckpointResponse)(nil),            // 18: gpuguard.control.v1.CheckpointResponse
+	(*PodDevicesResponse_Allocation)(nil), // 19: gpuguard.control.v1.PodDevicesResponse.Allocation
+	(*PodStatusResponse_Container)(nil),   // 20: gpuguard.control.v1.PodStatusResponse.Container
+	(*CheckpointResponse_Process)(nil),    // 21: gpuguard.control.v1.CheckpointResponse.Process
+	(*CheckpointResponse_Container)(nil),  // 22: gpuguard.control.v1.CheckpointResponse.Container
 }
 var file_internal_api_v1_control_proto_depIdxs = []int32{
-	15, // 0: gpuguard.control.v1.PodDevicesResponse.allocations:type_name -> gpuguard.control.v1.PodDevicesResponse.Allocation
+	19, // 0: gpuguard.control.v1.PodDevicesResponse.allocations:type_name -> gpuguard.control.v1.PodDevicesResponse.Allocation
 	0,  // 1: gpuguard.control.v1.PodStoppingResponse.deletion:type_name -> gpuguard.control.v1.PodStoppingResponse.Deletion
 	1,  // 2: gpuguard.control.v1.PodInterruptedRequest.pod:type_name -> gpuguard.control.v1.Pod
-	1,  // 3: gpuguard.control.v1.Agent.PodDevices:input_type -> gpuguard.control.v1.Pod
-	1,  // 4: gpuguard.control.v1.Agent.PodStopping:input_type -> gpuguard.control.v1.Pod
-	1,  // 5: gpuguard.control.v1.Agent.PodWrites:input_type -> gpuguard.control.v1.Pod
-	5,  // 6: gpuguard.control.v1.Agent.PodInterrupted:input_type -> gpuguard.control.v1.PodInterruptedRequest
-	7,  // 7: gpuguard.control.v1.Agent.ScanGPUs:input_type -> gpuguard.control.v1.ScanGPUsRequest
-	9,  // 8: gpuguard.control.v1.Shim.ReadNotices:input_type -> gpuguard.control.v1.ReadNoticesRequest
-	11, // 9: gpuguard.control.v1.Shim.AwaitJobs:input_type -> gpuguard.control.v1.AwaitJobsRequest
-	13, // 10: gpuguard.control.v1.Shim.SurveyDevices:input_type -> gpuguard.control.v1.SurveyDevicesRequest
-	2,  // 11: gpuguard.control.v1.Agent.PodDevices:output_type -> gpuguard.control.v1.PodDevicesResponse
-	3,  // 12: gpuguard.control.v1.Agent.PodStopping:output_type -> gpuguard.control.v1.PodStoppingResponse
-	4,  // 13: gpuguard.control.v1.Agent.PodWrites:output_type -> gpuguard.control.v1.PodWritesResponse
-	6,  // 14: gpuguard.control.v1.Agent.PodInterrupted:output_type -> gpuguard.control.v1.PodInterruptedResponse
-	8,  // 15: gpuguard.control.v1.Agent.ScanGPUs:output_type -> gpuguard.control.v1.ScanGPUsResponse
-	10, // 16: gpuguard.control.v1.Shim.ReadNotices:output_type -> gpuguard.control.v1.ReadNoticesResponse
-	12, // 17: gpuguard.control.v1.Shim.AwaitJobs:output_type -> gpuguard.control.v1.AwaitJobsResponse
-	14, // 18: gpuguard.control.v1.Shim.SurveyDevices:output_type -> gpuguard.control.v1.SurveyDevicesResponse
-	11, // [11:19] is the sub-list for method output_type
-	3,  // [3:11] is the sub-list for method input_type
-	3,  // [3:3] is the sub-list for extension type_name
-	3,  // [3:3] is the sub-list for extension extendee
-	0,  // [0:3] is the sub-list for field type_name
+	1,  // 3: gpuguard.control.v1.PodStatusResponse.pod:type_name -> gpuguard.control.v1.Pod
+	20, // 4: gpuguard.control.v1.PodStatusResponse.containers:type_name -> gpuguard.control.v1.PodStatusResponse.Container
+	1,  // 5: gpuguard.control.v1.CheckpointRequest.pod:type_name -> gpuguard.control.v1.Pod
+	22, // 6: gpuguard.control.v1.CheckpointResponse.containers:type_name -> gpuguard.control.v1.CheckpointResponse.Container
+	21, // 7: gpuguard.control.v1.CheckpointResponse.Container.processes:type_name -> gpuguard.control.v1.CheckpointResponse.Process
+	1,  // 8: gpuguard.control.v1.Agent.PodDevices:input_type -> gpuguard.control.v1.Pod
+	1,  // 9: gpuguard.control.v1.Agent.PodStopping:input_type -> gpuguard.control.v1.Pod
+	1,  // 10: gpuguard.control.v1.Agent.PodWrites:input_type -> gpuguard.control.v1.Pod
+	5,  // 11: gpuguard.control.v1.Agent.PodInterrupted:input_type -> gpuguard.control.v1.PodInterruptedRequest
+	7,  // 12: gpuguard.control.v1.Agent.ScanGPUs:input_type -> gpuguard.control.v1.ScanGPUsRequest
+	9,  // 13: gpuguard.control.v1.Shim.ReadNotices:input_type -> gpuguard.control.v1.ReadNoticesRequest
+	11, // 14: gpuguard.control.v1.Shim.AwaitJobs:input_type -> gpuguard.control.v1.AwaitJobsRequest
+	13, // 15: gpuguard.control.v1.Shim.SurveyDevices:input_type -> gpuguard.control.v1.SurveyDevicesRequest
+	15, // 16: gpuguard.control.v1.Shim.PodStatus:input_type -> gpuguard.control.v1.PodStatusRequest
+	17, // 17: gpuguard.control.v1.Shim.Checkpoint:input_type -> gpuguard.control.v1.CheckpointRequest
+	2,  // 18: gpuguard.control.v1.Agent.PodDevices:output_type -> gpuguard.control.v1.PodDevicesResponse
+	3,  // 19: gpuguard.control.v1.Agent.PodStopping:output_type -> gpuguard.control.v1.PodStoppingResponse
+	4,  // 20: gpuguard.control.v1.Agent.PodWrites:output_type -> gpuguard.control.v1.PodWritesResponse
+	6,  // 21: gpuguard.control.v1.Agent.PodInterrupted:output_type -> gpuguard.control.v1.PodInterruptedResponse
+	8,  // 22: gpuguard.control.v1.Agent.ScanGPUs:output_type -> gpuguard.control.v1.ScanGPUsResponse
+	10, // 23: gpuguard.control.v1.Shim.ReadNotices:output_type -> gpuguard.control.v1.ReadNoticesResponse
+	12, // 24: gpuguard.control.v1.Shim.AwaitJobs:output_type -> gpuguard.control.v1.AwaitJobsResponse
+	14, // 25: gpuguard.control.v1.Shim.SurveyDevices:output_type -> gpuguard.control.v1.SurveyDevicesResponse
+	16, // 26: gpuguard.control.v1.Shim.PodStatus:output_type -> gpuguard.control.v1.PodStatusResponse
+	18, // 27: gpuguard.control.v1.Shim.Checkpoint:output_type -> gpuguard.control.v1.CheckpointResponse
+	18, // [18:28] is the sub-list for method output_type
+	8,  // [8:18] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_internal_api_v1_control_proto_init() }
@@ -902,7 +1455,7 @@ func file_internal_api_v1_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_api_v1_control_proto_rawDesc), len(file_internal_api_v1_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

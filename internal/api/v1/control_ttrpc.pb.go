@@ -111,6 +111,8 @@ type ShimService interface {
 	ReadNotices(context.Context, *ReadNoticesRequest) (*ReadNoticesResponse, error)
 	AwaitJobs(context.Context, *AwaitJobsRequest) (*AwaitJobsResponse, error)
 	SurveyDevices(context.Context, *SurveyDevicesRequest) (*SurveyDevicesResponse, error)
+	PodStatus(context.Context, *PodStatusRequest) (*PodStatusResponse, error)
+	Checkpoint(context.Context, *CheckpointRequest) (*CheckpointResponse, error)
 }
 
 func RegisterShimService(srv *ttrpc.Server, svc ShimService) {
@@ -136,6 +138,20 @@ func RegisterShimService(srv *ttrpc.Server, svc ShimService) {
 					return nil, err
 				}
 				return svc.SurveyDevices(ctx, &req)
+			},
+			"PodStatus": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req PodStatusRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.PodStatus(ctx, &req)
+			},
+			"Checkpoint": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req CheckpointRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Checkpoint(ctx, &req)
 			},
 		},
 	})
@@ -170,6 +186,22 @@ func (c *shimClient) AwaitJobs(ctx context.Context, req *AwaitJobsRequest) (*Awa
 func (c *shimClient) SurveyDevices(ctx context.Context, req *SurveyDevicesRequest) (*SurveyDevicesResponse, error) {
 	var resp SurveyDevicesResponse
 	if err := c.client.Call(ctx, "gpuguard.control.v1.Shim", "SurveyDevices", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *shimClient) PodStatus(ctx context.Context, req *PodStatusRequest) (*PodStatusResponse, error) {
+	var resp PodStatusResponse
+	if err := c.client.Call(ctx, "gpuguard.control.v1.Shim", "PodStatus", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *shimClient) Checkpoint(ctx context.Context, req *CheckpointRequest) (*CheckpointResponse, error) {
+	var resp CheckpointResponse
+	if err := c.client.Call(ctx, "gpuguard.control.v1.Shim", "Checkpoint", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -16,8 +16,10 @@ const namePrefix = "gpuguard_"
 
 // Metrics has counters, which count journal entries, and gauges, which are measured when Prometheus scrapes them.
 type Metrics struct {
-	registry *prometheus.Registry
-	counters map[journal.Kind]*prometheus.CounterVec
+	registry    *prometheus.Registry
+	counters    map[journal.Kind]*prometheus.CounterVec
+	saves       *prometheus.CounterVec
+	saveSeconds *prometheus.HistogramVec
 }
 
 // counterSpec defines the counter for one kind of journal entry.
@@ -38,10 +40,10 @@ var counterSpecs = []counterSpec{
 	{
 		kind: journal.KindCause,
 		name: "pod_stops_total",
-		help: "Pod stops, by the cause that Kubernetes reported.",
+		help: "Pod stops, by the notice or by the cause that Kubernetes reported.",
 		causes: []journal.Cause{
 			journal.CauseDiskPressure, journal.CauseMemoryPressure, journal.CauseStorageLimit,
-			journal.CauseDisruption, journal.CauseDeletion, journal.CauseProbeFailure,
+			journal.CauseDisruption, journal.CauseDeletion, journal.CauseProbeFailure, journal.CauseNotice,
 		},
 	},
 	{
@@ -95,8 +97,27 @@ func New(configSource *config.Source) *Metrics {
 		m.registry.MustRegister(vector)
 		m.counters[spec.kind] = vector
 	}
-	m.registry.MustRegister(&gaugeCollector{config: configSource})
+	m.saves, m.saveSeconds = newSaveMetrics()
+	m.registry.MustRegister(m.saves, m.saveSeconds, &gaugeCollector{config: configSource})
 	return m
+}
+
+func newSaveMetrics() (*prometheus.CounterVec, *prometheus.HistogramVec) {
+	labels := []string{"outcome"}
+	saves := prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: namePrefix + "checkpoint_saves_total",
+		Help: "Saves that have ended, by their outcome.",
+	}, labels)
+	seconds := prometheus.NewHistogramVec(prometheus.HistogramOpts{
+		Name:    namePrefix + "checkpoint_save_duration_seconds",
+		Help:    "The time from the checkpoint signal to the end of the save, by its outcome.",
+		Buckets: []float64{1, 2, 5, 10, 20, 30, 60, 90, 120, 300, 600, 1800},
+	}, labels)
+	for _, outcome := range []journal.SaveOutcome{journal.SaveAcknowledged, journal.SaveExited, journal.SaveFailed, journal.SaveTimedOut} {
+		saves.WithLabelValues(string(outcome))
+		seconds.WithLabelValues(string(outcome))
+	}
+	return saves, seconds
 }
 
 // newCounterVec returns a counter in which every expected series already exists with the value 0.
@@ -115,8 +136,12 @@ func newCounterVec(spec counterSpec) *prometheus.CounterVec {
 	return vector
 }
 
-// Count increments the counter for the entry's kind, if that kind has a counter.
+// Count increments the counter for the entry's kind, if that kind has a counter, and records the end of a save.
 func (m *Metrics) Count(entry journal.Entry) {
+	if entry.Save != nil {
+		m.saves.WithLabelValues(string(entry.Save.Outcome)).Inc()
+		m.saveSeconds.WithLabelValues(string(entry.Save.Outcome)).Observe(entry.Save.Seconds)
+	}
 	vector, ok := m.counters[entry.Kind]
 	if !ok {
 		return

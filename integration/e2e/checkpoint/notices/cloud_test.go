@@ -95,14 +95,14 @@ func TestWithdrawnCloudEventUncordonsTheNode(t *testing.T) {
 	azure.Set(cloud.AzureEvents, cloud.AzureDocument(redeploy))
 	assert.Equal(t, journal.DetailCloudMaintenance, incident.Why(t, pod, journal.KindDone).Detail)
 	n.WaitCordon(t, true)
-	latePod := incident.TrainerPod("late", node.Guarded, node.Container("main"))
-	latePod.Annotations["gpuguard.io/checkpoint-on"] = "notice"
-	n.RequirePodRefused(t, latePod, "Azure has scheduled Redeploy")
+	late := incident.Trainer("late")
+	latePod := longRunningTrainerPod(late)
+	incident.RunTrainers(t, n, latePod, late)
+	incident.Why(t, latePod, journal.KindNotice)
 
 	azure.Set(cloud.AzureEvents, cloud.AzureDocument())
 	n.WaitCordon(t, false)
-	running := func() bool { return latePod.Status.Phase == corev1.PodRunning }
-	require.NoError(t, n.WaitPod(t.Context(), latePod, "run", running))
+	assert.Empty(t, late.Signals(), "a pod that starts under a notice has nothing to save yet")
 	assert.Equal(t, []string{incident.USR1}, trainer.Signals())
 }
 

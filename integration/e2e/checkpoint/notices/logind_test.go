@@ -45,12 +45,12 @@ func TestShutdownIsDelayedOnlyUntilWorkloadsFinish(t *testing.T) {
 	for _, pod := range []*corev1.Pod{worker.Pod, unannotatedPod} {
 		assert.Equal(t, journal.DetailNodeShutdown, incident.Why(t, pod, journal.KindNotice).Detail)
 	}
-	_, err = n.WaitEvent(t.Context(), worker.Pod, "not starting on a node that goes away")
-	require.NoError(t, err)
-	assert.Len(t, worker.Uploader.TraceLines("ready"), 1)
+	n.WaitCordon(t, false)
 
-	require.NoError(t, logind.CancelShutdown(t.Context()))
+	// Kubelet restarts the containers, and the shim neither refuses nor signals them.
 	require.Eventually(t, func() bool {
 		return len(worker.Trainer.TraceLines("ready")) == 2
 	}, node.Timeout(), 100*time.Millisecond)
+	require.NoError(t, logind.CancelShutdown(t.Context()))
+	assert.Len(t, worker.Trainer.Signals(), 1)
 }

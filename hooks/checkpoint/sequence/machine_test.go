@@ -1,22 +1,17 @@
-package checkpoint
+package sequence
 
 import (
-	"math/rand/v2"
-	"slices"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/gpuguard/gpuguard/hooks/notice"
-	"github.com/gpuguard/gpuguard/internal/config"
 )
 
 func TestSequences(t *testing.T) {
-	const second = time.Second
-	for name, c := range map[string]struct {
+	for name, tc := range map[string]struct {
 		play func(*sim)
 		want []string
 	}{
@@ -27,14 +22,14 @@ func TestSequences(t *testing.T) {
 		}, []string{"0 stop a", "2 kill a"}},
 		"no catcher, no wait": {func(s *sim) {
 			a := s.saver("a")
-			s.deaf[a] = true
+			s.noHandler[a] = true
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "0 stop a", "2 kill a"}},
 		"the stop signal follows the save": {func(s *sim) {
 			a := s.saver("a")
 			s.at(0, s.stop(a, 120*second, 0))
-			s.at(12, s.says(a))
+			s.at(12, s.answers(a))
 		}, []string{"0 signal a", "12 stop a"}},
 		"the stop signal keeps a share of the grace": {func(s *sim) {
 			a := s.saver("a")
@@ -53,20 +48,20 @@ func TestSequences(t *testing.T) {
 			s.at(60, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "88 timeout a", "88 stop a", "90 kill a"}},
 		"a hold ends with the time that the workload asked for": {func(s *sim) {
-			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Timeout = 20 * second })
+			a := s.saver("a", withTimeout(20*second))
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "20 timeout a", "20 stop a", "22 kill a"}},
 		"a workload gets a timeout that is longer than its pod's grace": {func(s *sim) {
-			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Timeout = 60 * second })
-			a.podGrace = 30 * second
+			a := s.saver("a", withTimeout(60*second))
+			a.options.PodGrace = 30 * second
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "2 hold a", "60 timeout a", "60 stop a", "62 kill a"}},
 		"the agent's word revokes a hold": {func(s *sim) {
 			a := s.saver("a")
-			s.at(0, s.evict(a), func() { a.stop.assessed = false })
-			s.at(0.5, func() { s.assess(a, 0) })
+			s.at(0, s.stopUnassessed(a, 2*second, 90*second))
+			s.at(0.5, s.assess(a, Assessment{}))
 			s.at(2, s.kill(a))
 		}, []string{"0 signal a", "1.6 timeout a", "1.6 stop a", "2 kill a"}},
 		"a grace that was overestimated does not lengthen a hold": {func(s *sim) {
@@ -86,21 +81,24 @@ func TestSequences(t *testing.T) {
 			a := s.saver("a")
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
-			s.at(12, func() { s.saversExited(a) })
+			s.at(12, s.saversExit(a))
 		}, []string{"0 signal a", "2 hold a", "12 stop a", "90 kill a"}},
 		"a full disk ends a hold": {func(s *sim) {
 			a := s.saver("a")
 			s.at(0, s.evict(a))
 			s.at(2, s.kill(a))
-			s.at(5, func() { s.limitHold(0) })
+			s.at(5, func() { s.LimitHold(0) })
 		}, []string{"0 signal a", "2 hold a", "5 timeout a", "5 stop a", "5 kill a"}},
 		"the others wait, and get what remains if they can use it": {func(s *sim) {
 			uploader, idle, a := s.plain("uploader"), s.plain("idle"), s.saver("a")
-			s.deaf[idle] = true
+			s.noHandler[idle] = true
 			s.at(0, s.evict(uploader), s.evict(idle), s.evict(a))
 			s.at(2, s.kill(uploader), s.kill(idle), s.kill(a))
 			s.at(12, s.exits(a))
-		}, []string{"0 signal a", "2 hold uploader", "2 hold idle", "2 hold a", "12 stop uploader", "12 stop idle", "14 kill idle", "90 kill uploader"}},
+		}, []string{
+			"0 signal a", "2 hold uploader", "2 hold idle", "2 hold a",
+			"12 stop uploader", "12 stop idle", "14 kill idle", "90 kill uploader",
+		}},
 		"a sidecar that is stopped later shares the pod's deadline": {func(s *sim) {
 			a, sidecar := s.saver("a"), s.plain("sidecar")
 			s.at(0, s.evict(a))
@@ -112,9 +110,9 @@ func TestSequences(t *testing.T) {
 			s.at(0, s.stop(s.plain("b"), 30*second, 0))
 		}, []string{"0.5 stop b"}},
 		"SIGTERM as the checkpoint signal comes once": {func(s *sim) {
-			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Signal = syscall.SIGTERM })
+			a := s.saver("a", withSIGTERM)
 			s.at(0, s.stop(a, 30*second, 0))
-			s.at(5, s.says(a))
+			s.at(5, s.answers(a))
 		}, []string{"0 signal a"}},
 		"a kill with no stop before it is not held": {func(s *sim) {
 			a := s.saver("a")
@@ -125,15 +123,15 @@ func TestSequences(t *testing.T) {
 			a := s.saver("a")
 			s.at(0, s.notify(time.Minute))
 			s.at(5, s.notify(time.Minute), s.stop(a, 120*second, 0))
-			s.at(20, s.says(a))
+			s.at(20, s.answers(a))
 		}, []string{"0 signal a", "5 tell a", "20 stop a"}},
 		"a workload that has not opted in hears of a notice, and of its end": {func(s *sim) {
 			s.plain("a")
 			s.at(0, s.notify(time.Hour))
-		}, []string{"3300 tell a", "3720 rearm a"}},
+		}, []string{"3300 tell a", "3720 notice-end a"}},
 		"the others wait for a saver's preStop hook": {func(s *sim) {
 			uploader, a := s.plain("uploader"), s.saver("a")
-			s.at(0, func() { s.stop(uploader, 120*second, 0)(); s.assess(uploader, 0, a) })
+			s.at(0, s.stopAwaiting(uploader, 120*second, 0, a))
 			s.at(10, s.stop(a, 110*second, 0))
 			s.at(15, s.exits(a))
 		}, []string{"10 signal a", "15 stop uploader"}},
@@ -143,54 +141,54 @@ func TestSequences(t *testing.T) {
 			s.at(2, s.kill(sidecar), s.kill(a))
 			s.at(30, s.exits(a))
 		}, []string{"0 signal go", "0 signal a", "2 hold go", "2 hold a", "30 stop go", "90 kill go"}},
-		"also when its stop comes after that one's exit": {func(s *sim) {
+		"a Go sidecar is not waited for if its stop comes after the true saver's exit": {func(s *sim) {
 			sidecar, a := s.saver("go"), s.saver("a")
 			s.at(0, s.stop(a, 120*second, 0))
 			s.at(30, s.exits(a), s.stop(sidecar, 90*second, 0))
 		}, []string{"0 signal a", "30 signal go", "30 stop go"}},
-		"or after a workload that has simply finished": {func(s *sim) {
+		"a Go sidecar is not waited for after a workload that has simply finished": {func(s *sim) {
 			sidecar, a := s.saver("go"), s.saver("a")
 			s.at(30, s.exits(a), s.stop(sidecar, 120*second, 0))
 		}, []string{"30 signal go", "30 stop go"}},
 		"a workload that has saved waits for no sidecar's hook": {func(s *sim) {
 			a, hooked := s.saver("a"), s.saver("hooked")
-			s.at(0, func() { s.stop(a, 120*second, 0)(); s.assess(a, 0, hooked) })
-			s.at(5, s.says(a))
+			s.at(0, s.stopAwaiting(a, 120*second, 0, hooked))
+			s.at(5, s.answers(a))
 		}, []string{"0 signal a", "5 stop a"}},
 		"a stop that never follows costs no container its signal": {func(s *sim) {
 			probed, a := s.plain("probed"), s.saver("a")
-			s.at(0, func() { s.stop(probed, 30*second, 90*second)(); s.assess(probed, 90*second, a) })
+			s.at(0, s.stopAwaiting(probed, 30*second, 90*second, a))
 			s.at(30, s.kill(probed))
 		}, []string{"25 stop probed", "30 kill probed"}},
 		"a launcher gets its SIGTERM once that is no repeat": {func(s *sim) {
-			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Signal = syscall.SIGTERM })
+			a := s.saver("a", withSIGTERM)
 			s.at(0, s.stop(a, 30*second, 0))
-			s.at(5, s.says(a))
-			s.at(6, func() { s.saversExited(a) })
+			s.at(5, s.answers(a))
+			s.at(6, s.saversExit(a))
 		}, []string{"0 signal a", "6 stop a"}},
 		"a helper's exit does not end a Go workload's save": {func(s *sim) {
 			trainer, helper := s.saver("go"), s.saver("helper")
-			s.deaf[helper] = true
+			s.noHandler[helper] = true
 			s.at(0, s.notify(time.Minute))
 			s.at(5, s.exits(helper), s.stop(trainer, 120*second, 0))
-		}, []string{"0 signal go", "0 signal helper", "60 timeout go", "60 stop go"}},
+		}, []string{"0 signal go", "0 signal helper", "60 signal go", "60 stop go"}},
 		"an event that is put off signals again": {func(s *sim) {
 			a := s.saver("a")
-			s.at(0, s.notify(time.Minute), s.says(a))
-			s.at(10, func() { s.notices[0].Deadline = epoch.Add(time.Hour) })
+			s.at(0, s.notify(time.Minute), s.answers(a))
+			s.at(10, func() { s.node.Notices[0].Deadline = epoch.Add(time.Hour) })
 			s.at(3301, s.exits(a))
-		}, []string{"0 signal a", "10 rearm a", "3300 signal a"}},
+		}, []string{"0 signal a", "10 notice-end a", "3300 signal a"}},
 		"kubelet's own stop signal in a shutdown comes once": {func(s *sim) {
-			a := s.saver("a", func(p *config.CheckpointPolicy) { p.Signal = syscall.SIGTERM })
-			s.at(0, s.shutDown(90*second), s.says(a))
-			s.at(1, s.stopAgain(a, syscall.SIGQUIT), func() { s.saversExited(a) })
+			a := s.saver("a", withSIGTERM)
+			s.at(0, s.shutDown(90*second), s.answers(a))
+			s.at(1, s.stopAgain(a, syscall.SIGQUIT), s.saversExit(a))
 		}, []string{"0 signal a", "0 shutdown a", "1 again a", "2 release"}},
 		"a Go workload by itself is waited for": {func(s *sim) {
 			s.at(0, s.stop(s.saver("go"), 120*second, 0))
 		}, []string{"0 signal go", "115 timeout go", "115 stop go"}},
 		"the wait for a preStop hook ends within the grace": {func(s *sim) {
 			uploader, a := s.plain("uploader"), s.saver("a")
-			s.at(0, func() { s.stop(uploader, 120*second, 0)(); s.assess(uploader, 0, a) })
+			s.at(0, s.stopAwaiting(uploader, 120*second, 0, a))
 		}, []string{"115 stop uploader"}},
 		"a shutdown waits for the save, and then for the upload": {func(s *sim) {
 			uploader, a := s.plain("uploader"), s.saver("a")
@@ -203,116 +201,131 @@ func TestSequences(t *testing.T) {
 			a := s.saver("a")
 			s.at(0, s.notify(30*second))
 			s.at(1, s.shutDown(90*second))
-			s.at(5, s.says(a))
+			s.at(5, s.answers(a))
 			s.at(8, s.exits(a))
 		}, []string{"0 signal a", "1 tell a", "1 shutdown a", "5 stop a", "7 release"}},
 		"a workload that ignores it delays a shutdown only until its deadline": {func(s *sim) {
 			s.saver("a")
 			s.at(0, s.shutDown(90*second))
-		}, []string{"0 signal a", "0 shutdown a", "85 timeout a", "85 stop a", "87 release", "210 rearm a"}},
+		}, []string{"0 signal a", "0 shutdown a", "85 timeout a", "85 stop a", "87 release", "210 notice-end a"}},
 		"a shutdown that is called off leaves the next stop whole": {func(s *sim) {
 			a := s.saver("a")
 			s.at(0, s.shutDown(90*second))
 			s.at(5, s.withdraw)
-			s.at(9, s.stop(a, 120*second, 0), s.says(a))
-		}, []string{"0 signal a", "0 shutdown a", "5 rearm a", "5 release", "9 signal a", "9 stop a"}},
-		"a withdrawn notice re-arms": {func(s *sim) {
+			s.at(9, s.stop(a, 120*second, 0), s.answers(a))
+		}, []string{"0 signal a", "0 shutdown a", "5 notice-end a", "5 release", "9 signal a", "9 stop a"}},
+		"a stop after a withdrawn notice signals again": {func(s *sim) {
 			a := s.saver("a")
 			s.at(0, s.notify(time.Minute))
 			s.at(5, s.withdraw)
-			s.at(9, s.stop(a, 120*second, 0), s.says(a))
-		}, []string{"0 signal a", "5 rearm a", "9 signal a", "9 stop a"}},
+			s.at(9, s.stop(a, 120*second, 0), s.answers(a))
+		}, []string{"0 signal a", "5 notice-end a", "9 signal a", "9 stop a"}},
 		"a far notice is scheduled against, and lapses": {func(s *sim) {
 			s.saver("a")
 			s.at(0, s.notify(time.Hour))
-		}, []string{"3300 signal a", "3420 timeout a", "3720 rearm a"}},
+		}, []string{"3300 signal a", "3420 timeout a", "3720 notice-end a"}},
 		"a workload that starts under a warning or an early notice is signalled when that is imminent": {func(s *sim) {
-			s.notices = []notice.Notice{{Source: "disk", Raised: s.now}, {Source: "far", Raised: s.now, Deadline: s.now.Add(10 * time.Minute)}}
-			s.skipExistingNotices(s.now, s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning, p.Timeout = true, time.Hour }))
-		}, []string{"300 signal a", "600 timeout a", "720 rearm a"}},
+			s.node.Notices = []notice.Notice{{Source: "disk", Raised: s.now}, {Source: "far", Raised: s.now, Deadline: s.now.Add(10 * time.Minute)}}
+			s.saver("a", onWarning, withTimeout(time.Hour))
+		}, []string{"300 signal a", "600 timeout a", "720 notice-end a"}},
 		"a stop signals again after a warning": {func(s *sim) {
-			a := s.saver("a", func(p *config.CheckpointPolicy) { p.OnWarning = true })
+			a := s.saver("a", onWarning)
 			s.at(0, s.warn)
-			s.at(9, s.stop(a, 120*second, 0), s.says(a))
+			s.at(9, s.stop(a, 120*second, 0), s.answers(a))
 		}, []string{"0 signal a", "9 signal a", "9 stop a"}},
+		"a workload that saved at a notice and went on is signalled again": {func(s *sim) {
+			a := s.saver("a", withSIGTERM)
+			s.at(0, s.notify(4*time.Minute), s.answers(a))
+			s.at(12, s.stop(a, 30*second, 0))
+			s.at(13, s.exits(a))
+		}, []string{"0 signal a", "12 signal a"}},
+		"a stop that follows the save at once brings no second signal": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.notify(4*time.Minute))
+			s.at(20, s.answers(a))
+			s.at(20.5, s.stop(a, 30*second, 0))
+		}, []string{"0 signal a", "20.5 stop a"}},
+		"a workload that never answered is signalled again while that is still of use": {func(s *sim) {
+			a := s.saver("a", withSIGTERM)
+			s.at(0, s.notify(4*time.Minute))
+			s.at(12, s.stop(a, 30*second, 0))
+			s.at(26, s.exits(a))
+		}, []string{"0 signal a", "25 signal a"}},
+		"a workload that saves only on notices still gets its SIGTERM": {func(s *sim) {
+			a := s.saver("a", withSIGTERM, func(o *Options) { o.Policy.OnStop = false })
+			s.at(0, s.notify(4*time.Minute), s.answers(a))
+			s.at(12, s.stop(a, 30*second, 0))
+		}, []string{"0 signal a", "12 stop a"}},
+		"a shutdown signals a workload that went on after an earlier notice": {func(s *sim) {
+			a := s.saver("a")
+			s.at(0, s.notify(4*time.Minute), s.answers(a))
+			s.at(200, s.shutDown(90*second))
+			s.at(205, s.exits(a))
+		}, []string{"0 signal a", "200 tell a", "200 shutdown a", "200 signal a", "205 release"}},
+		"a container that starts under a notice is signalled just in time, and its restart is not": {func(s *sim) {
+			s.at(0, s.notify(4*time.Minute))
+			s.at(1)
+			a := s.saver("a")
+			s.at(120, s.exits(a))
+			s.saver("restart")
+		}, []string{"1 tell a", "118 signal a", "120 tell restart", "360 notice-end restart"}},
+		"a container that starts during a shutdown is not stopped": {func(s *sim) {
+			s.at(0, s.shutDown(90*second))
+			s.saver("a")
+		}, []string{"0 tell a", "210 notice-end a"}},
+		"a native sidecar saves before the runner gets its stop signal": {func(s *sim) {
+			runner, docker := s.plain("runner"), s.saver("docker")
+			s.at(0, s.stopUnassessed(runner, 2*second, 0))
+			s.at(0.8, s.assess(runner, Assessment{Hold: 90 * second, SignalNow: []*Container{docker}}))
+			s.at(2, s.kill(runner))
+			s.at(6, s.saversExit(docker))
+			s.at(7, s.exits(runner), s.evict(docker))
+			s.at(8, s.exits(docker))
+		}, []string{"0.8 signal docker", "2 hold runner", "6 stop runner", "7 stop docker"}},
+		"a container whose stop did not come is signalled at its next stop": {func(s *sim) {
+			b, a := s.plain("b"), s.saver("a")
+			s.at(0, s.stopUnassessed(b, 30*second, 0), s.assess(b, Assessment{SignalNow: []*Container{a}}), s.answers(a), s.exits(b))
+			s.at(100, s.stop(a, 30*second, 0), s.exits(a))
+		}, []string{"0 signal a", "0 stop b", "10 no-stop a", "100 signal a"}},
+		"an agent that does not answer costs no container its stop signal": {func(s *sim) {
+			b := s.plain("b")
+			s.saver("a")
+			s.at(0, s.stopUnassessed(b, 2*second, 0))
+		}, []string{"1.6 stop b"}},
+		"the stop waits only for the container with GPUs": {func(s *sim) {
+			proxy, a, uploader := s.saver("proxy"), s.saver("a", withGPUs), s.plain("uploader")
+			s.at(0, s.stop(proxy, 30*second, 0), s.stop(a, 30*second, 0), s.stop(uploader, 30*second, 0))
+			s.at(3, s.exits(a))
+		}, []string{"0 signal proxy", "0 signal a", "3 stop proxy", "3 stop uploader"}},
+		"checkpoint-containers makes the stop wait for a container without GPUs": {func(s *sim) {
+			b := s.saver("b", func(o *Options) { o.Policy.Containers = []string{"a", "b"} })
+			a := s.saver("a", withGPUs)
+			s.at(0, s.stop(b, 30*second, 0), s.stop(a, 30*second, 0), s.exits(a))
+			s.at(9, s.answers(b))
+		}, []string{"0 signal b", "0 signal a", "9 stop b"}},
+		"an init container with GPUs does not make the next container secondary": {func(s *sim) {
+			s.at(0, s.exits(s.saver("init", withGPUs)))
+			a := s.saver("a")
+			s.at(20, s.stop(a, 30*second, 0))
+			s.at(29, s.answers(a))
+		}, []string{"20 signal a", "29 stop a"}},
+		"no stop waits in audit mode": {func(s *sim) {
+			s.node.Enforcing = false
+			s.saver("a")
+			s.at(0, s.stop(s.plain("b"), 30*second, 0))
+		}, []string{"0 stop b"}},
+		"a rehearsal signals a workload that acts only on stops": {func(s *sim) {
+			a := s.saver("a", func(o *Options) { o.Policy.OnNotice = false })
+			s.SetRehearsal(&notice.Notice{Source: "rehearsal", Raised: s.now, Deadline: s.now.Add(time.Hour)})
+			s.at(5, s.answers(a), func() { s.SetRehearsal(nil) })
+		}, []string{"0 signal a", "5 notice-end a"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newSim()
-			c.play(s)
+			tc.play(s)
 			s.at(10_000)
-			assert.Equal(t, c.want, s.log)
-			assert.Zero(t, s.wake, "an idle machine sets no timer")
+			assert.Equal(t, tc.want, s.log)
+			assert.Zero(t, s.Wake(), "an idle machine needs no timer")
 		})
-	}
-}
-
-// TestAnyOrderOfEvents checks the promises that hold whatever happens: one
-// signal, no SIGKILL unasked, none held past the cap, and none lost.
-func TestAnyOrderOfEvents(t *testing.T) {
-	const limit = 90 * time.Second
-	for seed := range uint64(10_000) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		s := newSim()
-		containers := []*containerState{s.saver("a"), s.saver("b", func(p *config.CheckpointPolicy) { p.Timeout, p.Signal = 10*time.Second, syscall.SIGTERM }), s.plain("c"), s.saver("go")}
-		s.deaf[containers[1]] = random.IntN(3) == 0
-		signals, stops, askedAt := map[*containerState]int{}, map[*containerState]int{}, map[*containerState]time.Time{}
-		s.observe = func(a action) {
-			switch j := a.container; a.kind {
-			case actSignal:
-				if !s.deaf[j] {
-					signals[j]++
-				}
-			case actRearm:
-				signals[j] = 0
-			case actForward:
-				require.False(t, j.repeatsSignal(j.stop.signal), "seed %d: %v", seed, s.log)
-				// A shutdown can be called off, and its stop with it.
-				if !j.stop.forShutdown {
-					stops[j]++
-				}
-			case actKill:
-				require.Contains(t, askedAt, j, "seed %d: %v", seed, s.log)
-				latest := slices.MaxFunc([]time.Time{askedAt[j], j.stop.at.Add(limit)}, time.Time.Compare)
-				require.False(t, s.now.After(latest), "seed %d: %v", seed, s.log)
-			default:
-			}
-			require.LessOrEqual(t, max(signals[a.container], stops[a.container]), 1, "seed %d: %v", seed, s.log)
-		}
-		clock := 0.0
-		for range 25 {
-			clock += []float64{0, 0.3, 2, 30}[random.IntN(4)]
-			s.at(clock)
-			if len(s.containers) == 0 {
-				break
-			}
-			j := s.containers[random.IntN(len(s.containers))]
-			events := []func(){s.says(j), s.exits(j), s.withdraw, s.warn, s.notify(time.Minute), s.notify(6 * time.Minute), s.shutDown(limit), func() {
-				if _, asked := askedAt[j]; !asked {
-					askedAt[j] = s.now
-				}
-				s.kill(j)()
-			}}
-			if j.waitsForSavers() {
-				events = append(events, func() { s.saversExited(j) })
-			}
-			if j.stop != nil {
-				events = append(events, s.stopAgain(j, syscall.SIGTERM), s.stopAgain(j, syscall.SIGQUIT), func() { s.assess(j, j.stop.hold, s.containers...) })
-			} else {
-				events = append(events, s.evict(j), s.stop(j, 30*time.Second, 0), s.stop(j, 30*time.Second, limit), s.stop(j, time.Hour, limit))
-			}
-			s.at(clock, events[random.IntN(len(events))])
-		}
-		s.at(clock + limit.Seconds())
-		if n := s.shutdown(s.now); s.delaysShutdown {
-			require.True(t, slices.ContainsFunc(s.containers, func(j *containerState) bool { return !j.stop.forShutdown }), "seed %d: past %v: %v", seed, n, s.log)
-		}
-		s.at(clock + 10_000)
-		require.Zero(t, s.wake, "seed %d: %v", seed, s.log)
-		for _, j := range s.containers {
-			if j.stop != nil {
-				require.Equal(t, j.stop.killAsked, j.stop.killed, "seed %d: %v", seed, s.log)
-				require.True(t, j.stop.killed || !j.stop.forwardedAt.IsZero(), "seed %d: %v", seed, s.log)
-			}
-		}
 	}
 }
