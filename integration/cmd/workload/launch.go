@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"flag"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -10,16 +11,21 @@ import (
 
 // launch imitates torchrun. It runs each script as a rank in a separate session, and forwards SIGTERM to the process
 // group of each rank. Like torchrun, it dies on SIGUSR1.
-func launch(scripts []string) error {
+func launch(args []string) error {
+	flags := flag.NewFlagSet("launch", flag.ExitOnError)
+	name := flags.String("name", "pt_elastic", "the name of the launcher's process")
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
 	// This is the process name of torchrun.
-	if err := os.WriteFile("/proc/self/comm", []byte("pt_elastic"), 0); err != nil {
+	if err := os.WriteFile("/proc/self/comm", []byte(*name), 0); err != nil {
 		return err
 	}
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGUSR1)
 
 	var ranks []*exec.Cmd
-	for _, script := range scripts {
+	for _, script := range flags.Args() {
 		rank := exec.Command("sh", "-c", "exec "+script)
 		rank.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 		if err := rank.Start(); err != nil {

@@ -1,6 +1,7 @@
 package stop
 
 import (
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -136,4 +137,20 @@ func TestNotifyWorksWithTheAgentDown(t *testing.T) {
 
 	assert.Contains(t, node.Notify(t, "--reason", "rebalance", "--warning"), "signalled: 1")
 	require.NoError(t, trainer.Wait(t.Context(), "saved"))
+}
+
+func TestAWithdrawalOrAWarningDoesNotMakeAnInterruptionASuccess(t *testing.T) {
+	n := suite.Node(t)
+	for name, flags := range map[incident.Trainer][]string{"withdrawn": {"--in", "60s"}, "warned": {"--warning"}} {
+		pod := incident.TrainerPod(string(name), node.Guarded, node.Container("trainer", name.Command(time.Second)...))
+		pod.Annotations["gpuguard.io/checkpoint-on"] = "notice,warning"
+		incident.RunTrainers(t, n, pod, name)
+		node.Notify(t, append(flags, "--reason", "false alarm")...)
+		node.Notify(t, "--cancel")
+
+		require.NoError(t, n.WaitEnded(t.Context(), pod))
+		assert.Equal(t, corev1.PodFailed, pod.Status.Phase, name)
+		assert.True(t, slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }))
+		assert.Equal(t, journal.CauseNotice, incident.Why(t, pod, journal.KindExit).Cause, name)
+	}
 }

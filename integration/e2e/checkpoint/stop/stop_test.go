@@ -139,3 +139,14 @@ func TestAuditModeOnlyRecords(t *testing.T) {
 	assert.Equal(t, []string{term}, trainer.Signals())
 	incident.Why(t, pod, journal.KindAudit)
 }
+
+func TestAMistypedAnnotationRefusesNoPodUnlessCheckpointIsEnforced(t *testing.T) {
+	n := suite.Node(t)
+	for _, mode := range []string{"audit", "off"} {
+		node.Configure(t, "[checkpoint]\nmode = '"+mode+"'")
+		pod := node.Pod("mistyped-"+mode, node.Guarded, node.Container("main"))
+		pod.Annotations["gpuguard.io/checkpoint-singal"] = "SIGUSR1"
+		n.RunPods(t, pod)
+	}
+	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", "mistyped-audit"), "would refuse the pod: annotation gpuguard.io/checkpoint-singal")
+}

@@ -160,3 +160,16 @@ func TestWorkloadKeepsItsOwnTerminationMessage(t *testing.T) {
 	assert.Contains(t, message(2), "Traceback")
 	assert.Contains(t, message(2), "gpuguard: notice: ")
 }
+
+func TestWhyDoesNotListAPodWhoseInitContainerHasExited(t *testing.T) {
+	t.Parallel()
+	n := suite.Node(t)
+	pod := node.Pod("initialized", node.Guarded, node.Container("main"))
+	pod.Spec.InitContainers = []corev1.Container{node.Container("init", "true")}
+	n.RunPods(t, pod)
+
+	assert.True(t, incident.Why(t, pod, journal.KindExit, journal.KindPodRunning).Running)
+	assert.NotContains(t, node.Must(t, node.Run, "gpuguard", "why"), pod.Name)
+	require.NoError(t, n.Delete(t.Context(), pod))
+	assert.Equal(t, journal.CauseDeletion, incident.Why(t, pod, journal.KindCause).Cause)
+}

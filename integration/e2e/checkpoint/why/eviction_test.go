@@ -80,9 +80,26 @@ func TestWhyReportsAStorageLimit(t *testing.T) {
 		corev1.ResourceEphemeralStorage: resource.MustParse("1Mi"),
 	}
 	log := runUntilEvicted(t, n, pod)
-	assert.Regexp(t, `as on an eviction; container runner has an ephemeral-storage limit of 1Mi; `+
-		`the pod had written 5\.\d+ MB`, log)
+	assert.Regexp(t, `evicted: the pod went over its ephemeral-storage limit; `+
+		`container runner has an ephemeral-storage limit of 1Mi, and has written 5\.\d+ MB`, log)
 	assert.Equal(t, journal.CauseStorageLimit, incident.Why(t, pod, journal.KindCause).Cause)
+}
+
+// The container exits with 0, so kubelet reports the pod as succeeded, with no reason.
+func TestWhyNamesTheLimitThatKubernetesDoesNotReport(t *testing.T) {
+	n := suite.Node(t)
+	container := node.Container("main", "sh", "-c", "trap 'exit 0' TERM; fallocate -l 2000000 /small/file; sleep 1000 & wait")
+	pod := node.Pod("quiet-eviction", node.Guarded, container)
+	for _, volume := range [][2]string{{"/large", "1Gi"}, {"/small", "1Mi"}} {
+		node.Mount(pod, volume[0], corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse(volume[1]))}})
+	}
+	n.Submit(t, pod)
+	require.NoError(t, n.WaitEnded(t.Context(), pod))
+
+	assert.Equal(t, journal.CauseStorageLimit, incident.Why(t, pod, journal.KindExplained, journal.KindExit).Cause)
+	why := node.Must(t, node.Run, "gpuguard", "why", pod.Name)
+	assert.Contains(t, why, "volume volume-1 has a size limit of 1Mi, and holds 2")
+	assert.NotContains(t, why, "1Gi")
 }
 
 func TestWhyReportsInodePressure(t *testing.T) {
