@@ -153,7 +153,8 @@ func (s *service) readAnnotations(
 		log.G(ctx).WithError(annotation.Err).Warn("ignoring an invalid annotation")
 		// Every container of a pod has the pod's annotations, so they are recorded only for the sandbox.
 		if mode == config.Audit && identity.Role != workload.Member {
-			s.record(journal.Entry{Kind: journal.KindAudit, Pod: identity.Pod, Message: "audit: would refuse the pod: " + annotation.Err.Error()})
+			text := "audit: would refuse the pod: " + annotation.Err.Error()
+			s.record(journal.Entry{Kind: journal.KindAudit, Pod: identity.Pod, Message: text})
 		}
 	}
 	return parsed, nil

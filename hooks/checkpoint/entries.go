@@ -61,7 +61,9 @@ func noticeEntry(n notice.Notice) journal.Entry {
 }
 
 // signalEntry describes a checkpoint signal. The deadline is zero for a warning.
-func signalEntry(signal syscall.Signal, timeout time.Duration, deadline time.Time, choice saver.Choice, reached []saver.Process) journal.Entry {
+func signalEntry(
+	signal syscall.Signal, timeout time.Duration, deadline time.Time, choice saver.Choice, reached []saver.Process,
+) journal.Entry {
 	entry := journal.Entry{Kind: journal.KindSignal, AskedSeconds: timeout.Seconds()}
 	switch {
 	case len(choice.Savers) == 0:
@@ -92,7 +94,8 @@ func noSaverText(signal syscall.Signal, choice saver.Choice) string {
 }
 
 func auditEntry(signal syscall.Signal, choice saver.Choice) journal.Entry {
-	return journal.Entry{Kind: journal.KindAudit, Message: fmt.Sprintf("audit: would send %s to %s", signalName(signal), describe(choice.Savers))}
+	text := fmt.Sprintf("audit: would send %s to %s", signalName(signal), describe(choice.Savers))
+	return journal.Entry{Kind: journal.KindAudit, Message: text}
 }
 
 func doneEntry(c *sequence.Container, now time.Time) journal.Entry {
@@ -115,9 +118,10 @@ func saversExitedEntry(c *sequence.Container, now time.Time) journal.Entry {
 
 func timeoutEntry(c *sequence.Container, now time.Time) journal.Entry {
 	given := now.Sub(c.SignalledAt()).Round(time.Millisecond)
+	text := fmt.Sprintf("the time to save ran out after %s; the job asks for %s", units.Seconds(given), units.Seconds(c.Timeout()))
 	return journal.Entry{
 		Kind:         journal.KindTimeout,
-		Message:      fmt.Sprintf("the time to save ran out after %s; the job asks for %s", units.Seconds(given), units.Seconds(c.Timeout())),
+		Message:      text,
 		AskedSeconds: c.Timeout().Seconds(),
 		GivenSeconds: given.Seconds(),
 		Save:         &journal.Save{Outcome: journal.SaveTimedOut, Seconds: given.Seconds()},
@@ -145,11 +149,12 @@ func killEntry(stop sequence.StopRequest, now time.Time) journal.Entry {
 	if stop.Signal == syscall.SIGKILL {
 		return journal.Entry{Kind: journal.KindKill, Cause: journal.CauseUnknown, Message: "sent SIGKILL, with no grace period"}
 	}
-	return journal.Entry{Kind: journal.KindKill, Message: fmt.Sprintf("sent SIGKILL %s after the stop began", units.Seconds(now.Sub(stop.At)))}
+	return journal.Entry{Kind: journal.KindKill, Message: "sent SIGKILL " + units.Seconds(now.Sub(stop.At)) + " after the stop began"}
 }
 
 func oomEntry() journal.Entry {
-	return journal.Entry{Kind: journal.KindOOM, Cause: journal.CauseOOM, Message: "the kernel's OOM killer ended a process of the container"}
+	const text = "the kernel's OOM killer ended a process of the container"
+	return journal.Entry{Kind: journal.KindOOM, Cause: journal.CauseOOM, Message: text}
 }
 
 func describe(processes []saver.Process) string {

@@ -29,7 +29,8 @@ func (f stopFacts) explain() (journal.Entry, bool) {
 		entry.Cause = f.recentPressure
 		parts = []string{"probably evicted: " + entry.Cause.Sentence() + " shortly before"}
 	case f.onlyStorageLimitExplains():
-		parts = append([]string{"stopped by kubelet with " + units.Seconds(f.grace) + " of grace, as on an eviction"}, f.info.StorageLimits...)
+		verdict := "stopped by kubelet with " + units.Seconds(f.grace) + " of grace, as on an eviction"
+		parts = append([]string{verdict}, f.info.StorageLimits...)
 	default:
 		return journal.Entry{}, false
 	}

@@ -15,7 +15,8 @@ import (
 
 func TestExplain(t *testing.T) {
 	for want, facts := range map[string]stopFacts{
-		"evicted: the node ran low on disk; low; the pod had written 5 GB":                    stopWith(byKubelet, diskLow, measured(5e9, "")),
+		"evicted: the node ran low on disk; low; the pod had written 5 GB": stopWith(
+			byKubelet, diskLow, measured(5e9, "")),
 		"probably evicted: the node ran low on memory; low; the pod was using 1 GB of memory": stopWith(memoryLow),
 		"probably evicted: the node ran low on disk shortly before":                           stopWith(byKubelet, diskWasLow),
 		"evicted: the pod went over its ephemeral-storage limit; over; the pod had written 2 MB": stopWith(
@@ -23,7 +24,8 @@ func TestExplain(t *testing.T) {
 		"stopped by kubelet with 2 s of grace, as on an eviction; a limit; the pod had written at least 2 MB": stopWith(
 			byKubelet, withLimit, func(f *stopFacts) { f.diskUsage.Bytes = 2e6 }),
 		"stopped: the pod was evicted through the API, as by a drain; forged line": stopWith(func(f *stopFacts) {
-			f.info = PodStopInfo{Deletion: DeletionRequested, Cause: journal.CauseDisruption, Detail: journal.DetailDrain, Statement: "forged\nline"}
+			f.info = PodStopInfo{Deletion: DeletionRequested, Cause: journal.CauseDisruption, Detail: journal.DetailDrain}
+			f.info.Statement = "forged\nline"
 		}),
 	} {
 		entry, explained := facts.explain()

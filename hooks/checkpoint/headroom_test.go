@@ -40,9 +40,10 @@ func TestHeadroomWatch(t *testing.T) {
 		seconds := 0.0
 		for ; seconds < whole; seconds += holdPollInterval.Seconds() {
 			free := tc.free - tc.own(seconds) - tc.others(seconds)
+			observation := eviction.Observation{Resource: tc.resource, Available: int64(free * 1e6), Capacity: 1e10, Level: level * 1e6}
 			_, mustEnd := watch.observe(headroomSample{
 				at:           time.Unix(0, 0).Add(time.Duration(seconds * float64(time.Second))),
-				observations: []eviction.Observation{{Resource: tc.resource, Available: int64(free * 1e6), Capacity: 1e10, Level: level * 1e6}},
+				observations: []eviction.Observation{observation},
 				ownUsage:     map[eviction.Resource]int64{tc.resource: int64(tc.own(seconds) * 1e6)},
 			})
 			if mustEnd {

@@ -145,7 +145,7 @@ func (m *mailbox) take() (wrote bool, last sequence.Word) {
 		buffer = make([]byte, min(pending(fd), pipeCapacity))
 		n, _ = unix.Read(int(fd), buffer)
 	})
-	for _, field := range bytes.Fields(buffer[:max(n, 0)]) {
+	for field := range bytes.FieldsSeq(buffer[:max(n, 0)]) {
 		if word, known := words[string(field)]; known {
 			last = word
 		}

@@ -59,6 +59,7 @@ func TestAFullLogPipeBlocksNothing(t *testing.T) {
 
 func TestAVolumeInTheMailboxsWay(t *testing.T) {
 	for option, want := range map[string]bool{"rw": true, "ro": false, "rro": false, "rshared": false} {
-		assert.Equal(t, want, canMountMailbox(&specs.Spec{Mounts: []specs.Mount{{Destination: "/var/run/", Options: []string{option}}}}), option)
+		spec := &specs.Spec{Mounts: []specs.Mount{{Destination: "/var/run/", Options: []string{option}}}}
+		assert.Equal(t, want, canMountMailbox(spec), option)
 	}
 }

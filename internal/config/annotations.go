@@ -76,7 +76,8 @@ func ParseAnnotations(annotations map[string]string, defaults Annotations, isPod
 			parsed = edited
 			continue
 		}
-		invalid = append(invalid, InvalidAnnotation{Err: fmt.Errorf("annotation %s: %w", key, err), ForFence: name == "gpus" || name == "nested"})
+		forFence := name == "gpus" || name == "nested"
+		invalid = append(invalid, InvalidAnnotation{Err: fmt.Errorf("annotation %s: %w", key, err), ForFence: forFence})
 	}
 	return parsed, invalid
 }

@@ -108,7 +108,8 @@ func newCheckpointResult(reply *api.CheckpointResponse) (result checkpointResult
 	for _, c := range reply.GetContainers() {
 		plan := containerPlan{Name: c.GetName(), Signal: c.GetSignal(), Awaited: c.GetAwaited(), Processes: []processPlan{}}
 		for _, p := range c.GetProcesses() {
-			plan.Processes = append(plan.Processes, processPlan{PID: p.GetPid(), Name: p.GetName(), Signalled: p.GetSignalled(), Reason: p.GetReason()})
+			process := processPlan{PID: p.GetPid(), Name: p.GetName(), Signalled: p.GetSignalled(), Reason: p.GetReason()}
+			plan.Processes = append(plan.Processes, process)
 		}
 		result.Containers = append(result.Containers, plan)
 	}

@@ -77,7 +77,8 @@ func (m *Machine) nextSignal(now time.Time, c *Container) *Action {
 	}
 }
 
-// stopDidNotCome reports whether a container was signalled for a stop of the pod that has turned out to be a stop of another container only.
+// stopDidNotCome reports whether a container was signalled for a stop of the pod,
+// which has turned out to be a stop of another container only.
 func (m *Machine) stopDidNotCome(now time.Time, c *Container) bool {
 	return c.stopsWith != nil && c.phase != Saving && !m.anyStopRequested() && m.reached(now, m.podStop.lastExit.Add(podStopGap))
 }

@@ -225,7 +225,10 @@ func TestSequences(t *testing.T) {
 			s.at(0, s.notify(time.Hour))
 		}, []string{"3300 signal a", "3420 timeout a", "3720 notice-end a"}},
 		"a workload that starts under a warning or an early notice is signalled when that is imminent": {func(s *sim) {
-			s.node.Notices = []notice.Notice{{Source: "disk", Raised: s.now}, {Source: "far", Raised: s.now, Deadline: s.now.Add(10 * time.Minute)}}
+			s.node.Notices = []notice.Notice{
+				{Source: "disk", Raised: s.now},
+				{Source: "far", Raised: s.now, Deadline: s.now.Add(10 * time.Minute)},
+			}
 			s.saver("a", onWarning, withTimeout(time.Hour))
 		}, []string{"300 signal a", "600 timeout a", "720 notice-end a"}},
 		"a stop signals again after a warning": {func(s *sim) {

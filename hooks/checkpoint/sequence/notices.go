@@ -15,6 +15,8 @@ const (
 	leadMargin = time.Minute
 	// lateLeadMargin replaces leadMargin for a container that started when the notice was already due.
 	lateLeadMargin = 2 * time.Second
+	// minLateRun is how long such a container must have run by then to have something to save.
+	minLateRun = 10 * time.Second
 )
 
 // noticeKey identifies a notice. It stays the same when the notice's deadline changes.
@@ -55,13 +57,14 @@ func (m *Machine) noticesAtStart(now time.Time, c *Container) map[noticeKey]bool
 //
 // A container that started when the notice was due has nothing to save yet, and may be the restart of a
 // workload that has just saved. It is signalled only once, as late as its timeout allows. A container that
-// starts after that time is not signalled, so a restart policy cannot cause a loop of start, signal and exit.
+// starts near that time or later is not signalled, so that
+// a restart policy cannot cause a loop of start, signal and exit.
 func (c *Container) signalTime(n notice.Notice) (time.Time, bool) {
 	if !c.noticesAtStart[keyOf(n)] {
 		return n.ActAt(c.lead()), true
 	}
 	at := n.ActAt(min(notice.Lead, c.Timeout()+lateLeadMargin))
-	return at, at.After(c.startedAt)
+	return at, at.Sub(c.startedAt) >= minLateRun
 }
 
 // dueNotices returns the notices for which the container is to save, with the earliest deadline first and warnings last.

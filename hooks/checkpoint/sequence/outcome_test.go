@@ -19,19 +19,23 @@ func TestInterrupted(t *testing.T) {
 		exitAt float64
 		want   bool
 	}{
-		"no signal":                             {"a", func(*sim, *Container) {}, soon, false},
-		"soon after a warning":                  {"a", warning, soon, true},
-		"long after a warning":                  {"a", warning, late, false},
-		"soon after a withdrawal":               {"a", withdrawn, soon, true},
-		"long after a withdrawal":               {"a", withdrawn, muchLater, true},
-		"soon after an acknowledged notice":     {"a", acknowledged, soon, true},
-		"long after an acknowledged notice":     {"a", acknowledged, late, false},
-		"a Go program that saves slowly":        {"go", withdrawn, late, true},
-		"a Go program that has ignored it":      {"go", withdrawn, muchLater, false},
-		"after a lapse":                         {"a", func(s *sim, _ *Container) { s.at(0, s.notify(time.Minute)) }, muchLater, true},
-		"a warning after a withdrawal":          {"a", func(s *sim, c *Container) { withdrawn(s, c); s.at(1, s.warn) }, muchLater, true},
-		"acknowledged, and the notice stands":   {"a", func(s *sim, c *Container) { s.at(0, s.notify(4*time.Minute), s.answers(c)) }, late, true},
-		"finished in spite of the signal":       {"a", func(s *sim, c *Container) { s.at(0, s.evict(c), s.writes(c, Finished)) }, soon, false},
+		"no signal":                         {"a", func(*sim, *Container) {}, soon, false},
+		"soon after a warning":              {"a", warning, soon, true},
+		"long after a warning":              {"a", warning, late, false},
+		"soon after a withdrawal":           {"a", withdrawn, soon, true},
+		"long after a withdrawal":           {"a", withdrawn, muchLater, true},
+		"soon after an acknowledged notice": {"a", acknowledged, soon, true},
+		"long after an acknowledged notice": {"a", acknowledged, late, false},
+		"a Go program that saves slowly":    {"go", withdrawn, late, true},
+		"a Go program that has ignored it":  {"go", withdrawn, muchLater, false},
+		"after a lapse":                     {"a", func(s *sim, _ *Container) { s.at(0, s.notify(time.Minute)) }, muchLater, true},
+		"a warning after a withdrawal":      {"a", func(s *sim, c *Container) { withdrawn(s, c); s.at(1, s.warn) }, muchLater, true},
+		"acknowledged, and the notice stands": {
+			"a", func(s *sim, c *Container) { s.at(0, s.notify(4*time.Minute), s.answers(c)) }, late, true,
+		},
+		"finished in spite of the signal": {
+			"a", func(s *sim, c *Container) { s.at(0, s.evict(c), s.writes(c, Finished)) }, soon, false,
+		},
 		"interrupted with no signal of its own": {"a", func(s *sim, c *Container) { s.at(0, s.writes(c, Unfinished)) }, muchLater, true},
 		"a second stage that is interrupted": {
 			"a", func(s *sim, c *Container) { s.at(0, s.writes(c, Finished), s.writes(c, Unfinished)) }, soon, true,

@@ -99,7 +99,7 @@ func (k *checker) exit(c *Container) {
 		k.require(!interrupted || stoppedForShutdown, "a workload that had no signal is not interrupted")
 	case !c.IsSecondary() && c.ID() != "go":
 		withinTimeout := k.now.Sub(h.lastSignal) <= c.Timeout()
-		k.require(interrupted || !(withinTimeout || h.owesAnswer), "no withdrawal, lapse or warning makes an interruption a success")
+		k.require(interrupted || (!withinTimeout && !h.owesAnswer), "no withdrawal, lapse or warning makes an interruption a success")
 	}
 }
 

@@ -41,7 +41,7 @@ func (d *Drainer) evictDuePods(ctx context.Context, cluster Cluster, situations 
 
 func (d *Drainer) evict(ctx context.Context, cluster Cluster, p *progress, s situation) {
 	pod := p.shim.GetPod().Workload()
-	evicted, err := evictIfStillDue(ctx, cluster, p, s)
+	evicted, err := d.evictIfStillDue(ctx, cluster, p, s)
 	p.nextAttempt = time.Now().Add(retryInterval)
 	switch {
 	case evicted:
@@ -64,7 +64,8 @@ func (d *Drainer) evict(ctx context.Context, cluster Cluster, p *progress, s sit
 }
 
 // evictIfStillDue reads the pod again first, because another program may be draining the node too.
-func evictIfStillDue(ctx context.Context, cluster Cluster, p *progress, s situation) (evicted bool, err error) {
+// It also reads the notices again, because the notice may have ended while the API server was slow.
+func (d *Drainer) evictIfStillDue(ctx context.Context, cluster Cluster, p *progress, s situation) (evicted bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	pod := p.shim.GetPod().Workload()
@@ -73,7 +74,8 @@ func evictIfStillDue(ctx context.Context, cluster Cluster, p *progress, s situat
 		return false, err
 	}
 	p.pod = &current[0]
-	if !s.evictionDue(p.candidate) {
+	stillActive := slices.Contains(d.ActiveNotices(), s.notice)
+	if !stillActive || !s.evictionDue(p.candidate) {
 		return false, nil
 	}
 	return kubeapi.CallWithContext(ctx, func() (bool, error) {

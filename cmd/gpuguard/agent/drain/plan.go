@@ -146,7 +146,8 @@ func (c candidate) hasEndedForGood() bool {
 	initFailed := slices.ContainsFunc(c.pod.Spec.InitContainers, func(container corev1.Container) bool {
 		return c.staysExited(container) && c.status(container).GetExitCode() != 0
 	})
-	return initFailed || !slices.ContainsFunc(c.pod.Spec.Containers, func(container corev1.Container) bool { return !c.staysExited(container) })
+	mayRun := func(container corev1.Container) bool { return !c.staysExited(container) }
+	return initFailed || !slices.ContainsFunc(c.pod.Spec.Containers, mayRun)
 }
 
 // restartsAfterInterruption reports whether kubelet is about to restart an interrupted container on this node.

@@ -90,7 +90,8 @@ func TestASaverInANativeSidecarIsSignalledBeforeTheRunnerStops(t *testing.T) {
 	node.Mount(pod, incident.TraceDir, corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: incident.TraceDir}})
 	incident.RunTrainers(t, n, pod, proxy)
 	dockerRun := fencetest.Docker(t, node.In(pod, "runner"))
-	node.Must(t, dockerRun("--detach", "--name=job", "--volume="+incident.TraceDir+":"+incident.TraceDir), trainer.Command(2*time.Second)...)
+	inJobContainer := dockerRun("--detach", "--name=job", "--volume="+incident.TraceDir+":"+incident.TraceDir)
+	node.Must(t, inJobContainer, trainer.Command(2*time.Second)...)
 	require.NoError(t, trainer.Wait(t.Context(), "ready"))
 
 	require.NoError(t, n.Delete(t.Context(), pod))

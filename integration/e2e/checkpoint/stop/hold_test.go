@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
@@ -19,6 +20,8 @@ func TestAFailedProbeWithAShortGraceIsNotHeld(t *testing.T) {
 	n := suite.Node(t)
 	trainer := incident.Trainer("hung")
 	pod := podWithEmptyDirLimit(trainer, forever)
+	// Kubelet uses the probe's grace period only if it is going to restart the container.
+	pod.Spec.RestartPolicy = corev1.RestartPolicyOnFailure
 	pod.Spec.Containers[0].LivenessProbe = &corev1.Probe{
 		ProbeHandler:                  corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{"false"}}},
 		InitialDelaySeconds:           2,
@@ -28,6 +31,7 @@ func TestAFailedProbeWithAShortGraceIsNotHeld(t *testing.T) {
 	}
 	incident.RunTrainers(t, n, pod, trainer)
 	assert.NotContains(t, incident.Kinds(incident.Why(t, pod, journal.KindKill, journal.KindExit)), journal.KindHold)
+	require.NoError(t, n.API.Pods(pod.Namespace).Delete(t.Context(), pod.Name, *metav1.NewDeleteOptions(1)))
 }
 
 // The held pod has most of the memory, and the neighbour needs that memory within seconds.

@@ -150,7 +150,8 @@ func TestAWithdrawalOrAWarningDoesNotMakeAnInterruptionASuccess(t *testing.T) {
 
 		require.NoError(t, n.WaitEnded(t.Context(), pod))
 		assert.Equal(t, corev1.PodFailed, pod.Status.Phase, name)
-		assert.True(t, slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }))
+		isDisruption := func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }
+		assert.True(t, slices.ContainsFunc(pod.Status.Conditions, isDisruption), name)
 		assert.Equal(t, journal.CauseNotice, incident.Why(t, pod, journal.KindExit).Cause, name)
 	}
 }

@@ -148,5 +148,6 @@ func TestAMistypedAnnotationRefusesNoPodUnlessCheckpointIsEnforced(t *testing.T)
 		pod.Annotations["gpuguard.io/checkpoint-singal"] = "SIGUSR1"
 		n.RunPods(t, pod)
 	}
-	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", "mistyped-audit"), "would refuse the pod: annotation gpuguard.io/checkpoint-singal")
+	why := node.Must(t, node.Run, "gpuguard", "why", "mistyped-audit")
+	assert.Contains(t, why, "would refuse the pod: annotation gpuguard.io/checkpoint-singal")
 }

@@ -91,7 +91,8 @@ func TestWhyNamesTheLimitThatKubernetesDoesNotReport(t *testing.T) {
 	container := node.Container("main", "sh", "-c", "trap 'exit 0' TERM; fallocate -l 2000000 /small/file; sleep 1000 & wait")
 	pod := node.Pod("quiet-eviction", node.Guarded, container)
 	for _, volume := range [][2]string{{"/large", "1Gi"}, {"/small", "1Mi"}} {
-		node.Mount(pod, volume[0], corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse(volume[1]))}})
+		emptyDir := &corev1.EmptyDirVolumeSource{SizeLimit: new(resource.MustParse(volume[1]))}
+		node.Mount(pod, volume[0], corev1.VolumeSource{EmptyDir: emptyDir})
 	}
 	n.Submit(t, pod)
 	require.NoError(t, n.WaitEnded(t.Context(), pod))
