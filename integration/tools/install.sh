@@ -183,7 +183,10 @@ torch() {
 		say "PyTorch comes from conda-forge, and this machine has no micromamba"
 		return 1
 	fi
-	conda torch python=3.12 pytorch-cpu lightning transformers accelerate openmpi ray-core
+	conda torch python=3.12 pytorch-cpu lightning transformers accelerate openmpi
+	# In the same environment, Ray would require an older PyTorch.
+	# Before raising the version, check that the test still keeps Ray from contacting outside addresses.
+	conda ray python=3.12 ray-core=2.54
 }
 
 debian_libraries() { echo "$(printf '%s:' "$cache"/debian/{usr/,}lib/*-linux-gnu)/usr/lib"; }

@@ -57,6 +57,13 @@ func TestRanksSaveUnderLaunchersThatAreNotKnownByName(t *testing.T) {
 	envDir := node.TorchDir(t)
 	require.NoError(t, incident.MakeTraceDir())
 	require.NoError(t, os.WriteFile(rankPath, []byte(rankModule), 0o644))
+	// Without this file in its home directory, Ray asks the clouds' metadata services where it runs, even with usage statistics off.
+	require.NoError(t, os.WriteFile(incident.TraceDir+"/ray_bootstrap_config.yaml", []byte("{}"), 0o644))
+	rayEnv := []corev1.EnvVar{
+		{Name: "HOME", Value: incident.TraceDir},
+		// This makes Ray use the loopback address. Otherwise it looks for a route to a public DNS server.
+		{Name: "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", Value: "0"},
+	}
 
 	// torchrun renames itself through this function.
 	const unnamedTorchrun = "import torch.multiprocessing as m; m._set_thread_name = lambda _: None; " +
@@ -64,16 +71,21 @@ func TestRanksSaveUnderLaunchersThatAreNotKnownByName(t *testing.T) {
 	const mpirun = `cp "$0/bin/prterun" /tmp/start && LD_LIBRARY_PATH=$0/lib exec /tmp/start --personality ompi --allow-run-as-root ` +
 		`--map-by :OVERSUBSCRIBE -n 2 python "$@"`
 	for name, tc := range map[incident.Trainer]struct {
+		envDir   string
 		launcher []string
 		// exec is started in the container once the launcher is running.
 		exec []string
 	}{
-		"torchrun": {launcher: []string{"python", "-c", unnamedTorchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", rankPath}},
-		"open-mpi": {launcher: []string{"sh", "-c", mpirun, envDir, rankPath}},
+		"torchrun": {
+			envDir:   envDir,
+			launcher: []string{"python", "-c", unnamedTorchrun, "--nproc-per-node=2", "--master-addr=127.0.0.1", rankPath},
+		},
+		"open-mpi": {envDir: envDir, launcher: []string{"sh", "-c", mpirun, envDir, rankPath}},
 		"ray": {
+			envDir: node.Tool(t, "conda/ray"),
 			launcher: strings.Fields("ray start --head --block --num-cpus=2 --node-ip-address=127.0.0.1 --include-dashboard=false " +
 				"--disable-usage-stats --object-store-memory=80000000"),
-			exec: []string{"sh", "-c", `until ray status >/dev/null 2>&1; do sleep 1; done; exec python -c "$0" "$1"`, rayDriver},
+			exec: []string{"sh", "-c", `until python -c "$0" "$1" 2>/proc/1/fd/2; do sleep 1; done`, rayDriver},
 		},
 	} {
 		t.Run(string(name), func(t *testing.T) {
@@ -81,7 +93,8 @@ func TestRanksSaveUnderLaunchersThatAreNotKnownByName(t *testing.T) {
 			if tc.exec == nil {
 				command = append(command, name.Path())
 			}
-			pod := torchPod(string(name), envDir, n.PythonBaseImage(t), "SIGTERM", command)
+			pod := torchPod(string(name), tc.envDir, n.PythonBaseImage(t), "SIGTERM", command)
+			pod.Spec.Containers[0].Env = append(pod.Spec.Containers[0].Env, rayEnv...)
 			incident.RunTrainers(t, n, pod)
 			readLog := node.FollowLog(t, pod, "trainer")
 			if tc.exec != nil {
@@ -94,6 +107,7 @@ func TestRanksSaveUnderLaunchersThatAreNotKnownByName(t *testing.T) {
 				return nil
 			}))
 
+			assert.NotContains(t, readLog(), "external connectivity")
 			plan := node.Must(t, node.Run, "gpuguard", "checkpoint", pod.Name, "--dry-run")
 			t.Log(plan)
 			assert.Equal(t, 2, strings.Count(plan, "signalled:"))

@@ -110,6 +110,10 @@ func TestAuto(t *testing.T) {
 			proc(1, shim, "start", catching), proc(2, 1, "store", catching), proc(3, 1, "node-daemon", catching),
 			proc(4, 3, "python", catching, busy), proc(5, 3, "python", catching), proc(6, 3, "dashboard", catching),
 		}},
+		"an idle task of Ray": {[]int{4}, []int{4}, []Process{
+			proc(1, shim, "python", catching), proc(2, 1, "raylet", catching), proc(3, 2, "ray::DashboardA", catching, busy),
+			proc(4, 2, "ray::train", catching), proc(5, 2, "ray::IDLE", catching), proc(6, 1, "gcs_server", catching),
+		}},
 		"a trainer with a monitor and an uploader": {[]int{1}, []int{1}, []Process{
 			proc(1, shim, "python", catching, gpu), proc(2, 1, "nvidia-smi", catching, gpu), proc(3, 1, "aws", catching, busy),
 		}},

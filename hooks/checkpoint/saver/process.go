@@ -59,7 +59,7 @@ func Terminates(signal syscall.Signal) bool {
 	return slices.Contains([]syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}, signal)
 }
 
-func (p Process) working() bool { return p.HasGPU || p.busy }
+func (p Process) working() bool { return p.HasGPU || p.busy || p.isRayTask() }
 
 func (p Process) withReason(reason string) Process {
 	p.Reason = reason

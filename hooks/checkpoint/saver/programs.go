@@ -20,7 +20,9 @@ var (
 		"pt_elastic", "torchrun", "accelerate", "deepspeed", "mpirun", "mpiexec", "orterun", "prterun",
 		"Runner.Listener", "Runner.Worker", "supervisord", "uv", "sudo", "su", "runuser", "timeout", "make", "xargs",
 	}
-	shells = []string{"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox"}
+	// rayOwnProcesses have names like the names of Ray's tasks.
+	rayOwnProcesses = []string{"IDLE", "DashboardA", "RuntimeEnv"}
+	shells          = []string{"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox"}
 
 	// otherMeanings has the executables for which a signal has a meaning of its own.
 	otherMeanings = map[syscall.Signal][]string{
@@ -43,7 +45,8 @@ func (p Process) isLoaderWorker() bool { return p.Name == "pt_data_worker" }
 
 // isRayTask reports whether p is a Ray worker that is running a task or an actor.
 func (p Process) isRayTask() bool {
-	return strings.HasPrefix(p.Name, "ray::") && !strings.HasPrefix(p.Name, "ray::IDLE")
+	task, isRay := strings.CutPrefix(p.Name, "ray::")
+	return isRay && !slices.ContainsFunc(rayOwnProcesses, func(prefix string) bool { return strings.HasPrefix(task, prefix) })
 }
 
 // knownNotToSave returns why the handler of p for the signal does not save a checkpoint. It returns "" if the handler may do so.
