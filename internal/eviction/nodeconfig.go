@@ -69,6 +69,10 @@ type NodeConfig struct {
 	RequestTimeout units.Duration `json:"requestTimeout"`
 	// ShutdownGrace is the time that kubelet's graceful node shutdown gives to ordinary pods. It is 0 if kubelet has none.
 	ShutdownGrace units.Duration `json:"shutdownGrace,omitzero"`
+	// ImageGCOff is true if kubelet's collection of unused images is turned off.
+	ImageGCOff bool `json:"imageGCOff,omitempty"`
+	// ImageMinimumAge is kubelet's imageMinimumGCAge. It is 0 if that setting has its default.
+	ImageMinimumAge units.Duration `json:"imageMinimumAge,omitzero"`
 	// ParallelPulls is false if kubelet pulls one image at a time.
 	ParallelPulls bool `json:"parallelPulls,omitempty"`
 	// Source says where the thresholds were read from. It is empty if they are kubelet's upstream defaults.

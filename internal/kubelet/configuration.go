@@ -27,6 +27,8 @@ type configuration struct {
 	ShutdownGracePeriod          units.Duration    `json:"shutdownGracePeriod"`
 	ShutdownGracePeriodCritical  units.Duration    `json:"shutdownGracePeriodCriticalPods"`
 	ShutdownByPriority           []shutdownPeriod  `json:"shutdownGracePeriodByPodPriority"`
+	ImageGCHighThresholdPercent  int               `json:"imageGCHighThresholdPercent"`
+	ImageMinimumGCAge            units.Duration    `json:"imageMinimumGCAge"`
 	MergeDefaultEvictionSettings bool              `json:"mergeDefaultEvictionSettings"`
 	RuntimeRequestTimeout        units.Duration    `json:"runtimeRequestTimeout"`
 	SerializeImagePulls          *bool             `json:"serializeImagePulls"`
@@ -37,6 +39,8 @@ type configuration struct {
 	ContainerRuntimeEndpoint     string            `json:"containerRuntimeEndpoint"`
 	ImageServiceEndpoint         string            `json:"imageServiceEndpoint"`
 }
+
+const defaultImageMinimumGCAge = 2 * time.Minute
 
 // shutdownPeriod is the time that a graceful node shutdown gives to the pods from a priority upwards.
 type shutdownPeriod struct {
@@ -63,6 +67,12 @@ func (c configuration) apply(nodeConfig *eviction.NodeConfig, source string) err
 	nodeConfig.RequestTimeout.Duration = cmp.Or(c.RuntimeRequestTimeout.Duration, nodeConfig.RequestTimeout.Duration)
 	nodeConfig.ParallelPulls = c.pullsInParallel()
 	nodeConfig.ShutdownGrace.Duration = c.shutdownGrace()
+	nodeConfig.ImageGCOff = c.ImageGCHighThresholdPercent >= 100
+	nodeConfig.ImageMinimumAge = units.Duration{}
+	// Only a deliberate setting overrides reserve.keep_recent, and /configz also reports the default.
+	if c.ImageMinimumGCAge.Duration != defaultImageMinimumGCAge {
+		nodeConfig.ImageMinimumAge = c.ImageMinimumGCAge
+	}
 	return nil
 }
 

@@ -49,3 +49,17 @@ func TestMinimumReclaimRaisesTheLevelOnlyWhileKubeletIsReclaiming(t *testing.T) 
 		assert.Equal(t, "nodefs.available<5% plus a minimum reclaim of 10%", threshold.String())
 	}
 }
+
+func TestImageCollectionSettings(t *testing.T) {
+	defaults := readNodeConfig(t, "{imageGCHighThresholdPercent: 85, imageMinimumGCAge: 2m0s}")
+	assert.False(t, defaults.ImageGCOff)
+	assert.Zero(t, defaults.ImageMinimumAge)
+
+	for _, nodeConfig := range []eviction.NodeConfig{
+		readNodeConfig(t, "{imageGCHighThresholdPercent: 100, imageMinimumGCAge: 1h}"),
+		readNodeConfig(t, "{}", "--image-gc-high-threshold=100", "--minimum-image-ttl-duration=1h"),
+	} {
+		assert.True(t, nodeConfig.ImageGCOff)
+		assert.Equal(t, time.Hour, nodeConfig.ImageMinimumAge.Duration)
+	}
+}

@@ -27,6 +27,8 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 		evictionHard    = flags.StringArray("eviction-hard", nil, "")
 		evictionSoft    = flags.StringArray("eviction-soft", nil, "")
 		minimumReclaim  = flags.StringArray("eviction-minimum-reclaim", nil, "")
+		imageGCHigh     = flags.Int("image-gc-high-threshold", 0, "")
+		imageMinimumAge = flags.Duration("minimum-image-ttl-duration", 0, "")
 		requestTimeout  = flags.Duration("runtime-request-timeout", 0, "")
 		serializePulls  = flags.Bool("serialize-image-pulls", true, "")
 		certDir         = flags.String("cert-dir", "/var/lib/kubelet/pki", "")
@@ -78,6 +80,8 @@ func fromArgs(args []string, cwd string) (Kubelet, error) {
 	if flags.Changed("serialize-image-pulls") {
 		cfg.SerializeImagePulls = serializePulls
 	}
+	cfg.ImageGCHighThresholdPercent = cmp.Or(*imageGCHigh, cfg.ImageGCHighThresholdPercent)
+	cfg.ImageMinimumGCAge.Duration = cmp.Or(*imageMinimumAge, cfg.ImageMinimumGCAge.Duration)
 	cfg.RuntimeRequestTimeout.Duration = cmp.Or(*requestTimeout, cfg.RuntimeRequestTimeout.Duration)
 	err := cfg.apply(&k.NodeConfig, sourceFiles)
 	return k, err

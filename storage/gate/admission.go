@@ -49,6 +49,7 @@ type Admission struct {
 	tracker       *pullTracker
 	removal       removal
 	verifierPulls verifierPulls
+	podImages     podImageCache
 	// lastWatchdogInterval is the watchdog's latest poll interval, in nanoseconds.
 	lastWatchdogInterval atomic.Int64
 	lastLayout           atomic.Pointer[storageLayout]
@@ -81,6 +82,7 @@ func (a *Admission) Server(ctx context.Context, upstream *grpc.ClientConn) *grpc
 	p := proxy{upstream: upstream, handlers: api.Handlers{}}
 	p.onPull(a.handlePull, func(imageID string) { a.History.RecordUse(imageID, time.Now()) })
 	p.onImageStatus(a.imageAskedFor)
+	p.onListImages(a.pinKeptImages)
 	api.StatusMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Status(ctx) })
 	api.BudgetMethod.Handle(p.handlers, func(ctx context.Context, _ struct{}) (api.Status, error) { return a.Budget(ctx) })
 	api.EstimateMethod.Handle(p.handlers, a.Estimate)

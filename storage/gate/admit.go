@@ -68,7 +68,10 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 			err = fmt.Errorf("panic: %v\n%s", panicValue, debug.Stack())
 		}
 	}()
+	// The watchdog applies the same limits as the admission.
+	defer func() { p.budgets = p.exemption.Apply(p.budgets) }()
 	if err := a.assess(ctx, p); err != nil {
+		p.exemption.Critical = a.isCritical(ctx, p)
 		return err
 	}
 	admit := func(claim ledger.Claim) (err error) {
@@ -77,6 +80,11 @@ func (a *Admission) reserve(ctx context.Context, p *pull) (err error) {
 	}
 	claim := a.claimOf(p)
 	err = admit(claim)
+	if isShortfall(err) && a.isCritical(ctx, p) {
+		p.exemption.Critical = true
+		claim = a.claimOf(p)
+		err = admit(claim)
+	}
 	if shortfall, short := errors.AsType[*ledger.Shortfall](err); short && p.cancel != nil && (a.cancelBlockers(ctx, p, shortfall) || p.restarted) {
 		err = admitOnceFreed(ctx, err, func() error { return admit(claim) })
 	}
@@ -123,14 +131,16 @@ func (a *Admission) assess(ctx context.Context, p *pull) (err error) {
 			break
 		}
 	}
-	if p.need = layout.need(p.plan.Layers, p.viaVerifier()); len(p.need) > 0 {
+	p.need = layout.need(p.plan.Layers, p.viaVerifier())
+	p.exemption.Small = !p.sizeUnknown() && ledger.IsSmall(p.need, p.budgets)
+	if len(p.need) > 0 && !p.exemption.Small {
 		p.request = a.requests(context.WithoutCancel(ctx), p)
 	}
 	return nil
 }
 
 func (a *Admission) claimOf(p *pull) ledger.Claim {
-	claim := ledger.Claim{Need: p.need, Requests: p.request}
+	claim := p.claim(p.need)
 	if p.config.Reserve.RemoveImages && p.cancel != nil {
 		claim.Reclaimable = func(ctx context.Context) ledger.Need { return a.reclaimable(ctx, p.layout) }
 	}
@@ -143,13 +153,13 @@ func isShortfall(err error) bool {
 }
 
 // trialOf returns the least that a refused pull may need. Only a try can tell
-// whether that fits, and only the watchdog makes the try safe. The watchdog does not protect pods' requests.
+// whether that fits, and only the watchdog makes the try safe.
 func trialOf(p *pull, verdict error) (ledger.Claim, bool) {
-	if !isShortfall(verdict) || p.cancel == nil || p.request.Own+p.request.Others > 0 {
+	if !isShortfall(verdict) || p.cancel == nil {
 		return ledger.Claim{}, false
 	}
 	need := p.layout.leastNeed(p.plan.Layers)
-	return ledger.Claim{Need: need}, !maps.Equal(need, p.need)
+	return p.claim(need), !maps.Equal(need, p.need)
 }
 
 // ledgerNode is the [ledger.Node] of a real machine.

@@ -22,6 +22,9 @@ type step struct {
 }
 
 func (a *Admission) removable(ctx context.Context, layout *storageLayout) ([]step, error) {
+	if layout.nodeConfig.ImageGCOff {
+		return nil, nil
+	}
 	images, err := layout.store.Images(ctx, func(ctx context.Context, root ocispec.Descriptor) (keys []ledger.Key, err error) {
 		layers, err := a.estimator.LocalLayers(ctx, root, layout.store)
 		for _, layer := range layers {
@@ -39,7 +42,13 @@ func (a *Admission) removable(ctx context.Context, layout *storageLayout) ([]ste
 		}
 	}
 	reserve := layout.config.Reserve
-	planned := reclaim.Steps(images, reclaim.Policy{Keep: reserve.KeepImages, KeepUsedAfter: time.Now().Add(-reserve.KeepRecent.Duration), Wanted: a.tracker.wantedLayers()})
+	planned := reclaim.Steps(images, reclaim.Policy{
+		Keep:            reserve.KeepImages,
+		KeepUsedAfter:   time.Now().Add(-reserve.KeepRecent.Duration),
+		KeepPulledAfter: time.Now().Add(-layout.nodeConfig.ImageMinimumAge.Duration),
+		Named:           a.imagesOfPods(ctx, layout),
+		Wanted:          a.tracker.wantedLayers(),
+	})
 	var keys []ledger.Key
 	for _, s := range planned {
 		keys = append(keys, s.Frees...)
@@ -116,10 +125,8 @@ func (a *Admission) deficit() (requester *pull, due, whole reclaim.Deficit) {
 		claims.Reserved = f.usage.Unwritten(needOf(f.where(func(p *pull) bool { return !p.decision.NeedsImageGC })))
 		for _, p := range f.where(func(p *pull) bool { return p.decision.NeedsImageGC && p.stopped == nil }) {
 			requester = p
-			if requests := p.pendingRequests; requests == nil {
+			if !p.pulled {
 				claims.PullsNeedingGC = append(claims.PullsNeedingGC, reclaim.PullNeedingGC{Unwritten: f.usage.Unwritten(p.need), Written: p.peakWritten, InitialAllowance: p.initialAllowance})
-			} else if requests.Own+requests.Others > claims.Requests.Own+claims.Requests.Others {
-				claims.Requests = *requests
 			}
 		}
 	})

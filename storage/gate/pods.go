@@ -8,6 +8,7 @@ import (
 
 	"github.com/containerd/log"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	resourcehelper "k8s.io/component-helpers/resource"
 
 	"github.com/gpuguard/gpuguard/internal/containerd"
@@ -38,6 +39,23 @@ func (a *Admission) nodePods(ctx context.Context, layout *storageLayout, only *w
 		a.nodeKnown.Store(true)
 	}
 	return pods, err == nil
+}
+
+// systemCriticalPriority is the priority of the class system-cluster-critical. Kubelet admits such pods under disk pressure.
+const systemCriticalPriority = 2_000_000_000
+
+// isCritical reports whether the pull is for a system-critical pod. If the API server does not know the pod, a static
+// pod in kube-system counts as critical, because it may be the API server itself.
+func (a *Admission) isCritical(ctx context.Context, p *pull) bool {
+	if p.pod.Name == "" || p.layout == nil {
+		return false
+	}
+	pods, _ := a.nodePods(ctx, p.layout, &p.pod)
+	if len(pods) == 0 {
+		return !p.fromAPI && p.pod.Namespace == metav1.NamespaceSystem
+	}
+	priority := pods[0].Spec.Priority
+	return priority != nil && *priority >= systemCriticalPriority
 }
 
 // runtimeUID is the UID that the runtime knows: a static pod's mirror has one of its own.

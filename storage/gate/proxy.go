@@ -88,6 +88,20 @@ func (p proxy) onImageStatus(found func(ctx context.Context, imageID string) (ho
 	}
 }
 
+// onListImages lets edit change the images that are listed.
+func (p proxy) onListImages(edit func(context.Context, []*cri.Image)) {
+	p.handlers[cri.ImageService_ListImages_FullMethodName] = func(client grpc.ServerStream) error {
+		reply := &cri.ListImagesResponse{}
+		return p.exchange(client, &opaque{}, reply, func(send sender) error {
+			err := send(client.Context())
+			if err == nil {
+				edit(client.Context(), reply.GetImages())
+			}
+			return err
+		})
+	}
+}
+
 // exchange relays a call that has one request and one reply.
 func (p proxy) exchange(client grpc.ServerStream, request, reply proto.Message, around func(sender) error) error {
 	if err := client.RecvMsg(request); err != nil {

@@ -46,20 +46,23 @@ type pull struct {
 	ended  chan struct{}
 
 	// Admission sets these, and they do not change once the pull is admitted.
-	layout   *storageLayout
-	plan     estimate.Plan
-	need     ledger.Need
-	request  ledger.Requests
-	decision ledger.Decision
-	budgets  []ledger.Budget
-	release  func()
+	layout    *storageLayout
+	plan      estimate.Plan
+	need      ledger.Need
+	request   ledger.Requests
+	exemption ledger.Exemption
+	decision  ledger.Decision
+	budgets   []ledger.Budget
+	release   func()
 
 	// pullTracker.mu guards the remaining fields.
 	admitted bool
 	// watched is set while containerd is being asked for it.
 	watched bool
-	// pendingRequests is set when the pull has finished. It has the pods' requests that image GC must free space for.
-	pendingRequests *ledger.Requests
+	// pulled is set when containerd has finished the pull.
+	pulled bool
+	// abandoned is set when the pull's pod has gone.
+	abandoned bool
 	// headroom is the least space above each eviction threshold that this or a later admission left.
 	headroom map[eviction.FilesystemID]ledger.Item
 	progress watchdog.Progress
@@ -90,6 +93,15 @@ func (p *pull) logging(ctx context.Context) context.Context {
 		fields["pod"] = p.pod.String()
 	}
 	return log.WithLogger(ctx, log.G(ctx).WithFields(fields))
+}
+
+// claim returns the claim for a need of the pull. No pod's request counts against a small or critical pull.
+func (p *pull) claim(need ledger.Need) ledger.Claim {
+	claim := ledger.Claim{Need: need, Exemption: p.exemption}
+	if !p.exemption.Small && !p.exemption.Critical {
+		claim.Requests = p.request
+	}
+	return claim
 }
 
 func (p *pull) viaVerifier() bool { return p.root.Digest != "" }
@@ -158,7 +170,7 @@ func (a *Admission) attempt(ctx context.Context, p *pull, send sender) error {
 	return err
 }
 
-// finish records a successful pull, and frees the space that the pull and its pod still need.
+// finish records a successful pull, and restores the margin that it has used.
 func (a *Admission) finish(ctx context.Context, p *pull) {
 	if len(p.need) == 0 {
 		return
@@ -166,8 +178,7 @@ func (a *Admission) finish(ctx context.Context, p *pull) {
 	if p.decision.NeedsImageGC {
 		// Where containerd discards blobs, their space is about to be free.
 		_ = p.layout.store.CollectGarbage(ctx)
-		// The pods have written since the admission.
-		a.tracker.markPulled(p, a.requests(ctx, p))
+		a.tracker.markPulled(p)
 		a.freeSpace(ctx)
 	}
 	a.learnSizes(ctx, p)

@@ -3,15 +3,19 @@ package gate
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/containerd/log"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/internal/clock"
+	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/units"
 	"github.com/gpuguard/gpuguard/storage/imagestore"
+	"github.com/gpuguard/gpuguard/storage/reclaim"
 )
 
 // inUsePeriod is how often the images of containers are noted as used.
@@ -67,6 +71,20 @@ func (a *Admission) imageAskedFor(ctx context.Context, id string) (stays bool) {
 		}
 	}
 	return !removing
+}
+
+// pinKeptImages reports the images in reserve.keep_images as pinned, so that kubelet does not remove them either.
+func (a *Admission) pinKeptImages(ctx context.Context, images []*cri.Image) {
+	reserve := a.Config(ctx).Reserve
+	if reserve.Mode != config.Enforce {
+		return
+	}
+	policy := reclaim.Policy{Keep: reserve.KeepImages}
+	for _, image := range images {
+		if policy.Keeps(reclaim.Image{ID: image.GetId(), Names: slices.Concat(image.GetRepoTags(), image.GetRepoDigests())}) {
+			image.Pinned = true
+		}
+	}
 }
 
 // noteImagesInUse keeps the image of a long-running container from looking unused as soon as the container exits.

@@ -55,7 +55,7 @@ func (a *Admission) cancelStalls(ctx context.Context, layout *storageLayout) {
 	othersWait := len(stalls) == len(all) && slices.ContainsFunc(stalls, func(p *pull) bool {
 		return p.image != first.image && (p.sizeUnknown() || !covers(first.need, p.need))
 	})
-	if !othersWait && !a.podsAreQueued(ctx, layout, first) {
+	if !othersWait && len(a.queuedPods(ctx, layout, first)) == 0 {
 		return
 	}
 	a.stopStalled(ctx, first)
@@ -67,35 +67,43 @@ func (a *Admission) cancelStalls(ctx context.Context, layout *storageLayout) {
 	})
 }
 
-// podsAreQueued reports whether another pod may be waiting for kubelet's one pull.
-func (a *Admission) podsAreQueued(ctx context.Context, layout *storageLayout, p *pull) bool {
+// queuedPods returns the UIDs of the other pods that may be waiting for kubelet's one pull.
+func (a *Admission) queuedPods(ctx context.Context, layout *storageLayout, p *pull) (uids []string) {
 	if layout.nodeConfig.ParallelPulls || p.pod.UID == "" {
-		return false
+		return nil
 	}
 	pods, _ := containerd.ListPods(ctx, a.Containerd)
 	for uid, pod := range pods {
 		if uid != p.pod.UID && pod.Ready && len(pod.Containers) == 0 {
-			return true
+			uids = append(uids, uid)
 		}
 	}
-	return false
+	return uids
 }
 
-// cancelBlockers ends the stalled pulls if their space is all that another
-// lacks, and reports whether it did.
+// cancelBlockers ends the abandoned and the stalled pulls if their space is all that another
+// pull lacks, and reports whether it did.
 func (a *Admission) cancelBlockers(ctx context.Context, p *pull, shortfall *ledger.Shortfall) bool {
 	if shortfall.NeverFits() || p.audited() {
 		return false
 	}
-	var stalls []*pull
-	a.tracker.locked(func() { stalls = slices.DeleteFunc(a.tracker.stalledPulls(), (*pull).audited) })
+	var abandoned, blockers []*pull
+	a.tracker.locked(func() {
+		abandoned = slices.DeleteFunc(a.tracker.running(), func(other *pull) bool { return !other.abandoned || other.image == p.image })
+		stalls := slices.DeleteFunc(a.tracker.stalledPulls(), func(other *pull) bool { return slices.Contains(abandoned, other) })
+		blockers = slices.DeleteFunc(slices.Concat(abandoned, stalls), (*pull).audited)
+	})
 	r := resource{device: shortfall.Device, inodes: shortfall.Inodes}
-	for count := 1; count <= len(stalls); count++ {
-		if r.of(needOf(stalls[:count]).On(r.device)) < shortfall.Missing()-shortfall.Reclaimable {
+	for count := 1; count <= len(blockers); count++ {
+		if r.of(needOf(blockers[:count]).On(r.device)) < shortfall.Missing()-shortfall.Reclaimable {
 			continue
 		}
-		for _, blocker := range stalls[:count] {
-			a.stopStalled(ctx, blocker)
+		for _, blocker := range blockers[:count] {
+			if slices.Contains(abandoned, blocker) {
+				a.stop(ctx, blocker, &stop{why: podDeleted})
+			} else {
+				a.stopStalled(ctx, blocker)
+			}
 			select {
 			case <-blocker.ended:
 				a.awaitCleanUp(ctx, blocker)

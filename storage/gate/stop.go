@@ -52,7 +52,7 @@ func (s *stop) Error() string {
 	written := units.Bytes(s.progress.Download.Done + s.progress.Unpack.Done)
 	switch {
 	case s.why == podDeleted:
-		return "its pod is gone"
+		return "its pod is gone, and another pull needs its room or its turn"
 	case s.why == stalled:
 		return fmt.Sprintf("nothing of it has arrived for %s, and it is holding up other pulls", units.Seconds(s.progress.LastObserved.Sub(s.progress.LastChange)))
 	case s.why == crowding && !s.overran:
@@ -143,7 +143,7 @@ func (a *Admission) cancelOverruns(ctx context.Context) {
 				excess = missing
 			}
 			// Only one whose own excess accounts for the lack, and whose end helps another.
-			if p.cancel != nil && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
+			if p.cancel != nil && !p.exemption.Critical && missing > 0 && excess > 0 && excess >= missing/2 && !covers(p.need, unwritten) {
 				a.stop(ctx, p, &stop{why: crowding, resource: r, path: budget.Usage.Path, free: budget.Usage.Available, threshold: budget.Thresholds.Bytes, margin: budget.Margin, distance: budget.Margin})
 				return
 			}

@@ -96,8 +96,8 @@ func (t *pullTracker) watch(p *pull) {
 }
 
 // markPulled stops watching a pull that has finished.
-func (t *pullTracker) markPulled(p *pull, requests ledger.Requests) {
-	t.locked(func() { p.watched, p.pendingRequests = false, &requests })
+func (t *pullTracker) markPulled(p *pull) {
+	t.locked(func() { p.watched, p.pulled = false, true })
 }
 
 func (t *pullTracker) remove(p *pull) {

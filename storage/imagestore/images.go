@@ -3,12 +3,17 @@ package imagestore
 import (
 	"context"
 	"fmt"
+	"maps"
+	"net/url"
 	"slices"
+	"strings"
 
 	imagesapi "github.com/containerd/containerd/api/services/images/v1"
 	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"google.golang.org/grpc"
@@ -64,10 +69,34 @@ func (s *Store) Images(ctx context.Context, layersOf LayerLister) ([]reclaim.Ima
 			Layers:   layers,
 			LastUsed: response.GetImage().GetUpdatedAt().AsTime(),
 		}
+		image.Pulled = image.LastUsed
+		// An image whose manifest cannot be read has no labels, and counts as local.
+		manifest, _ := s.content.Info(withCRINamespace(ctx), root.Digest)
+		image.Local = !pulledFromRegistries(image.Names, manifest.Labels)
 		image.InUse = isInUse(image, usedRefs, mounted)
 		images = append(images, image)
 	}
 	return images, ctx.Err()
+}
+
+// pulledFromRegistries reports whether an image can be pulled again under each of its names.
+// containerd labels a manifest with the registries and the repositories that it was pulled from.
+func pulledFromRegistries(names []string, manifestLabels map[string]string) bool {
+	for _, name := range names {
+		named, err := reference.ParseNamed(name)
+		if err != nil {
+			return false
+		}
+		host := (&url.URL{Host: reference.Domain(named)}).Hostname()
+		repositories := strings.Split(manifestLabels[labels.LabelDistributionSource+"."+host], ",")
+		if !slices.Contains(repositories, reference.Path(named)) {
+			return false
+		}
+	}
+	// An image that has lost its name to a newer image can be referred to only by its ID.
+	return len(names) > 0 || slices.ContainsFunc(slices.Collect(maps.Keys(manifestLabels)), func(key string) bool {
+		return strings.HasPrefix(key, labels.LabelDistributionSource+".")
+	})
 }
 
 // isInUse reports whether a container refers to the image, or the image's topmost layer is mounted.

@@ -27,8 +27,9 @@ type Node interface {
 
 // Claim is the input to the admission of one pull.
 type Claim struct {
-	Need     Need
-	Requests Requests
+	Need      Need
+	Requests  Requests
+	Exemption Exemption
 	// Reclaimable is optional. It returns the space that removing unused images would free. It is called only if
 	// the pull does not fit otherwise. Like the methods of [Node], it must not call [Ledger.Admit].
 	Reclaimable func(context.Context) Need
@@ -115,6 +116,7 @@ func (l *Ledger) Check(ctx context.Context, node Node, claim Claim) (Decision, e
 		return Decision{}, err
 	}
 
+	budgets = claim.Exemption.Apply(budgets)
 	demand := newDemand(claim, reserved, unwritten)
 	decision, shortfall := checkFit(budgets, demand)
 	if shortfall != nil && !shortfall.NeverFits() && claim.Reclaimable != nil {

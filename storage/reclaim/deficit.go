@@ -36,12 +36,11 @@ func (p PullNeedingGC) allowance(device eviction.FilesystemID) ledger.Item {
 	}
 }
 
-// Claims is everything that pulls and pods are still expected to write.
+// Claims is everything that pulls are still expected to write.
 type Claims struct {
 	// Reserved is the unwritten space of the pulls that fit without image GC.
 	Reserved       ledger.Need
 	PullsNeedingGC []PullNeedingGC
-	Requests       ledger.Requests
 }
 
 // Deficits returns the space that must be freed on each filesystem. In immediate, each pull that needs image GC
@@ -63,9 +62,6 @@ func (c Claims) deficitsOn(budget ledger.Budget) (immediate, total ledger.Item) 
 	immediate = ledger.Item{
 		Bytes:  budget.Thresholds.Bytes.Value + budget.Margin + reserved.Bytes - usage.Available,
 		Inodes: budget.Thresholds.Inodes.Value + budget.InodeMargin() + reserved.Inodes - usage.InodesFree,
-	}
-	if c.Requests.Device == usage.Device {
-		immediate.Bytes += c.Requests.Own + c.Requests.Others
 	}
 	total = immediate
 

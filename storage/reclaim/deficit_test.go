@@ -71,12 +71,6 @@ func TestDeficits(t *testing.T) {
 			wantImmediate: 30,
 			wantTotal:     510,
 		},
-		"a pod's request counts in full after the pull": {
-			free:          20,
-			claims:        Claims{Requests: ledger.Requests{Own: 70}},
-			wantImmediate: 50,
-			wantTotal:     50,
-		},
 	}
 	for name, tc := range tests {
 		budget := ledger.Budget{

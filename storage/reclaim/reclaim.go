@@ -21,6 +21,10 @@ type Image struct {
 	// InUse is set if a container, a sandbox or a volume uses the image.
 	InUse    bool
 	LastUsed time.Time
+	// Pulled is the time at which the image came to the node.
+	Pulled time.Time
+	// Local is set if a name of the image was not pulled from a registry, as after an import or a build.
+	Local bool
 	// Layers are the keys of the image's blobs and snapshots, with the topmost snapshot last.
 	Layers []ledger.Key
 }
@@ -39,15 +43,23 @@ type Policy struct {
 	Keep []string
 	// KeepUsedAfter protects the images that were used after this time.
 	KeepUsedAfter time.Time
+	// KeepPulledAfter protects the images that came to the node after this time.
+	KeepPulledAfter time.Time
+	// Named protects the images with these names or IDs.
+	Named map[string]bool
 	// Wanted has the layers that the pulls in progress need. Removing an image does not free these layers.
 	Wanted map[ledger.Key]bool
 }
 
 // protects reports whether the image must not be removed.
 func (p Policy) protects(image Image) bool {
-	if image.Pinned || image.InUse || image.LastUsed.After(p.KeepUsedAfter) {
-		return true
-	}
+	recent := image.LastUsed.After(p.KeepUsedAfter) || image.Pulled.After(p.KeepPulledAfter)
+	named := p.Named[image.ID] || slices.ContainsFunc(image.Names, func(name string) bool { return p.Named[name] })
+	return image.Pinned || image.InUse || image.Local || recent || named || p.Keeps(image)
+}
+
+// Keeps reports whether a pattern in Keep matches the image.
+func (p Policy) Keeps(image Image) bool {
 	return slices.ContainsFunc(image.Names, p.matchesKeep) || p.matchesKeep(image.ID)
 }
 

@@ -12,6 +12,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/node"
@@ -255,7 +256,7 @@ func TestWatchdogCancelsAStalledPullThatBlocksKubeletsQueue(t *testing.T) {
 	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", "stuck"), "the pull of its image stalled")
 }
 
-func TestPullReportsProgressAndIsCancelledWhenItsPodIsDeleted(t *testing.T) {
+func TestPullReportsProgressAndOutlivesItsPodUntilAnotherPullNeedsItsTurn(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	node.Configure(t, "[reserve]\nprogress_after = '1s'")
 	stall := g.Stall(g.Push(t, "slow"))
@@ -267,7 +268,31 @@ func TestPullReportsProgressAndIsCancelledWhenItsPodIsDeleted(t *testing.T) {
 	t.Log(message)
 	assert.Equal(t, "impatient", g.Status(t).Pulls[0].Pod.Name)
 
-	require.NoError(t, g.Delete(t.Context(), pod))
+	// The pod's replacement waits for the same image. The gate checks for a queued pod every 2 s.
+	require.NoError(t, g.API.Pods(pod.Namespace).Delete(t.Context(), pod.Name, *metav1.NewDeleteOptions(0)))
+	g.Submit(t, gatetest.Pod("replacement", "slow", 0))
+	time.Sleep(8 * time.Second)
+	require.Equal(t, "impatient", g.Status(t).Pulls[0].Pod.Name)
+
+	g.PushSized(t, "other", mb)
+	g.Submit(t, gatetest.Pod("queued", "other", 0))
 	stall.AwaitDrop(t)
-	assert.Empty(t, g.Status(t).Pulls)
+	stall.Resume()
+}
+
+func TestPullWhosePodIsGoneGivesItsRoomToAnotherPull(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	stall := g.Stall(g.Push(t, "abandoned"))
+	g.Push(t, "wanted")
+	g.LeaveSpaceForPulls(t, gatetest.SpaceForOneImage)
+	pod := gatetest.Pod("deleted", "abandoned", 0)
+	require.NoError(t, g.Create(t.Context(), pod))
+	stall.AwaitHalf(t)
+	require.ErrorContains(t, g.Pull(t.Context(), "wanted"), gatetest.Refused)
+
+	require.NoError(t, g.API.Pods(pod.Namespace).Delete(t.Context(), pod.Name, *metav1.NewDeleteOptions(0)))
+	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the other pull to be admitted", func() error {
+		return g.Pull(t.Context(), "wanted")
+	}))
+	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why", pod.Name), "its pod is gone")
 }

@@ -160,10 +160,10 @@ func TestGateNeverRemovesProtectedImages(t *testing.T) {
 	node.Must(t, node.Run, "ctr", "-n", "k8s.io", "images", "label", node.Image("pinned"), "io.cri-containerd.pinned=pinned")
 	g.RunPods(t, gatetest.Pod("running", "running", 0))
 	all := append(protected, pullImages(t, g, "unused")...)
-	g.PushSized(t, "small", 30*mb)
+	g.PushSized(t, "small", 45*mb)
 	g.PushSized(t, "large", 60*mb)
 	node.Configure(t, "[reserve]\nmargin = '8%'")
-	g.LeaveSpaceForPulls(t, 30*mb)
+	g.LeaveSpaceForPulls(t, 45*mb)
 
 	require.ErrorContains(t, g.Pull(t.Context(), "small"), gatetest.Refused, "all images were used recently")
 
@@ -180,10 +180,10 @@ func TestGateNeverRemovesProtectedImages(t *testing.T) {
 func TestAuditModeRemovesNoImages(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	oldImages := pullImages(t, g, "a")
-	g.PushSized(t, "new", 30*mb)
+	g.PushSized(t, "new", 45*mb)
 	// Use a threshold far above kubelet's, so that kubelet does not remove images either.
 	node.Configure(t, removeRecentConfig+"mode = 'audit'\nfloor = '50%'")
-	g.LeaveSpaceForPulls(t, 30*mb)
+	g.LeaveSpaceForPulls(t, 45*mb)
 	require.NoError(t, g.Pull(t.Context(), "new"))
 	assert.Equal(t, oldImages, g.PresentImages(t, oldImages...))
 	wantLog := fmt.Sprintf(`audit: would remove unused images to make room for \"%s\"`, node.Image("new"))

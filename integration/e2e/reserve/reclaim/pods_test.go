@@ -3,16 +3,19 @@ package reclaim
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/gpuguard/gpuguard/integration/gatetest"
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/storage/api"
 )
 
 // writeZeros writes a file of the given size in the pod's "main" container.
@@ -73,17 +76,77 @@ func TestCountPodRequestsIncludesTheRequestsOfRunningPods(t *testing.T) {
 	require.NoError(t, g.Pull(t.Context(), "app"))
 }
 
-func TestGateRemovesImagesToFreeSpaceForThePodsRequest(t *testing.T) {
+// Kubelet removes the images itself if the pod ever writes what it has requested.
+func TestGateRemovesNoImagesForThePodsRequest(t *testing.T) {
 	g := gatetest.New(t, suite.Node(t))
 	node.Configure(t, removeRecentConfig)
 	oldImages := pullImages(t, g, "a", "b", "c")
-	g.PushSized(t, "app", 10*mb)
-	g.LeaveSpaceForPulls(t, 100*mb)
-	pod := gatetest.Pod("job", "app", 170*mb)
+	g.PushSized(t, "app", 45*mb)
+	g.LeaveSpaceForPulls(t, 120*mb)
+
+	g.RunPods(t, gatetest.Pod("job", "app", 170*mb))
+	assert.Equal(t, oldImages, g.PresentImages(t, oldImages...))
+}
+
+func TestGateRemovesNoImageThatCannotComeBackOrThatAPodNames(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, removeRecentConfig)
+	oldImages := pullImages(t, g, "named", "built", "unused")
+	// As after a build, the image has a name that no registry has served.
+	node.Must(t, node.Run, "ctr", "-n", "k8s.io", "images", "tag", node.Image("built"), "local.test/built:1")
+
+	waiting := gatetest.Pod("waiting", "named", 0)
+	waiting.Spec.InitContainers = []corev1.Container{node.Container("init")}
+	g.Submit(t, waiting)
+	// The gate uses its list of the node's pods for 5 s.
+	time.Sleep(5 * time.Second)
+	g.PushSized(t, "large", 60*mb)
+	g.PushSized(t, "app", 45*mb)
+	g.LeaveSpaceForPulls(t, 45*mb)
+	require.ErrorContains(t, g.Pull(t.Context(), "large"), "would free only 60")
+
+	pod := gatetest.Pod("job", "app", 0)
 	g.RunPods(t, pod)
-	assert.Equal(t, []string{"c"}, g.PresentImages(t, oldImages...))
-	_, err := g.WaitEvent(t.Context(), pod, "removed an unused image of 60")
+	assert.Equal(t, []string{"named", "built"}, g.PresentImages(t, oldImages...))
+	_, err = g.WaitEvent(t.Context(), pod, "removed an unused image of 60")
 	require.NoError(t, err)
+}
+
+func TestGateHeedsKubeletsImageCollectionAndPinsKeptImages(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	node.Configure(t, removeRecentConfig+"keep_images = ['registry.test/kept']")
+	pullImages(t, g, "kept", "unused")
+	listing, err := g.Client.ListImages(t.Context(), &cri.ListImagesRequest{})
+	require.NoError(t, err)
+	pinned := map[string]bool{}
+	for _, image := range listing.GetImages() {
+		pinned[image.GetRepoTags()[0]] = image.GetPinned()
+	}
+	assert.True(t, pinned[node.Image("kept")])
+	assert.False(t, pinned[node.Image("unused")])
+
+	g.PushSized(t, "app", 45*mb)
+	g.LeaveSpaceForPulls(t, 45*mb)
+	require.Equal(t, api.FitsAfterRemoval, g.Estimate(t, "app").Verdict)
+	for _, setting := range []string{"imageGCHighThresholdPercent: 100", "imageMinimumGCAge: 1h"} {
+		g.ReconfigureKubelet(t, setting)
+		assert.Equal(t, api.NotNow, g.Estimate(t, "app").Verdict, setting)
+	}
+}
+
+func TestSmallAndCriticalPullsGoThrough(t *testing.T) {
+	g := gatetest.New(t, suite.Node(t))
+	g.PushSized(t, "tiny", mb)
+	g.PushSized(t, "cleaner", 15*mb)
+	g.RunPods(t, gatetest.Pod("large-request", "tiny", 800*mb))
+
+	require.NoError(t, g.LeaveFree(0.1))
+	g.PushSized(t, "also-tiny", mb)
+	require.NoError(t, g.Pull(t.Context(), "also-tiny"))
+	require.ErrorContains(t, g.Pull(t.Context(), "cleaner"), gatetest.Refused)
+	critical := gatetest.Pod("cleaner", "cleaner", 0)
+	critical.Spec.PriorityClassName = "system-node-critical"
+	g.RunPods(t, critical)
 }
 
 func TestRescheduleAttemptsLimitsEvictionsOfRefusedPods(t *testing.T) {
