@@ -90,10 +90,11 @@ func (agentClient) PodDiskUsage(ctx context.Context, pod workload.Pod) (checkpoi
 
 func (agentClient) MarkPodInterrupted(ctx context.Context, pod workload.Pod, interruption checkpoint.Interruption) error {
 	request := &api.PodInterruptedRequest{
-		Pod:           api.NewPod(pod),
-		Message:       interruption.Message,
-		WithoutNotice: !interruption.ByNotice,
-		Detail:        string(interruption.Detail),
+		Pod:            api.NewPod(pod),
+		Message:        interruption.Message,
+		WithoutNotice:  !interruption.ByNotice,
+		Detail:         string(interruption.Detail),
+		StandingSource: interruption.StandingSource,
 	}
 	_, err := callAgent(ctx, api.AgentService.PodInterrupted, request)
 	return err

@@ -82,6 +82,7 @@ func (s *Supervisor) classifyExit(c *container, code uint32) exitFacts {
 	s.readMailbox(c)
 	exit.phase = c.state.Phase()
 	exit.signalledAt = c.state.SignalledAt()
+	exit.podStopping = c.state.Stopping()
 	exit.signalledFor = c.signalledFor
 	exit.finished = c.state.Finished()
 	exit.saidInterrupted = c.state.SaidUnfinished()
@@ -97,6 +98,9 @@ func (s *Supervisor) classifyExit(c *container, code uint32) exitFacts {
 
 // markInterrupted makes the agent mark the pod as disrupted. The caller holds mu.
 func (s *Supervisor) markInterrupted(c *container, interruption Interruption) {
+	if c.notice != nil {
+		interruption.StandingSource = c.notice.Source
+	}
 	s.marking++
 	s.goCallAgent(c, func() {
 		ctx, cancel := context.WithTimeout(s.ctx, patientAgentTimeout)

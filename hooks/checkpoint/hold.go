@@ -82,7 +82,9 @@ func (f stopFacts) evicted() bool {
 
 // wholePodStops reports whether kubelet is going to stop the pod's other containers too.
 func (f stopFacts) wholePodStops() bool {
-	return f.evicted() || f.info.Deletion == DeletionRequested || f.info.Cause != ""
+	// On a node under pressure, a container with more than an eviction's grace period may only have failed its probe.
+	notAProbe := f.grace <= sequence.EvictionGrace || (f.info.Deletion != DeletionUnknown && !f.probed)
+	return (f.evicted() && notAProbe) || f.info.Deletion == DeletionRequested || f.info.Cause != ""
 }
 
 // cause returns the cause that Kubernetes has stated or that the agent has measured, or "".

@@ -22,7 +22,9 @@ type exitFacts struct {
 	code, reported uint32
 	phase          sequence.Phase
 	// stop is nil if the container was not asked to stop.
-	stop         *sequence.StopRequest
+	stop *sequence.StopRequest
+	// podStopping is true if the container was signalled for the stop of its pod, with or without its own stop.
+	podStopping  bool
 	signalledAt  time.Time
 	signalledFor *notice.Notice
 	shuttingDown bool
@@ -38,6 +40,8 @@ type Interruption struct {
 	// ByNotice is true if a notice with a deadline has interrupted the workload. Detail is the detail of that notice.
 	ByNotice bool
 	Detail   journal.Detail
+	// StandingSource is the source of the notice that the container is under now, or "".
+	StandingSource string
 }
 
 // interruption returns nil if the exit is no failure, or if Kubernetes knows its cause. standing is the container's notice, or nil.
@@ -45,7 +49,7 @@ func (e exitFacts) interruption(standing *notice.Notice) *Interruption {
 	if !e.interrupted || e.reported == 0 {
 		return nil
 	}
-	if standing == nil && e.stop != nil {
+	if standing == nil && e.podStopping {
 		return nil
 	}
 	n := cmp.Or(standing, e.signalledFor)

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
@@ -52,7 +51,7 @@ func (s *Supervisor) Status() PodStatus {
 		byName[c.Name] = ContainerStatus{
 			Name:        c.Name,
 			Running:     true,
-			Saving:      c.state.Phase() == sequence.Saving,
+			Saving:      s.machine.MayBeSaving(time.Now(), c.state),
 			Interrupted: s.machine.Interrupted(time.Now(), c.state),
 			Finished:    c.state.Finished(),
 		}

@@ -58,6 +58,15 @@ type Notice struct {
 	Lasting bool `json:"lasting,omitempty"`
 }
 
+// Key identifies a notice. It stays the same when the notice's deadline changes.
+type Key struct {
+	source string
+	raised int64
+}
+
+// Key returns the notice's key.
+func (n Notice) Key() Key { return Key{source: n.Source, raised: n.Raised.UnixNano()} }
+
 // IsWarning reports whether the notice has no deadline.
 func (n Notice) IsWarning() bool { return n.Deadline.IsZero() }
 

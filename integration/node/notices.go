@@ -63,3 +63,11 @@ func Notify(t *testing.T, flags ...string) string {
 	})
 	return Must(t, Run, append([]string{"gpuguard", "notify"}, flags...)...)
 }
+
+// ForgetDiskWarning ends a warning that an earlier test has caused, and makes the agent forget that test's writes.
+func (n *Node) ForgetDiskWarning(t *testing.T) {
+	t.Helper()
+	require.NoError(t, n.Agent.Restart(t.Context()))
+	_, err := notice.Store(paths.Notices).Withdraw(notice.SourceDisk)
+	require.NoError(t, err)
+}

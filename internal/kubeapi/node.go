@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
 )
 
 // markBackoff retries for longer than it takes to restart an API server that runs on this node.
@@ -69,7 +70,16 @@ const cordonAnnotation = "gpuguard.io/cordoned"
 
 // SetCordon cordons or uncordons the node, and reports whether it changed the Node.
 // It uncordons only a node that gpuguard has cordoned.
-func (c *Client) SetCordon(ctx context.Context, cordon bool) (bool, error) {
+func (c *Client) SetCordon(ctx context.Context, cordon bool) (changed bool, err error) {
+	// Kubelet and other programs write to the Node too.
+	err = retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
+		changed, err = c.setCordonOnce(ctx, cordon)
+		return err
+	})
+	return changed, err
+}
+
+func (c *Client) setCordonOnce(ctx context.Context, cordon bool) (bool, error) {
 	current, err := c.readNode(ctx)
 	if err != nil {
 		return false, err

@@ -76,7 +76,7 @@ func (a *agent) PodInterrupted(ctx context.Context, request *api.PodInterruptedR
 			return &api.PodInterruptedResponse{}, err
 		}
 		err = client.MarkDisrupted(a.ctx, pod, request.GetMessage())
-		if !request.GetWithoutNotice() && a.drainer.Interrupted(a.ctx, pod) {
+		if !request.GetWithoutNotice() && a.drainer.Interrupted(a.ctx, pod, request.GetStandingSource()) {
 			clock.Sleep(ctx, kubeletWatchDelay)
 		}
 		return &api.PodInterruptedResponse{}, err

@@ -70,7 +70,7 @@ func (m *Machine) nextSignal(now time.Time, c *Container) *Action {
 			c.phase = Idle
 		}
 		return &Action{Kind: ReportNoStop}
-	case c.stopping():
+	case c.Stopping():
 		return m.nextSignalForStop(now, c)
 	default:
 		return m.nextSignalForNotice(now, c)
@@ -84,23 +84,33 @@ func (m *Machine) stopDidNotCome(now time.Time, c *Container) bool {
 }
 
 func (m *Machine) nextSignalForStop(now time.Time, c *Container) *Action {
-	if m.repeatIsDue(now, c) {
-		c.phase = Idle
-		c.repeat = noRepeat
-		c.save.acknowledged = false
-		c.signalledForStop = false
-	}
 	var shutdown *notice.Notice
 	wanted := c.options.Policy.OnStop
 	if c.stop != nil && c.stop.forShutdown {
 		shutdown = m.shutdownNotice(now)
 		wanted = true
 	}
+	signal := &Action{Kind: SendCheckpointSignal, Notice: shutdown, Deadline: m.saveDeadline(c, now, shutdown)}
+
+	switch {
+	case c.repeat == repeatLate && m.lateRepeatIsDue(now, c):
+		// The container stays in the phase Saving, also if this signal reaches no process.
+		c.repeat = noRepeat
+		if wanted || (c.stop != nil && c.repeatsSignal(c.stop.Signal)) {
+			c.signalledForStop = true
+			return signal
+		}
+	case c.repeat == repeatNow:
+		c.repeat = noRepeat
+		c.phase = Idle
+		c.save.acknowledged = false
+		c.signalledForStop = false
+	}
 	if c.phase != Idle || c.signalledForStop || !wanted {
 		return nil
 	}
 	c.signalledForStop = true
-	return &Action{Kind: SendCheckpointSignal, Notice: shutdown, Deadline: m.saveDeadline(c, now, shutdown)}
+	return signal
 }
 
 func (m *Machine) nextSignalForNotice(now time.Time, c *Container) *Action {
@@ -111,8 +121,8 @@ func (m *Machine) nextSignalForNotice(now time.Time, c *Container) *Action {
 			return nil
 		}
 		// The event may only have been postponed, so the container can be signalled for it again.
-		ended := keyOf(*c.save.notice)
-		maps.DeleteFunc(c.signalledForNotice, func(stage noticeStage, _ bool) bool { return stage.noticeKey == ended })
+		ended := c.save.notice.Key()
+		maps.DeleteFunc(c.signalledForNotice, func(stage noticeStage, _ bool) bool { return stage.key == ended })
 		clear(c.reportedNotices)
 		c.phase = Idle
 		c.save.notice = nil
@@ -127,7 +137,7 @@ func (m *Machine) nextSignalForNotice(now time.Time, c *Container) *Action {
 		if n.IsWarning() {
 			return &Action{Kind: SendCheckpointSignal, Notice: &n}
 		}
-		c.reportedNotices[stage.noticeKey] = true
+		c.reportedNotices[stage.key] = true
 		return &Action{Kind: SendCheckpointSignal, Notice: &n, Deadline: m.saveDeadline(c, now, &n)}
 	}
 	return nil
@@ -139,7 +149,7 @@ func (m *Machine) saveDeadline(c *Container, start time.Time, n *notice.Notice) 
 	if n != nil {
 		deadline = earlier(deadline, n.Deadline)
 	}
-	if c.stopping() {
+	if c.Stopping() {
 		deadline = earlier(deadline, m.stopSignalDeadline(c.stoppedContainer()))
 	}
 	return deadline

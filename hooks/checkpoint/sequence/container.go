@@ -52,9 +52,9 @@ type Container struct {
 	// signalledForNotice has the notice stages for which the machine has tried to signal the container.
 	signalledForNotice map[noticeStage]bool
 	// reportedNotices has the notices that the container has been told of, whether or not it acts on them.
-	reportedNotices map[noticeKey]bool
+	reportedNotices map[notice.Key]bool
 	// noticesAtStart has the notices that were already due when the container started.
-	noticesAtStart map[noticeKey]bool
+	noticesAtStart map[notice.Key]bool
 
 	// stop is nil until the container is asked to stop.
 	stop *stop
@@ -72,8 +72,8 @@ type save struct {
 	signalledAt time.Time
 	// notice is the notice that the signal was for. It is nil for a stop, and after the notice has ended.
 	notice *notice.Notice
-	// forWarning is true if the signal was for a warning.
-	forWarning bool
+	// advisory is true if the signal was for a warning or a rehearsal.
+	advisory bool
 	// secondary is true if the pod's stop does not wait for the container, because it has no GPUs and others do.
 	secondary bool
 	// deadline is the deadline that the workload was last told.
@@ -157,14 +157,15 @@ func (c *Container) WaitsForSavers() bool {
 
 // SavesOnStop reports whether the container is not stopping yet, and would get the checkpoint signal if it were.
 func (c *Container) SavesOnStop() bool {
-	return !c.stopping() && c.phase != Saving && c.optedIn() && c.options.Policy.OnStop
+	return !c.Stopping() && c.phase != Saving && c.optedIn() && c.options.Policy.OnStop
 }
 
 func (c *Container) optedIn() bool { return c.options.Policy.Signal != 0 }
 
-func (c *Container) stopping() bool { return c.stop != nil || c.stopsWith != nil }
+// Stopping reports whether the container has been asked to stop, or has been signalled because its pod is stopping.
+func (c *Container) Stopping() bool { return c.stop != nil || c.stopsWith != nil }
 
-// stoppedContainer returns the container whose stop request limits the time of c. It requires c.stopping().
+// stoppedContainer returns the container whose stop request limits the time of c. It requires c.Stopping().
 func (c *Container) stoppedContainer() *Container {
 	if c.stop != nil {
 		return c

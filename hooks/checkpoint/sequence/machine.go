@@ -31,8 +31,10 @@ type Machine struct {
 	lastCertainSave time.Time
 	// lastSuccess is the last time at which a workload ran to its end. Kubelet then stops the native sidecars.
 	lastSuccess time.Time
-	needsNode   bool
-	wake        time.Time
+	// lastFinished is the last time at which a workload exited that had said that its work was complete.
+	lastFinished time.Time
+	needsNode    bool
+	wake         time.Time
 }
 
 // Node is what the machine knows about the node and the config.
@@ -67,7 +69,7 @@ func (m *Machine) Start(now time.Time, options Options) *Container {
 		options:            options,
 		startedAt:          now,
 		signalledForNotice: map[noticeStage]bool{},
-		reportedNotices:    map[noticeKey]bool{},
+		reportedNotices:    map[notice.Key]bool{},
 	}
 	c.noticesAtStart = m.noticesAtStart(now, c)
 	for _, other := range m.containers {
@@ -89,6 +91,9 @@ func (m *Machine) Exit(now time.Time, c *Container, succeeded bool) (interrupted
 	}
 	if succeeded && !interrupted && c.stop == nil && c.optedIn() && !c.IsSecondary() {
 		m.lastSuccess = now
+		if c.Finished() {
+			m.lastFinished = now
+		}
 	}
 	if c.stop != nil {
 		m.podStop.lastExit = now
@@ -101,7 +106,7 @@ func (m *Machine) RequestStop(c *Container, request StopRequest) {
 	if !m.anyStopRequested() && request.At.Sub(m.podStop.lastExit) > podStopGap {
 		m.podStop = podStop{}
 	}
-	if !c.stopping() {
+	if !c.Stopping() {
 		c.repeat = c.repeatRuleAt(request.At)
 	}
 	c.stop = &stop{StopRequest: request}
@@ -201,13 +206,14 @@ func (m *Machine) Signalled(now time.Time, a Action, delivery Delivery) {
 	c := a.Container
 	if a.Notice != nil && a.Notice.IsWarning() {
 		// A warning must not replace the stricter rule for a notice that has ended.
-		if c.save.forWarning || !m.Interrupted(now, c) {
-			c.save = save{Delivery: delivery, signalledAt: now, forWarning: true, secondary: c.IsSecondary() && !delivery.UsesGPU}
+		if c.save.advisory || !m.Interrupted(now, c) {
+			c.save = save{Delivery: delivery, signalledAt: now, advisory: true, secondary: c.IsSecondary() && !delivery.UsesGPU}
 		}
 		return
 	}
 	c.phase = Saving
 	c.save = save{Delivery: delivery, signalledAt: now, notice: a.Notice, deadline: a.Deadline}
+	c.save.advisory = a.Notice != nil && m.rehearsal != nil && *a.Notice == *m.rehearsal
 	if c.IsSecondary() && !delivery.UsesGPU {
 		c.save.secondary = true
 		c.endSave(Finishing, now.Add(staleAfterSave))
@@ -253,6 +259,13 @@ func (m *Machine) SetRehearsal(n *notice.Notice) { m.rehearsal = n }
 // AnySaving reports whether a container is in the phase [Saving].
 func (m *Machine) AnySaving() bool {
 	return slices.ContainsFunc(m.containers, func(c *Container) bool { return c.phase == Saving })
+}
+
+// MayBeSaving is like the phase [Saving]. It is also true for a secondary container that
+// still has time, if no container with GPUs has saved, because that container may then be the pod's only saver.
+func (m *Machine) MayBeSaving(now time.Time, c *Container) bool {
+	onlySaver := c.save.secondary && !c.save.acknowledged && m.lastCertainSave.Before(c.save.signalledAt)
+	return c.phase == Saving || (c.phase == Finishing && onlySaver && now.Before(c.save.deadline))
 }
 
 func (m *Machine) anyStopRequested() bool {

@@ -259,6 +259,17 @@ func TestSequences(t *testing.T) {
 			s.at(0, s.notify(4*time.Minute), s.answers(a))
 			s.at(12, s.stop(a, 30*second, 0))
 		}, []string{"0 signal a", "12 stop a"}},
+		"a second signal that reaches no process does not end the save": {func(s *sim) {
+			a := s.saver("a", withSIGTERM)
+			s.at(0, s.notify(4*time.Minute))
+			s.noHandler[a] = true
+			s.at(30, s.stop(a, 30*second, 0))
+		}, []string{"0 signal a", "30 signal a", "55 timeout a"}},
+		"a stop does not end the save of a workload that saves only on notices": {func(s *sim) {
+			a := s.saver("a", func(o *Options) { o.Policy.OnStop = false })
+			s.at(0, s.notify(4*time.Minute))
+			s.at(30, s.stop(a, 30*second, 0))
+		}, []string{"0 signal a", "55 timeout a", "55 stop a"}},
 		"a shutdown signals a workload that went on after an earlier notice": {func(s *sim) {
 			a := s.saver("a")
 			s.at(0, s.notify(4*time.Minute), s.answers(a))

@@ -19,36 +19,25 @@ const (
 	minLateRun = 10 * time.Second
 )
 
-// noticeKey identifies a notice. It stays the same when the notice's deadline changes.
-type noticeKey struct {
-	source string
-	raised int64
-}
-
-func keyOf(n notice.Notice) noticeKey {
-	return noticeKey{source: n.Source, raised: n.Raised.UnixNano()}
-}
-
 // noticeStage is a notice before or after it has become imminent. A workload with a long timeout
 // is signalled early. If it had no handler then, the machine tries again when the notice is imminent.
 type noticeStage struct {
-	noticeKey
-
+	key      notice.Key
 	imminent bool
 }
 
 func stageOf(n notice.Notice, now time.Time) noticeStage {
-	return noticeStage{noticeKey: keyOf(n), imminent: n.Imminent(now)}
+	return noticeStage{key: n.Key(), imminent: n.Imminent(now)}
 }
 
 // lead returns how long before a notice's deadline the container is signalled.
 func (c *Container) lead() time.Duration { return max(notice.Lead, c.Timeout()+leadMargin) }
 
 // noticesAtStart returns the warnings and the notices that are already due for a container that starts now.
-func (m *Machine) noticesAtStart(now time.Time, c *Container) map[noticeKey]bool {
-	keys := map[noticeKey]bool{}
+func (m *Machine) noticesAtStart(now time.Time, c *Container) map[notice.Key]bool {
+	keys := map[notice.Key]bool{}
 	for _, n := range m.node.Notices {
-		keys[keyOf(n)] = n.IsWarning() || !now.Before(n.ActAt(c.lead()))
+		keys[n.Key()] = n.IsWarning() || !now.Before(n.ActAt(c.lead()))
 	}
 	return keys
 }
@@ -60,7 +49,7 @@ func (m *Machine) noticesAtStart(now time.Time, c *Container) map[noticeKey]bool
 // starts near that time or later is not signalled, so that
 // a restart policy cannot cause a loop of start, signal and exit.
 func (c *Container) signalTime(n notice.Notice) (time.Time, bool) {
-	if !c.noticesAtStart[keyOf(n)] {
+	if !c.noticesAtStart[n.Key()] {
 		return n.ActAt(c.lead()), true
 	}
 	at := n.ActAt(min(notice.Lead, c.Timeout()+lateLeadMargin))
@@ -75,7 +64,7 @@ func (m *Machine) dueNotices(now time.Time, c *Container) []notice.Notice {
 	}
 	for _, n := range m.node.Notices {
 		if n.IsWarning() {
-			if c.options.Policy.OnWarning && !c.noticesAtStart[keyOf(n)] && now.Before(n.ExpiresAt()) {
+			if c.options.Policy.OnWarning && !c.noticesAtStart[n.Key()] && now.Before(n.ExpiresAt()) {
 				warnings = append(warnings, n)
 			}
 			continue
@@ -100,12 +89,12 @@ func (m *Machine) imminentNotices(now time.Time) []notice.Notice {
 func (m *Machine) nextNoticeReport(now time.Time, c *Container) *Action {
 	imminent := m.imminentNotices(now)
 	for _, n := range imminent {
-		if !c.reportedNotices[keyOf(n)] {
-			c.reportedNotices[keyOf(n)] = true
+		if !c.reportedNotices[n.Key()] {
+			c.reportedNotices[n.Key()] = true
 			return &Action{Kind: ReportNotice, Notice: &n}
 		}
 	}
-	if len(c.reportedNotices) == 0 || len(imminent) > 0 || c.phase != Idle || c.stopping() {
+	if len(c.reportedNotices) == 0 || len(imminent) > 0 || c.phase != Idle || c.Stopping() {
 		return nil
 	}
 	if c.optedIn() && len(m.dueNotices(now, c)) > 0 {
@@ -132,7 +121,7 @@ func (m *Machine) shutdownNotice(now time.Time) *notice.Notice {
 func (m *Machine) nextShutdownStop(now time.Time, c *Container) *Action {
 	n := m.shutdownNotice(now)
 	// A container that kubelet has started during the shutdown is left alone. Kubelet would only start it again.
-	if n == nil || !m.node.StopOnShutdown || c.stop != nil || c.noticesAtStart[keyOf(*n)] {
+	if n == nil || !m.node.StopOnShutdown || c.stop != nil || c.noticesAtStart[n.Key()] {
 		return nil
 	}
 	m.RequestStop(c, StopRequest{Signal: syscall.SIGTERM, At: now, Grace: max(n.Deadline.Sub(now), 0), HasHandler: true, Assessed: true})

@@ -26,7 +26,7 @@ func (m *Machine) Interrupted(now time.Time, c *Container) bool {
 		return true
 	case c.save.signalledAt.IsZero():
 		return false
-	case c.save.secondary && m.lastSuccess.After(c.save.signalledAt):
+	case c.save.secondary && m.lastFinished.After(c.save.signalledAt):
 		// The container that it serves has completed the pod's work.
 		return false
 	case c.phase != Idle:
@@ -40,7 +40,7 @@ func (m *Machine) Interrupted(now time.Time, c *Container) bool {
 func (c *Container) carriedOn(now time.Time) bool {
 	pastTimeout := now.Sub(c.save.signalledAt) - c.Timeout()
 	switch {
-	case c.save.forWarning || c.save.acknowledged || c.save.secondary:
+	case c.save.advisory || c.save.acknowledged || c.save.secondary:
 		return pastTimeout > 0
 	case c.save.Uncertain:
 		return pastTimeout > ignoredSignalMargin

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/gpuguard/gpuguard/hooks/notice"
 )
 
 func TestInterrupted(t *testing.T) {
@@ -65,4 +67,23 @@ func TestAFailureLongAfterAWithdrawalIsNoInterruption(t *testing.T) {
 	assert.True(t, s.Exit(s.now, soon, false))
 	s.at(5000)
 	assert.False(t, s.Exit(s.now, late, false))
+}
+
+func TestTheExitOfAGPUServerDoesNotCompleteItsDriver(t *testing.T) {
+	s := newSim()
+	driver, server := s.saver("driver"), s.saver("server", withGPUs)
+	s.noHandler[server] = true
+	s.at(1, s.notify(time.Minute))
+	assert.True(t, s.MayBeSaving(s.now, driver))
+	s.at(5, s.exits(server))
+	assert.True(t, s.Exit(s.now, driver, true))
+}
+
+func TestAWorkloadThatGoesOnAfterARehearsalCanSucceed(t *testing.T) {
+	s := newSim()
+	c := s.saver("a")
+	s.SetRehearsal(&notice.Notice{Source: "rehearsal", Raised: s.now, Deadline: s.now.Add(time.Minute)})
+	s.at(60, func() { s.SetRehearsal(nil) })
+	s.at(5000)
+	assert.False(t, s.Exit(s.now, c, true))
 }

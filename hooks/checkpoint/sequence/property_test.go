@@ -48,7 +48,7 @@ func (k *checker) checkAction(a Action) {
 	switch a.Kind {
 	case SendCheckpointSignal:
 		k.require(c.optedIn(), "only a container that has opted in is signalled")
-		k.require(a.Notice == nil || c.stopping() || k.now.After(c.startedAt) || !c.noticesAtStart[keyOf(*a.Notice)],
+		k.require(a.Notice == nil || c.Stopping() || k.now.After(c.startedAt) || !c.noticesAtStart[a.Notice.Key()],
 			"a container is not signalled at its start")
 		k.countSignal(a)
 	case ReportNoticeEnd, ReportNoStop:
@@ -81,7 +81,7 @@ func (k *checker) countSignal(a Action) {
 	}
 	h.owesAnswer = true
 	switch {
-	case !c.stopping():
+	case !c.Stopping():
 		h.noticeSignals++
 	case c.stop == nil || !c.stop.forShutdown:
 		h.stopSaveSignals++
@@ -107,7 +107,7 @@ func (k *checker) exit(c *Container) {
 func (k *checker) requestStop(c *Container, request func()) func() {
 	return func() {
 		h := k.histories[c]
-		wasStopping := c.stopping()
+		wasStopping := c.Stopping()
 		request()
 		k.settle()
 		if c.optedIn() && !k.noHandler[c] && !wasStopping && c.phase != Saving {

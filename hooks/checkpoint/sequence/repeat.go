@@ -37,11 +37,11 @@ func (c *Container) repeatRuleAt(stopTime time.Time) repeatRule {
 	}
 }
 
-// repeatIsDue reports whether the earlier save is to be forgotten now, so that the container is signalled for its stop.
-func (m *Machine) repeatIsDue(now time.Time, c *Container) bool {
+// lateRepeatIsDue reports whether the time has come for the signal of the rule repeatLate.
+func (m *Machine) lateRepeatIsDue(now time.Time, c *Container) bool {
 	stopped := c.stoppedContainer()
-	if c.repeat != repeatLate || c.phase != Saving || !stopped.stop.Assessed {
-		return c.repeat == repeatNow
+	if c.phase != Saving || !stopped.stop.Assessed {
+		return false
 	}
 	// A workload that had saved before the stop began needs less time than had passed by then. So the second
 	// signal can wait until only that much time is left, and is unlikely to disturb a save that is still running.

@@ -353,9 +353,11 @@ type PodInterruptedRequest struct {
 	// Set if the cause is a warning, a rehearsal or the workload's own statement.
 	WithoutNotice bool `protobuf:"varint,3,opt,name=without_notice,json=withoutNotice,proto3" json:"without_notice,omitempty"`
 	// The notice's detail for the journal.
-	Detail        string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Detail string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	// The source of the notice that the container is under now. It is empty if that notice has ended.
+	StandingSource string `protobuf:"bytes,5,opt,name=standing_source,json=standingSource,proto3" json:"standing_source,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *PodInterruptedRequest) Reset() {
@@ -412,6 +414,13 @@ func (x *PodInterruptedRequest) GetWithoutNotice() bool {
 func (x *PodInterruptedRequest) GetDetail() string {
 	if x != nil {
 		return x.Detail
+	}
+	return ""
+}
+
+func (x *PodInterruptedRequest) GetStandingSource() string {
+	if x != nil {
+		return x.StandingSource
 	}
 	return ""
 }
@@ -1303,12 +1312,13 @@ const file_internal_api_v1_control_proto_rawDesc = "" +
 	"\x11PodWritesResponse\x12\x14\n" +
 	"\x05bytes\x18\x01 \x01(\x03R\x05bytes\x12\x18\n" +
 	"\apartial\x18\x02 \x01(\bR\apartial\x12%\n" +
-	"\x0eexceeded_limit\x18\x03 \x01(\tR\rexceededLimit\"\x9c\x01\n" +
+	"\x0eexceeded_limit\x18\x03 \x01(\tR\rexceededLimit\"\xc5\x01\n" +
 	"\x15PodInterruptedRequest\x12*\n" +
 	"\x03pod\x18\x01 \x01(\v2\x18.gpuguard.control.v1.PodR\x03pod\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12%\n" +
 	"\x0ewithout_notice\x18\x03 \x01(\bR\rwithoutNotice\x12\x16\n" +
-	"\x06detail\x18\x04 \x01(\tR\x06detail\"\x18\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\x12'\n" +
+	"\x0fstanding_source\x18\x05 \x01(\tR\x0estandingSource\"\x18\n" +
 	"\x16PodInterruptedResponse\"\x11\n" +
 	"\x0fScanGPUsRequest\"\x12\n" +
 	"\x10ScanGPUsResponse\"*\n" +

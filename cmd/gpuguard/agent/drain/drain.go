@@ -22,8 +22,8 @@ import (
 const (
 	// stepInterval is how often the pods are examined before a deadline. It also lets the shims send their signals first.
 	stepInterval = 500 * time.Millisecond
-	// overdueStepInterval applies after the deadline. A maintenance notice can stand for days.
-	overdueStepInterval = 5 * time.Second
+	// slowStepInterval applies before a notice is imminent and after its deadline. A notice can stand for days.
+	slowStepInterval = 2 * time.Second
 	// listLifetime is how long a list of the node's pods is used.
 	listLifetime = 5 * time.Second
 	callTimeout  = 3 * time.Second
@@ -56,27 +56,18 @@ type Drainer struct {
 
 	// earlyMu guards early. No other lock is taken and no I/O is done while it is held.
 	earlyMu sync.Mutex
-	// early is a notice that has interrupted a workload before it was imminent.
-	early noticeKey
+	// early is a notice that has become active before it was imminent.
+	early notice.Key
 
 	// stepMu guards the fields below. It is held during the calls to the shims and to the API server.
 	stepMu sync.Mutex
 	// present has the value of situation.present for each notice.
-	present map[noticeKey]map[string]bool
+	present map[notice.Key]map[string]bool
 	// progress has the state of each pod, by UID.
 	progress map[string]*progress
 	listedAt time.Time
 	// listFailing keeps a series of failures from being logged more than once.
 	listFailing bool
-}
-
-type noticeKey struct {
-	source string
-	raised int64
-}
-
-func keyOf(n notice.Notice) noticeKey {
-	return noticeKey{source: n.Source, raised: n.Raised.UnixNano()}
 }
 
 // progress is the state of one pod's drain.
@@ -105,8 +96,8 @@ func (d *Drainer) Run(ctx context.Context, changed <-chan struct{}) {
 			}
 			continue
 		}
-		interval := overdueStepInterval
-		if time.Now().Before(standing[len(standing)-1].Deadline) {
+		interval := slowStepInterval
+		if slices.ContainsFunc(standing, func(n notice.Notice) bool { return n.Imminent(time.Now()) && time.Now().Before(n.Deadline) }) {
 			interval = stepInterval
 		}
 		if clock.Sleep(ctx, interval) {
@@ -124,22 +115,31 @@ func (d *Drainer) standingNotices() []notice.Notice {
 	return notices
 }
 
-// ActiveNotices returns the notices that are imminent or have interrupted a workload, with the earliest deadline first.
+// ActiveNotices returns the notices that are imminent or have already cost a pod its run, with the earliest deadline first.
 func (d *Drainer) ActiveNotices() []notice.Notice {
 	standing := d.standingNotices()
 	d.earlyMu.Lock()
 	defer d.earlyMu.Unlock()
-	return slices.DeleteFunc(standing, func(n notice.Notice) bool { return !n.Imminent(time.Now()) && keyOf(n) != d.early })
+	return slices.DeleteFunc(standing, func(n notice.Notice) bool { return !n.Imminent(time.Now()) && n.Key() != d.early })
+}
+
+// activate makes a notice active before it is imminent. A long timeout or a long grace period requires that.
+func (d *Drainer) activate(n notice.Notice) {
+	if !n.Imminent(time.Now()) {
+		d.earlyMu.Lock()
+		defer d.earlyMu.Unlock()
+		d.early = n.Key()
+	}
 }
 
 // Interrupted evicts the pods that are due, after a notice has interrupted a workload. It reports whether the
 // workload's pod has been evicted. If kubelet learns that before the exit, it does not restart the container.
-func (d *Drainer) Interrupted(ctx context.Context, pod workload.Pod) (evicted bool) {
-	// A workload with a long timeout is signalled before the notice is imminent.
-	if standing := d.standingNotices(); len(standing) > 0 && !standing[0].Imminent(time.Now()) {
-		d.earlyMu.Lock()
-		d.early = keyOf(standing[0])
-		d.earlyMu.Unlock()
+// source is the source of the notice that the workload is under.
+func (d *Drainer) Interrupted(ctx context.Context, pod workload.Pod, source string) (evicted bool) {
+	for _, n := range d.standingNotices() {
+		if n.Source == source {
+			d.activate(n)
+		}
 	}
 	d.step(ctx)
 
@@ -152,13 +152,17 @@ func (d *Drainer) Interrupted(ctx context.Context, pod workload.Pod) (evicted bo
 func (d *Drainer) step(ctx context.Context) {
 	d.stepMu.Lock()
 	defer d.stepMu.Unlock()
-	notices := slices.DeleteFunc(d.ActiveNotices(), func(n notice.Notice) bool { return d.env.Mode(ctx, n) == config.DrainOff })
+	active := d.ActiveNotices()
+	// A firm notice counts before it is active, because a pod's grace period can be longer than notice.Lead.
+	notices := slices.DeleteFunc(d.standingNotices(), func(n notice.Notice) bool {
+		return d.env.Mode(ctx, n) == config.DrainOff || (!isFirm(n) && !slices.Contains(active, n))
+	})
 	if len(notices) == 0 {
 		d.present, d.progress = nil, nil
 		return
 	}
 	d.readShims(ctx)
-	situations := d.situations(ctx, notices)
+	situations := d.situations(ctx, notices, active)
 	cluster, err := d.env.Cluster()
 	if err == nil {
 		err = d.readPods(ctx, cluster)
@@ -218,10 +222,10 @@ func (d *Drainer) readPods(ctx context.Context, cluster Cluster) error {
 	return nil
 }
 
-func (d *Drainer) situations(ctx context.Context, notices []notice.Notice) (situations []situation) {
-	present := map[noticeKey]map[string]bool{}
+func (d *Drainer) situations(ctx context.Context, notices, active []notice.Notice) (situations []situation) {
+	present := map[notice.Key]map[string]bool{}
 	for _, n := range notices {
-		key := keyOf(n)
+		key := n.Key()
 		present[key] = d.present[key]
 		if present[key] == nil {
 			present[key] = map[string]bool{}
@@ -229,7 +233,13 @@ func (d *Drainer) situations(ctx context.Context, notices []notice.Notice) (situ
 				present[key][uid] = true
 			}
 		}
-		situations = append(situations, situation{notice: n, mode: d.env.Mode(ctx, n), now: time.Now(), present: present[key]})
+		situations = append(situations, situation{
+			notice:  n,
+			active:  slices.Contains(active, n),
+			mode:    d.env.Mode(ctx, n),
+			now:     time.Now(),
+			present: present[key],
+		})
 	}
 	d.present = present
 	return situations

@@ -31,6 +31,7 @@ func (d *Drainer) evictDuePods(ctx context.Context, cluster Cluster, situations 
 		if i < 0 {
 			continue
 		}
+		d.activate(situations[i].notice)
 		evictions.Go(func() {
 			cordon()
 			d.evict(ctx, cluster, p, situations[i])

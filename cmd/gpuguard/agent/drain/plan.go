@@ -35,6 +35,8 @@ type candidate struct {
 // situation is a notice that the drain acts on.
 type situation struct {
 	notice notice.Notice
+	// active is true if the notice is imminent, or has already cost a pod its run.
+	active bool
 	mode   config.Drain
 	now    time.Time
 	// present has the UIDs of the pods that the shims had when the agent first acted on the notice.
@@ -49,29 +51,44 @@ func (s situation) evictionDue(c candidate) bool {
 		return false
 	}
 
-	justInTime := s.notice.Deadline.Add(-gracePeriod(c.pod) - deadlineMargin)
-	late := s.arrivedLate(c.pod)
-	if late && (s.notice.IsShutdown() || !startTime(c.pod, s.now).Before(justInTime.Truncate(time.Second))) {
-		// The pod has come in spite of the cordon, and so would its replacement.
-		return false
+	// While another container is saving, an eviction would cut its time down to the grace period.
+	graceSuffices := time.Duration(c.shim.GetTimeoutNanoseconds()) <= gracePeriod(c.pod)
+	preventsRestart := optedIn && s.active && c.restartsAfterInterruption() && (graceSuffices || !c.quietSince.IsZero())
+	if s.notice.IsShutdown() {
+		// The node may only be rebooting, and then the pod comes back with its emptyDirs. But a Job would count two restarts.
+		return preventsRestart && metav1.GetControllerOf(c.pod).Kind == "Job" && !hasEmptyDirOnDisk(c.pod)
 	}
+
+	justInTime := s.notice.Deadline.Add(-gracePeriod(c.pod) - deadlineMargin)
+	started := startTime(c.pod, s.now)
+	imminent := s.notice.Imminent(s.now)
+	late := s.arrivedLate(c.pod) || (!imminent && started.After(s.notice.Raised))
 	switch {
-	case optedIn && c.restartsAfterInterruption():
-		return true
-	case !s.notice.Imminent(s.now):
+	case late && !started.Before(justInTime.Truncate(time.Second)):
+		// The pod may have come in spite of the cordon, and so would its replacement.
 		return false
+	case preventsRestart:
+		return true
 	case !optedIn || c.isFinishing():
 		return isFirm(s.notice) && !s.now.Before(justInTime)
+	case !imminent:
+		return false
 	case late:
 		return !s.now.Before(justInTime)
-	case isService(c.pod) && time.Duration(c.shim.GetTimeoutNanoseconds()) <= gracePeriod(c.pod):
-		// The grace period gives the save all the time that it asks for, and the replacement can start meanwhile.
+	case isService(c.pod) && graceSuffices:
+		// The replacement can start during the save.
 		return true
 	case c.quietSince.IsZero():
 		return !s.now.Before(s.notice.Deadline.Add(-deadlineMargin))
 	default:
 		return s.now.Sub(c.quietSince) >= exitWait
 	}
+}
+
+func hasEmptyDirOnDisk(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
+		return v.EmptyDir != nil && v.EmptyDir.Medium == corev1.StorageMediumDefault
+	})
 }
 
 // isFirm reports whether the node will go at the deadline. Maintenance can begin hours

@@ -26,7 +26,11 @@ type scenario struct {
 
 func newScenario() *scenario {
 	return &scenario{
-		situation: situation{notice: notice.Notice{Source: "notify", Raised: epoch, Deadline: at(120)}, mode: config.DrainAll},
+		situation: situation{
+			notice: notice.Notice{Source: "notify", Raised: epoch, Deadline: at(120)},
+			active: true,
+			mode:   config.DrainAll,
+		},
 		candidate: candidate{
 			pod: &corev1.Pod{
 				ObjectMeta: metav1.ObjectMeta{UID: "uid", OwnerReferences: []metav1.OwnerReference{{Kind: "Job", Controller: new(true)}}},
@@ -53,6 +57,13 @@ func bare(s *scenario)        { s.pod.OwnerReferences = nil }
 func deleting(s *scenario)    { s.pod.DeletionTimestamp = &metav1.Time{} }
 func longTimeout(s *scenario) { s.shim.TimeoutNanoseconds = int64(time.Minute) }
 func wasPresent(s *scenario)  { s.present = map[string]bool{"uid": true} }
+
+func longGrace(s *scenario)   { s.pod.Spec.TerminationGracePeriodSeconds = new(int64(600)) }
+func stillSaving(s *scenario) { s.quietSince = time.Time{} }
+
+func withEmptyDir(s *scenario) {
+	s.pod.Spec.Volumes = []corev1.Volume{{VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}}
+}
 
 func exited(s *scenario) {
 	s.shim.Containers[0] = &api.PodStatusResponse_Container{Name: "main", Interrupted: true, ExitCode: 143}
@@ -105,6 +116,12 @@ func TestEvictionTime(t *testing.T) {
 		"a pod that was there in the same second":    {12, []edit{saved, arrivedAt(0), wasPresent}},
 		"the replacement of a pod that is pinned":    {never, []edit{saved, arrivedAt(justInTime)}},
 		"a pod that arrived during a shutdown":       {never, []edit{saved, arrivedAt(5), shutdown}},
+		"a service in a shutdown":                    {never, []edit{saved, ownedBy("ReplicaSet"), shutdown}},
+		"a Job's restart in a shutdown":              {0, []edit{exited, onFailure, shutdown}},
+		"the same, with an emptyDir":                 {never, []edit{exited, onFailure, shutdown, withEmptyDir}},
+		"a restart beside a long save":               {115, []edit{exited, onFailure, longTimeout, stillSaving}},
+		"a grace period of 10 minutes":               {95, []edit{notOptedIn, longGrace, deadlineAt(700)}},
+		"the pinned replacement of that pod":         {never, []edit{notOptedIn, longGrace, deadlineAt(700), arrivedAt(96)}},
 		"a pod with no controller":                   {never, []edit{saved, bare}},
 		"a DaemonSet's pod":                          {never, []edit{saved, ownedBy("DaemonSet")}},
 		"a static pod":                               {never, []edit{saved, ownedBy("Node")}},

@@ -76,7 +76,7 @@ func TestPreemptionIsReportedForAnUnannotatedPod(t *testing.T) {
 	assert.Equal(t, incident.Why(t, pod, journal.KindNotice).Timeline, []journal.Entry{syslogEntry})
 	assert.Equal(t, journal.DetailCloudPreemption, syslogEntry.Detail)
 	assert.Contains(t, node.Must(t, node.Run, "kubectl", "logs", pod.Name), cause)
-	assert.Contains(t, node.Must(t, node.Run, "gpuguard", "why"), "default/unannotated  the cloud preempted the node\n")
+	assert.Regexp(t, `default/unannotated +the cloud preempted the node\n`, node.Must(t, node.Run, "gpuguard", "why"))
 
 	aws.Set(cloud.AWSSpot, "")
 	report := incident.Why(t, pod, journal.KindNoticeEnded)
@@ -109,6 +109,7 @@ func TestWithdrawnCloudEventUncordonsTheNode(t *testing.T) {
 func TestDiskWarningSignalsOnlyPodsThatOptIn(t *testing.T) {
 	n := suite.Node(t)
 	n.ClearDiskPressureLater(t)
+	n.ForgetDiskWarning(t)
 	optedIn, other := incident.Trainer("wary"), incident.Trainer("unwary")
 	pod := longRunningTrainerPod(optedIn)
 	pod.Annotations["gpuguard.io/checkpoint-on"] = "stop,warning"

@@ -19,7 +19,8 @@ func TestStorageLimitEvictionIsHeldWithASlowCredentialPlugin(t *testing.T) {
 	n := suite.Node(t)
 	const (
 		version = "client.authentication.k8s.io/v1"
-		plugin  = `sleep 2; printf '{"apiVersion": "%s", "kind": "ExecCredential", "status": {"token": "%s", "expirationTimestamp": "%s"}}' ` +
+		plugin  = `sleep 2; printf '{"apiVersion": "%s", "kind": "ExecCredential", ` +
+			`"status": {"token": "%s", "expirationTimestamp": "%s"}}' ` +
 			`"$0" "$1" "$(date -u -d '+6 seconds' +%FT%TZ)"`
 	)
 	kubeconfig, err := clientcmd.LoadFromFile(node.KubeletKubeconfig)

@@ -40,13 +40,9 @@ func TestAPullThatFitsRaisesNoDiskWarning(t *testing.T) {
 			}
 		})
 	})
-	// The agent forgets the writes of earlier tests, and their warning.
-	store := notice.Store(paths.Notices)
-	require.NoError(t, g.Agent.Restart(t.Context()))
-	_, err := store.Withdraw(notice.SourceDisk)
-	require.NoError(t, err)
+	g.ForgetDiskWarning(t)
 
 	require.NoError(t, g.Pull(t.Context(), "steady"))
-	warning, raised := store.Get(notice.SourceDisk)
+	warning, raised := notice.Store(paths.Notices).Get(notice.SourceDisk)
 	assert.False(t, raised, warning.Reason)
 }

@@ -108,7 +108,7 @@ func TestGateRemovesNoImageThatCannotComeBackOrThatAPodNames(t *testing.T) {
 	pod := gatetest.Pod("job", "app", 0)
 	g.RunPods(t, pod)
 	assert.Equal(t, []string{"named", "built"}, g.PresentImages(t, oldImages...))
-	_, err = g.WaitEvent(t.Context(), pod, "removed an unused image of 60")
+	_, err := g.WaitEvent(t.Context(), pod, "removed an unused image of 60")
 	require.NoError(t, err)
 }
 
