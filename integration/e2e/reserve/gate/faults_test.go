@@ -89,8 +89,8 @@ func TestPullCompletesWhileTheGateIsFrozen(t *testing.T) {
 func TestGateOnlyForwardsAfterRepeatedCrashes(t *testing.T) {
 	g := newGate(t)
 	node.Configure(t, "[reserve]\nfloor = '99%'")
-	g.PushSized(t, "a", mb)
-	g.PushSized(t, "b", mb)
+	g.PushSized(t, "a", 10*mb)
+	g.PushSized(t, "b", 10*mb)
 	for range 5 {
 		require.ErrorContains(t, g.Pull(t.Context(), "a"), gatetest.Refused)
 		killAndRestart(t, g.Gate)

@@ -80,7 +80,7 @@ func TestVerifierAllowsPullsWhenTheGateDoesNotAnswer(t *testing.T) {
 	g := newGateWithVerifier(t)
 	node.Configure(t, "[reserve]\nfloor = '99%'")
 	for _, name := range []string{"frozen", "down", "slow"} {
-		g.PushSized(t, name, mb)
+		g.PushSized(t, name, 10*mb)
 	}
 
 	// containerd rejects the pull if the verifier takes too long, so the verifier must stop waiting for a frozen gate.
