@@ -94,9 +94,12 @@ func requestCheckpoint(ctx context.Context, shimSockets string, request *api.Che
 	})
 	pod := request.GetPod().Workload().String()
 	i := slices.IndexFunc(replies, func(reply *api.CheckpointResponse) bool { return len(reply.GetContainers()) > 0 })
+	if i < 0 && callErr != nil {
+		const text = "no shim has answered for %q; a shim from before an upgrade may lack this command: %w"
+		return checkpointResult{}, fmt.Errorf(text, pod, callErr)
+	}
 	if i < 0 {
-		notFound := fmt.Errorf("no container of %q is running on this node under the gpuguard RuntimeClass", pod)
-		return checkpointResult{}, errors.Join(notFound, callErr)
+		return checkpointResult{}, fmt.Errorf("no container of %q is running on this node under the gpuguard RuntimeClass", pod)
 	}
 	if refusal := replies[i].GetRefusal(); refusal != "" {
 		return checkpointResult{}, fmt.Errorf("cannot rehearse the save of %q: %s", pod, refusal)
