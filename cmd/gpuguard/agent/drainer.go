@@ -18,8 +18,9 @@ import (
 	"github.com/gpuguard/gpuguard/internal/workload"
 )
 
-// kubeletWatchDelay is the time that kubelet is given to learn of an eviction.
-const kubeletWatchDelay = 300 * time.Millisecond
+// kubeletWatchDelay is the time that kubelet is given to act on an eviction. A sync of the pod that began before the
+// eviction waits for kubelet's next listing of the containers, which comes every second. That listing must not show the exit.
+const kubeletWatchDelay = 2 * time.Second
 
 func (a *agent) newDrainer() *drain.Drainer {
 	return drain.New(drain.Env{
