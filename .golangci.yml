@@ -115,7 +115,7 @@ linters:
       # Closing what was only read, and printing.
       - std-error-handling
     rules:
-      # These two packages have longer lines.
+      # This package has longer lines.
       - path: ^storage/gate/
         linters: [lll]
 

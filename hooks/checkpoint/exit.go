@@ -3,12 +3,10 @@ package checkpoint
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	"github.com/containerd/log"
 
-	"github.com/gpuguard/gpuguard/hooks/checkpoint/sequence"
 	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 	"github.com/gpuguard/gpuguard/internal/workload"
@@ -122,11 +120,7 @@ func (s *Supervisor) schedulePodRunning() {
 	timer = time.AfterFunc(podEndDelay, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		stopping := slices.ContainsFunc(s.machine.Containers(), func(c *sequence.Container) bool {
-			_, requested := c.Stop()
-			return requested
-		})
-		if s.pod.afterSuccess == timer && !stopping {
+		if s.pod.afterSuccess == timer && !s.machine.AnyStopRequested() {
 			s.reportPodRunning()
 			s.pod.reportedRunning = len(s.machine.Containers()) == 0
 		}

@@ -1,24 +1,22 @@
 package incident
 
 import (
+	"context"
 	"io"
 	"net/http"
-	"testing"
-
-	"github.com/stretchr/testify/require"
-
-	"github.com/gpuguard/gpuguard/internal/config"
 )
 
-// Metrics returns what the node's agent serves at its default metrics address.
-func Metrics(t *testing.T) string {
-	t.Helper()
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+config.Default().Metrics.Address+"/metrics", nil)
-	require.NoError(t, err)
+// Scrape returns the Prometheus metrics that are served at an address.
+func Scrape(ctx context.Context, address string) (string, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+address+"/metrics", nil)
+	if err != nil {
+		return "", err
+	}
 	response, err := http.DefaultClient.Do(request)
-	require.NoError(t, err)
+	if err != nil {
+		return "", err
+	}
 	defer response.Body.Close()
-	body, err := io.ReadAll(response.Body)
-	require.NoError(t, err)
-	return string(body)
+	text, err := io.ReadAll(response.Body)
+	return string(text), err
 }

@@ -40,6 +40,14 @@ func (c *Client) NodePods(ctx context.Context, only *workload.Pod) ([]corev1.Pod
 	})
 }
 
+// HasEnded reports whether a pod has succeeded or failed.
+func HasEnded(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+// IsLeaving reports whether a pod has ended or is being deleted.
+func IsLeaving(pod *corev1.Pod) bool { return pod.DeletionTimestamp != nil || HasEnded(pod) }
+
 // Evict evicts a pod through the Eviction API. The API server marks the pod as disrupted and deletes it.
 // If a disruption budget does not allow that, Evict returns TooManyRequests at once.
 func (c *Client) Evict(ctx context.Context, pod workload.Pod) error {

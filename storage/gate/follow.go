@@ -30,7 +30,7 @@ func (a *Admission) followPod(ctx context.Context, p *pull) {
 	for next := time.Now().Add(period); clock.Sleep(ctx, podPeriod); {
 		pods, known := a.nodePods(ctx, p.layout, &p.pod)
 		// Under a wrong name for the node, every pod would look gone.
-		if known && a.nodeKnown.Load() && !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return string(pod.UID) == p.pod.UID && !isLeaving(&pod) }) {
+		if known && a.nodeKnown.Load() && !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return string(pod.UID) == p.pod.UID && !kubeapi.IsLeaving(&pod) }) {
 			a.followAbandonedPull(ctx, p)
 			return
 		}
@@ -54,7 +54,7 @@ func (a *Admission) followAbandonedPull(ctx context.Context, p *pull) {
 		queued := a.queuedPods(ctx, p.layout, p)
 		stillQueued := func(pod corev1.Pod) bool {
 			uid := runtimeUID(&pod)
-			return slices.Contains(queued, uid) && slices.Contains(previous, uid) && !isLeaving(&pod) &&
+			return slices.Contains(queued, uid) && slices.Contains(previous, uid) && !kubeapi.IsLeaving(&pod) &&
 				!slices.Contains(imagesOf(&pod), normalizeImage(p.image))
 		}
 		if len(queued) > 0 {

@@ -6,9 +6,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
+	"github.com/gpuguard/gpuguard/storage/estimate"
 )
 
 // podImagesLifetime is how long the list of the pods' images is used. The removal of images must not wait for the API server at each step.
@@ -38,7 +40,7 @@ func (a *Admission) imagesOfPods(ctx context.Context, layout *storageLayout) map
 	}
 	cache.names = map[string]bool{}
 	for _, pod := range pods {
-		if isLeaving(&pod) {
+		if kubeapi.IsLeaving(&pod) {
 			continue
 		}
 		for _, name := range imagesOf(&pod) {
@@ -69,9 +71,9 @@ func normalizeImage(image string) string {
 	if _, err := digest.Parse(image); err == nil {
 		return image
 	}
-	named, err := reference.ParseDockerRef(image)
+	name, err := estimate.Normalize(image)
 	if err != nil {
 		return image
 	}
-	return named.String()
+	return name
 }

@@ -12,6 +12,7 @@ import (
 	resourcehelper "k8s.io/component-helpers/resource"
 
 	"github.com/gpuguard/gpuguard/internal/containerd"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
 	"github.com/gpuguard/gpuguard/internal/workload"
 	"github.com/gpuguard/gpuguard/storage/ledger"
 	"github.com/gpuguard/gpuguard/storage/poduse"
@@ -66,16 +67,12 @@ func runtimeUID(pod *corev1.Pod) string {
 	return string(pod.UID)
 }
 
-func isLeaving(pod *corev1.Pod) bool {
-	return pod.DeletionTimestamp != nil || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
 // storageRequests returns each live pod's ephemeral-storage request, as the scheduler counted it.
 func storageRequests(pods []corev1.Pod) map[string]int64 {
 	requests := map[string]int64{}
 	for i := range pods {
 		total := resourcehelper.PodRequests(&pods[i], resourcehelper.PodResourcesOptions{})
-		if bytes := total.StorageEphemeral().Value(); bytes > 0 && !isLeaving(&pods[i]) {
+		if bytes := total.StorageEphemeral().Value(); bytes > 0 && !kubeapi.IsLeaving(&pods[i]) {
 			requests[runtimeUID(&pods[i])] = min(bytes, maxRequest)
 		}
 	}

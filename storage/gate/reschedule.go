@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuguard/gpuguard/internal/journal"
+	"github.com/gpuguard/gpuguard/internal/kubeapi"
 )
 
 // evictForReschedule evicts a refused pod, so that its controller makes another for the
@@ -53,5 +54,5 @@ func replacedBy(pod *corev1.Pod) (*metav1.OwnerReference, bool) {
 	controller := metav1.GetControllerOf(pod)
 	started := slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses), func(s corev1.ContainerStatus) bool { return s.ContainerID != "" })
 	return controller, controller != nil && controller.Kind != "DaemonSet" && controller.Kind != "Node" &&
-		pod.Status.Phase == corev1.PodPending && !started && !isLeaving(pod)
+		pod.Status.Phase == corev1.PodPending && !started && !kubeapi.IsLeaving(pod)
 }

@@ -120,10 +120,6 @@ func classifyTermination(pod workload.Pod, apiPod *corev1.Pod) stopStatus {
 		status.detail = class.detail
 		status.message = reason.String()
 	}
-	status.final = status.cause != "" || hasEnded(apiPod)
+	status.final = status.cause != "" || kubeapi.HasEnded(apiPod)
 	return status
-}
-
-func hasEnded(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }

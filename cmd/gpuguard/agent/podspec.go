@@ -20,9 +20,11 @@ func containersWithPreStopHook(pod *corev1.Pod) (names []string) {
 // containersWithProbe returns the names of the containers that kubelet stops when a probe fails.
 func containersWithProbe(pod *corev1.Pod) (names []string) {
 	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-		if c.LivenessProbe != nil || c.StartupProbe != nil {
+		if hasProbe(c) {
 			names = append(names, c.Name)
 		}
 	}
 	return names
 }
+
+func hasProbe(c corev1.Container) bool { return c.LivenessProbe != nil || c.StartupProbe != nil }

@@ -28,8 +28,7 @@ func containersWithFailedProbe(podAtStop, pod *corev1.Pod, stopTimes map[string]
 
 	for i, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		stopTime := stopTimes[container.Name]
-		hasProbe := container.LivenessProbe != nil || container.StartupProbe != nil
-		if stopTime.IsZero() || !hasProbe {
+		if stopTime.IsZero() || !hasProbe(container) {
 			continue
 		}
 		status := kubeapi.ContainerStatus(pod, container.Name)
@@ -42,7 +41,7 @@ func containersWithFailedProbe(podAtStop, pod *corev1.Pod, stopTimes map[string]
 		// Kubelet stops a native sidecar when the other containers have ended, so the end of
 		// the pod is no evidence that a sidecar's probe failed.
 		isSidecar := i < len(pod.Spec.InitContainers)
-		endedWithPod := hasEnded(pod) && !isSidecar
+		endedWithPod := kubeapi.HasEnded(pod) && !isSidecar
 		onlyProbeExplainsTermination := terminated && (otherContainerRuns || endedWithPod)
 		if restarts || onlyProbeExplainsTermination {
 			names = append(names, container.Name)

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -118,14 +119,15 @@ func statField(pid, index int) int64 {
 }
 
 // gpuDevice matches the device nodes that a process opens to use a GPU.
-var gpuDevice = regexp.MustCompile(`/dev/nvidia(\d+|-uvm)$`)
+// It is compiled on first use, so that the start of a shim does not pay for it.
+var gpuDevice = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`/dev/nvidia(\d+|-uvm)$`) })
 
 // hasGPUOpen reads only the names of the open files. A stat could block on a network filesystem.
 func hasGPUOpen(pid int) bool {
 	dir := fmt.Sprintf("/proc/%d/fd/", pid)
 	return slices.ContainsFunc(firstEntries(dir), func(fd string) bool {
 		target, _ := os.Readlink(dir + fd)
-		return gpuDevice.MatchString(target)
+		return gpuDevice().MatchString(target)
 	})
 }
 

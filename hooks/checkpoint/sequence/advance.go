@@ -20,7 +20,7 @@ func (m *Machine) Advance(now time.Time) []Action {
 	if actions := slices.Concat(m.forEach(now, m.nextNoticeReport), m.forEach(now, m.nextShutdownStop)); len(actions) > 0 {
 		return actions
 	}
-	if m.AnySaving() && m.anyStopRequested() {
+	if m.AnySaving() && m.AnyStopRequested() {
 		m.podStop.hadSaver = true
 	}
 	m.stopWaitingForUncertainSavers(now)
@@ -80,7 +80,7 @@ func (m *Machine) nextSignal(now time.Time, c *Container) *Action {
 // stopDidNotCome reports whether a container was signalled for a stop of the pod,
 // which has turned out to be a stop of another container only.
 func (m *Machine) stopDidNotCome(now time.Time, c *Container) bool {
-	return c.stopsWith != nil && c.phase != Saving && !m.anyStopRequested() && m.reached(now, m.podStop.lastExit.Add(podStopGap))
+	return c.stopsWith != nil && c.phase != Saving && !m.AnyStopRequested() && m.reached(now, m.podStop.lastExit.Add(podStopGap))
 }
 
 func (m *Machine) nextSignalForStop(now time.Time, c *Container) *Action {

@@ -147,9 +147,6 @@ func (c *Container) Stop() (StopRequest, bool) {
 // Killed reports whether the machine has asked for the container's SIGKILL.
 func (c *Container) Killed() bool { return c.stop != nil && c.stop.killed }
 
-// Held reports whether the container's SIGKILL is being held.
-func (c *Container) Held() bool { return c.stop != nil && c.stop.killHeld && !c.stop.killed }
-
 // WaitsForSavers reports whether the machine needs to know when the signalled processes exit.
 func (c *Container) WaitsForSavers() bool {
 	return c.phase == Saving || (c.stop != nil && c.stop.signalSkipped && !c.stop.killed)

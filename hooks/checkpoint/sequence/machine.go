@@ -103,7 +103,7 @@ func (m *Machine) Exit(now time.Time, c *Container, succeeded bool) (interrupted
 
 // RequestStop takes in the first request to stop a container.
 func (m *Machine) RequestStop(c *Container, request StopRequest) {
-	if !m.anyStopRequested() && request.At.Sub(m.podStop.lastExit) > podStopGap {
+	if !m.AnyStopRequested() && request.At.Sub(m.podStop.lastExit) > podStopGap {
 		m.podStop = podStop{}
 	}
 	if !c.Stopping() {
@@ -268,6 +268,7 @@ func (m *Machine) MayBeSaving(now time.Time, c *Container) bool {
 	return c.phase == Saving || (c.phase == Finishing && onlySaver && now.Before(c.save.deadline))
 }
 
-func (m *Machine) anyStopRequested() bool {
+// AnyStopRequested reports whether a running container has been asked to stop.
+func (m *Machine) AnyStopRequested() bool {
 	return slices.ContainsFunc(m.containers, func(c *Container) bool { return c.stop != nil })
 }

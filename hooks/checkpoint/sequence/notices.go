@@ -46,8 +46,7 @@ func (m *Machine) noticesAtStart(now time.Time, c *Container) map[notice.Key]boo
 //
 // A container that started when the notice was due has nothing to save yet, and may be the restart of a
 // workload that has just saved. It is signalled only once, as late as its timeout allows. A container that
-// starts near that time or later is not signalled, so that
-// a restart policy cannot cause a loop of start, signal and exit.
+// starts near that time or later is not signalled, so that a restart policy cannot cause a loop of start, signal and exit.
 func (c *Container) signalTime(n notice.Notice) (time.Time, bool) {
 	if !c.noticesAtStart[n.Key()] {
 		return n.ActAt(c.lead()), true

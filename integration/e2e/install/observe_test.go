@@ -1,12 +1,9 @@
 package install
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
-	"io"
 	"net"
-	"net/http"
 	"os/exec"
 	"regexp"
 	"strings"
@@ -17,24 +14,13 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/gpuguard/gpuguard/integration/fencetest"
+	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/installtest"
 	"github.com/gpuguard/gpuguard/integration/node"
 	"github.com/gpuguard/gpuguard/internal/paths"
 	"github.com/gpuguard/gpuguard/nvidia/inventory"
 	"github.com/gpuguard/gpuguard/nvidia/usage"
 )
-
-// scrape returns the Prometheus metrics that are served at an address.
-func scrape(ctx context.Context, address string) (string, error) {
-	request, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+address+"/metrics", nil)
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return "", err
-	}
-	defer response.Body.Close()
-	text, err := io.ReadAll(response.Body)
-	return string(text), err
-}
 
 // waitForMetrics waits until the metrics have a line for each pattern, and returns the metrics. A pattern is a regular
 // expression for a whole line without the prefix "gpuguard_".
@@ -43,7 +29,7 @@ func waitForMetrics(t *testing.T, address string, patterns ...string) string {
 	var metrics string
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the expected metrics", func() error {
 		var err error
-		metrics, err = scrape(t.Context(), address)
+		metrics, err = incident.Scrape(t.Context(), address)
 		if err != nil {
 			return err
 		}
@@ -128,7 +114,7 @@ func TestStatusMetricsAndEvents(t *testing.T) {
 		"gate_serves_kubelet 1",
 		"handler_registered 1",
 		`build_info{version="1.0.0"} 1`)
-	_, err := scrape(t.Context(), "10.200.0.1:9479")
+	_, err := incident.Scrape(t.Context(), "10.200.0.1:9479")
 	require.ErrorContains(t, err, "connection refused", "by default, metrics must be served only on loopback")
 
 	// Start one GPU pod that uses gpuguard, and one that does not.
@@ -180,7 +166,7 @@ func TestStatusMetricsAndEvents(t *testing.T) {
 	require.NoError(t, err)
 	replaceFile(t, paths.Config, "metrics.address = ':9480'")
 	require.NoError(t, node.Eventually(t.Context(), node.Timeout(), "the agent to close the old metrics address", func() error {
-		if _, err := scrape(t.Context(), loopbackAddress); err == nil {
+		if _, err := incident.Scrape(t.Context(), loopbackAddress); err == nil {
 			return errors.New("the old address still serves metrics")
 		}
 		return nil

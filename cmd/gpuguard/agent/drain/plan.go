@@ -133,7 +133,7 @@ func isReplaceable(pod *corev1.Pod) bool {
 	if controller == nil || controller.Kind == "DaemonSet" || controller.Kind == "Node" {
 		return false
 	}
-	return pod.DeletionTimestamp == nil && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed
+	return !kubeapi.IsLeaving(pod)
 }
 
 // isService reports whether the pod's controller runs a replacement while the pod is still terminating.

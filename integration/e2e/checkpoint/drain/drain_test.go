@@ -15,6 +15,7 @@ import (
 
 	"github.com/gpuguard/gpuguard/integration/incident"
 	"github.com/gpuguard/gpuguard/integration/node"
+	"github.com/gpuguard/gpuguard/internal/config"
 	"github.com/gpuguard/gpuguard/internal/journal"
 )
 
@@ -71,7 +72,8 @@ func TestNoticeMovesEachKindOfPod(t *testing.T) {
 		c.requireNotEvicted(pod)
 	}
 	c.requireEvent(first[ended], "reported as 143")
-	metrics := incident.Metrics(t)
+	metrics, err := incident.Scrape(t.Context(), config.Default().Metrics.Address)
+	require.NoError(t, err)
 	assert.Contains(t, metrics, `gpuguard_pod_stops_total{cause="notice"} 4`)
 	assert.Contains(t, metrics, `gpuguard_checkpoint_saves_total{outcome="exited"} 3`)
 	assert.Contains(t, metrics, `gpuguard_checkpoint_save_duration_seconds_count{outcome="acknowledged"} 2`)
